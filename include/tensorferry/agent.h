@@ -1,0 +1,84 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "tensorferry/config.h"
+#include "tensorferry/export.h"
+#include "tensorferry/memory.h"
+#include "tensorferry/peer.h"
+#include "tensorferry/transfer.h"
+
+namespace tensorferry {
+
+namespace detail {
+class AgentCore;
+}
+
+struct RegisterOptions {
+  // The type is always taken from the pointer. If this is given and differs, registration fails.
+  std::optional<MemoryType> type = {};
+  // Refuses every transfer into the region.
+  bool read_only = false;
+};
+
+struct Notification {
+  std::string sender;
+  std::string message;
+};
+
+// Owns registrations and connections. Every method of every class here may be called from any thread, and reports
+// failure by throwing Error.
+class TENSORFERRY_API Agent {
+ public:
+  explicit Agent(std::string name, const Config& config = Config::from_environment());
+  Agent(const Agent&) = delete;
+  Agent& operator=(const Agent&) = delete;
+  // Closes the agent, and logs what close() would throw.
+  ~Agent();
+
+  const std::string& name() const;
+
+  // The memory must stay allocated until deregister() or close() has succeeded.
+  Region register_memory(const void* address, size_t length, const RegisterOptions& options = {});
+
+  // Fails the transfers that use the region and returns when nobody, here or in a peer, touches it any more.
+  // After ErrorCode::NotStopped the region admits nothing new; call again before freeing it.
+  void deregister(const Region& region, Seconds timeout = kDefaultStopTimeout);
+
+  // What a peer needs to reach this agent and all, or some, of its regions. It holds the agent's secret.
+  std::string metadata() const;
+  std::string metadata(std::span<const Region> regions) const;
+
+  // Starts connecting and returns. Further blobs of the same start of an agent update the same Peer.
+  Peer add_peer(std::string_view metadata);
+  void remove_peer(const Peer& peer);
+
+  // With `type`, pieces in the other kind of memory are refused.
+  PieceList prepare(std::span<const Run> runs, std::optional<MemoryType> type = {}) const;
+
+  // Pairs local and remote pieces, which must be equal in number and length, without posting them. A `remote` list
+  // that this agent prepared makes a copy within the agent.
+  Transfer make_transfer(Direction direction, const PieceList& local, const PieceList& remote,
+                         Indices local_indices = {}, Indices remote_indices = {});
+
+  // Takes the notifications that have arrived, waiting up to `timeout` for the first.
+  std::vector<Notification> notifications(Seconds timeout = Seconds{0});
+
+  // Readable while notifications are waiting. The agent owns it; do not read from it.
+  int notification_descriptor();
+
+  // Cancels all transfers, sends queued notifications and deregisters everything. After ErrorCode::NotStopped the
+  // agent admits nothing new; call again before freeing its registered memory.
+  void close(Seconds timeout = kDefaultStopTimeout);
+
+ private:
+  std::shared_ptr<detail::AgentCore> core_;
+};
+
+}  // namespace tensorferry

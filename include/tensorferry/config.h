@@ -1,0 +1,39 @@
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "tensorferry/export.h"
+
+namespace tensorferry {
+
+using Seconds = std::chrono::duration<double>;
+
+// The numbers travel between agents and never change.
+enum class Path : uint8_t { Local = 0, CudaIpc = 1, Shm = 2, Tcp = 3 };
+TENSORFERRY_API std::string_view to_string(Path path);
+
+enum class LogLevel : uint8_t { Debug, Info, Warning, Error, Off };
+
+// Each field is also an environment variable: `sm_budget` is TENSORFERRY_SM_BUDGET.
+struct TENSORFERRY_API Config {
+  std::vector<Path> paths;    // The allowed paths; empty allows all.
+  std::string bind;           // The address to listen on and advertise; empty listens on all.
+  uint16_t port = 0;          // The TCP port; 0 picks a free one.
+  bool strict = false;        // Makes a fall to a slower path an error.
+  Seconds timeout{30};        // How long a transfer or a connection attempt may go without progress.
+  unsigned sm_budget = 12;    // The most SMs that a copy kernel may take; 0 allows the whole GPU.
+  unsigned copy_threads = 0;  // Threads for DRAM copies; 0 fits them to the machine.
+  LogLevel log = LogLevel::Warning;
+
+  // The defaults above, overridden by the TENSORFERRY_* variables.
+  static Config from_environment();
+
+  // Sets one field from text, spelt as in its environment variable.
+  void set(std::string_view name, std::string_view value);
+};
+
+}  // namespace tensorferry

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <cstdint>
+#include <stdexcept>
+#include <string>
+
+#include "tensorferry/export.h"
+
+namespace tensorferry {
+
+// The numbers travel between agents and never change.
+enum class ErrorCode : uint8_t {
+  InvalidArgument = 1,
+  NotRegistered = 2,   // A range lies in no registered region.
+  Stale = 3,           // The registration or the peer behind a handle is gone or was replaced.
+  BadMetadata = 4,     // A metadata blob is damaged or has another version.
+  Busy = 5,            // The transfer is still running.
+  NotPosted = 6,       // The transfer was never posted.
+  Released = 7,        // The handle was released or its agent closed.
+  Cancelled = 8,       // The transfer was cancelled.
+  Timeout = 9,         // The transfer passed its deadline.
+  NotStopped = 10,     // Bytes may still move: keep the memory, and ask again later.
+  PeerLost = 11,       // The peer died, closed or cannot be reached.
+  Refused = 12,        // One side broke the protocol or lacks the secret.
+  NoPath = 13,         // No allowed path can carry the transfer.
+  SlowPath = 14,       // Strict mode refused a fall to a slower path.
+  LimitExceeded = 15,  // A documented limit was passed.
+  System = 16,         // The operating system refused something.
+  Gpu = 17,            // The CUDA driver refused something.
+};
+
+class TENSORFERRY_API Error : public std::runtime_error {
+ public:
+  Error(ErrorCode code, const std::string& message) : std::runtime_error(message), code_(code) {}
+  ErrorCode code() const noexcept { return code_; }
+
+ private:
+  ErrorCode code_;
+};
+
+}  // namespace tensorferry

@@ -1,0 +1,4 @@
+#pragma once
+
+// The library hides every symbol that does not carry this mark.
+#define TENSORFERRY_API __attribute__((visibility("default")))

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "tensorferry/config.h"
+#include "tensorferry/export.h"
+#include "tensorferry/memory.h"
+
+namespace tensorferry {
+
+namespace detail {
+class PeerState;
+}
+
+struct PathReport {
+  Path path = Path::Local;
+  bool usable = false;
+  std::string reason;  // Why the path is not usable, or what limits it.
+};
+
+// One start of another agent. It goes stale when it is removed, or when a later start takes its name.
+class TENSORFERRY_API Peer {
+ public:
+  const std::string& name() const;
+
+  // The registrations known from the peer's metadata, oldest first.
+  std::vector<Region> regions() const;
+
+  // With `type`, pieces in the other kind of memory are refused.
+  PieceList prepare(std::span<const Run> runs, std::optional<MemoryType> type = {}) const;
+
+  // Queues a message and returns. Messages to one peer arrive once and in order.
+  void notify(std::string message) const;
+
+  // Waits until the paths have been tried and gives the result for each, fastest first.
+  std::vector<PathReport> paths() const;
+
+ private:
+  friend class Agent;
+  explicit Peer(std::shared_ptr<detail::PeerState> state) : state_(std::move(state)) {}
+  std::shared_ptr<detail::PeerState> state_;
+};
+
+}  // namespace tensorferry

@@ -1,0 +1,8 @@
+#pragma once
+
+#include "tensorferry/agent.h"
+#include "tensorferry/config.h"
+#include "tensorferry/error.h"
+#include "tensorferry/memory.h"
+#include "tensorferry/peer.h"
+#include "tensorferry/transfer.h"

@@ -1,0 +1,243 @@
+// tensorferry._core: the C++ API in plain values. The Python package adds the types and the conveniences.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+#include <unistd.h>
+
+#include "arrays.h"
+#include "end_queue.h"
+#include "platform/gpu.h"
+#include "tensorferry/tensorferry.h"
+
+namespace nb = nanobind;
+
+namespace tensorferry::python {
+namespace {
+
+class WithoutGil {
+ public:
+  WithoutGil() : state_(PyEval_SaveThread()) {}
+  WithoutGil(const WithoutGil&) = delete;
+  WithoutGil& operator=(const WithoutGil&) = delete;
+
+  ~WithoutGil() {
+    try {
+      PyEval_RestoreThread(state_);
+    } catch (...) {
+      // At exit Python ends daemon threads by unwinding them, which in a destructor would abort the process.
+      for (;;) pause();
+    }
+  }
+
+ private:
+  PyThreadState* state_;
+};
+
+template <class Action>
+auto without_gil(Action&& action) {
+  const WithoutGil released;
+  return action();
+}
+
+using ReleaseGil = nb::call_guard<WithoutGil>;
+using RegionTuple = std::tuple<uint64_t, uint64_t, bool, uint64_t>;
+
+RegionTuple to_tuple(const Region& region) {
+  return {region.address, region.length, region.type == MemoryType::Vram, region.generation};
+}
+
+MemoryType memory_type(bool vram) { return vram ? MemoryType::Vram : MemoryType::Dram; }
+
+std::optional<MemoryType> memory_type(std::optional<bool> vram) {
+  return vram ? std::optional(memory_type(*vram)) : std::nullopt;
+}
+
+Region from_tuple(const RegionTuple& tuple) {
+  const auto [address, length, vram, generation] = tuple;
+  return {address, length, memory_type(vram), generation};
+}
+
+nb::bytes to_bytes(std::string_view text) { return nb::bytes(text.data(), text.size()); }
+std::string_view view(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
+
+// A peer written in C++ may have a name that is not UTF-8.
+nb::object to_text(std::string_view text) {
+  return nb::steal(PyUnicode_DecodeUTF8(text.data(), static_cast<Py_ssize_t>(text.size()), "backslashreplace"));
+}
+
+void raise_as_python_error(const std::exception_ptr& thrown, void* /*payload*/) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const Error& error) {
+    const nb::object type = nb::module_::import_("tensorferry._errors").attr("Error");
+    PyErr_SetObject(type.ptr(), type(static_cast<int>(error.code()), to_text(error.what())).ptr());
+  }
+}
+
+template <class Owner>
+PieceList prepare(const Owner& owner, const RunTable& table, std::optional<bool> vram) {
+  const WithoutGil released;
+  try {
+    return owner.prepare(read_runs(table, true), memory_type(vram));
+  } catch (const Error&) {
+    // Unfolded, the error names the row as the caller counts it.
+    return owner.prepare(read_runs(table, false), memory_type(vram));
+  }
+}
+
+void post(const Transfer& transfer, const std::optional<nb::bytes>& notification, std::optional<uintptr_t> stream,
+          std::optional<double> deadline) {
+  PostOptions options{.after_stream = stream};
+  if (notification) options.notification = view(*notification);
+  if (deadline) options.deadline = Seconds(*deadline);
+  const WithoutGil released;
+  transfer.post(std::move(options));
+}
+
+auto stats(const Transfer& transfer) {
+  const TransferStats stats = transfer.stats();
+  return std::tuple(stats.path ? std::optional(to_string(*stats.path)) : std::nullopt, stats.bytes, stats.pieces,
+                    Seconds(stats.posted_at.time_since_epoch()).count(), stats.post_time.count(),
+                    stats.duration.count());
+}
+
+void bind_transfer(nb::module_& module) {
+  nb::class_<Transfer>(module, "Transfer")
+      .def("post", post, nb::arg().none(), nb::arg().none(), nb::arg().none())
+      .def("poll", &Transfer::poll, ReleaseGil())
+      .def("wait_for", [](const Transfer& self, double timeout) { return self.wait_for(Seconds(timeout)); }, ReleaseGil())
+      .def("cancel", [](const Transfer& self, double timeout) { self.cancel(Seconds(timeout)); }, ReleaseGil())
+      .def("release", [](const Transfer& self, double timeout) { self.release(Seconds(timeout)); }, ReleaseGil())
+      .def("descriptor", &Transfer::descriptor)
+      .def("stats", stats);
+
+  nb::class_<EndQueue>(module, "EndQueue")
+      .def(nb::init<>())
+      .def("descriptor", &EndQueue::descriptor)
+      .def("watch", &EndQueue::watch)
+      .def("take", &EndQueue::take);
+}
+
+auto peer_regions(const Peer& peer) {
+  std::vector<RegionTuple> regions;
+  for (const Region& region : peer.regions()) regions.push_back(to_tuple(region));
+  return regions;
+}
+
+nb::list peer_paths(const Peer& peer) {
+  nb::list reports;
+  for (const PathReport& report : without_gil([&] { return peer.paths(); })) {
+    reports.append(nb::make_tuple(to_string(report.path), report.usable, to_text(report.reason)));
+  }
+  return reports;
+}
+
+void notify(const Peer& peer, const nb::bytes& message) {
+  std::string copy(view(message));
+  const WithoutGil released;
+  peer.notify(std::move(copy));
+}
+
+void bind_peer(nb::module_& module) {
+  nb::class_<PieceList>(module, "PieceList").def("size", &PieceList::size);
+
+  nb::class_<Peer>(module, "Peer")
+      .def("name", [](const Peer& self) { return to_text(self.name()); })
+      .def("regions", peer_regions, ReleaseGil())
+      .def("prepare", prepare<Peer>, nb::arg(), nb::arg().none())
+      .def("notify", notify)
+      .def("paths", peer_paths);
+}
+
+void construct_agent(Agent* storage, std::string name, const std::map<std::string, std::string>& settings) {
+  Config config = Config::from_environment();  // With the GIL, which keeps os.environ still.
+  for (const auto& [setting, value] : settings) config.set(setting, value);
+  const WithoutGil released;
+  new (storage) Agent(std::move(name), config);
+}
+
+RegionTuple register_memory(Agent& agent, uintptr_t address, size_t length, std::optional<bool> vram, bool read_only) {
+  return to_tuple(agent.register_memory(reinterpret_cast<void*>(address), length, {memory_type(vram), read_only}));
+}
+
+void deregister(Agent& agent, const RegionTuple& region, double timeout) {
+  agent.deregister(from_tuple(region), Seconds(timeout));
+}
+
+nb::bytes metadata(const Agent& agent, const std::optional<std::vector<RegionTuple>>& tuples) {
+  return to_bytes(without_gil([&] {
+    if (!tuples) return agent.metadata();
+    std::vector<Region> regions;
+    for (const RegionTuple& tuple : *tuples) regions.push_back(from_tuple(tuple));
+    return agent.metadata(regions);
+  }));
+}
+
+Peer add_peer(Agent& agent, const nb::bytes& blob) {
+  return without_gil([&agent, bytes = view(blob)] { return agent.add_peer(bytes); });
+}
+
+Transfer make_transfer(Agent& agent, bool write, const PieceList& local, const PieceList& remote,
+                       nb::handle local_indices, nb::handle remote_indices) {
+  const IndexBuffer local_buffer(local_indices);
+  const IndexBuffer remote_buffer(remote_indices);
+  const WithoutGil released;
+  return agent.make_transfer(write ? Direction::Write : Direction::Read, local, remote, local_buffer.indices(),
+                             remote_buffer.indices());
+}
+
+nb::list notifications(Agent& agent, double timeout) {
+  nb::list list;
+  for (const Notification& each : without_gil([&] { return agent.notifications(Seconds(timeout)); })) {
+    list.append(nb::make_tuple(to_text(each.sender), to_bytes(each.message)));
+  }
+  return list;
+}
+
+void bind_agent(nb::module_& module) {
+  nb::class_<Agent>(module, "Agent")
+      .def("__init__", construct_agent)
+      .def("register_memory", register_memory, nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), ReleaseGil())
+      .def("deregister", deregister, ReleaseGil())
+      .def("metadata", metadata, nb::arg().none())
+      .def("add_peer", add_peer)
+      .def("remove_peer", &Agent::remove_peer, ReleaseGil())
+      .def("prepare", prepare<Agent>, nb::arg(), nb::arg().none())
+      .def("make_transfer", make_transfer, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none())
+      .def("notifications", notifications)
+      .def("notification_descriptor", &Agent::notification_descriptor)
+      .def("close", [](Agent& self, double timeout) { self.close(Seconds(timeout)); }, ReleaseGil());
+}
+
+auto allocate_shared(size_t length) {
+  using Memory = std::shared_ptr<std::byte>;
+  auto* memory = new Memory(allocate_shared_memory(length));
+  const nb::capsule owner(memory, [](void* held) noexcept { delete static_cast<Memory*>(held); });
+  return nb::ndarray<nb::numpy, uint8_t, nb::ndim<1>>(memory->get(), {length}, owner);
+}
+
+auto describe_dlpack(const nb::ndarray<>& array) {
+  std::vector<int64_t> shape(array.shape_ptr(), array.shape_ptr() + array.ndim());
+  std::vector<int64_t> strides(array.stride_ptr(), array.stride_ptr() + array.ndim());
+  return std::tuple(reinterpret_cast<uintptr_t>(array.data()), array.itemsize(), std::move(shape), std::move(strides));
+}
+
+}  // namespace
+}  // namespace tensorferry::python
+
+NB_MODULE(_core, module) {
+  namespace python = tensorferry::python;
+  nb::set_leak_warnings(false);  // An agent that could not stop is kept on purpose.
+  nb::register_exception_translator(python::raise_as_python_error);
+  python::bind_transfer(module);
+  python::bind_peer(module);
+  python::bind_agent(module);
+  module.def("allocate_shared", python::allocate_shared);
+  module.def("describe_dlpack", python::describe_dlpack, nb::arg().noconvert());
+  module.def("built_with_cuda", tensorferry::detail::built_with_cuda);
+  module.attr("STOP_TIMEOUT") = tensorferry::kDefaultStopTimeout.count();
+}

@@ -1,0 +1,24 @@
+"""Moves KV cache, or any tensor, between processes and GPUs at the speed of the link."""
+
+from tensorferry._agent import Agent, Notification
+from tensorferry._errors import Error, ErrorCode
+from tensorferry._memory import PieceList, Region, Run, allocate_shared
+from tensorferry._peer import PathReport, Peer
+from tensorferry._transfer import Transfer, TransferStats
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Agent",
+    "Error",
+    "ErrorCode",
+    "Notification",
+    "PathReport",
+    "Peer",
+    "PieceList",
+    "Region",
+    "Run",
+    "Transfer",
+    "TransferStats",
+    "allocate_shared",
+]

@@ -1,0 +1,202 @@
+from __future__ import annotations
+
+import os
+import warnings
+import weakref
+from collections.abc import Iterable
+from typing import Any, Literal, NamedTuple
+
+from numpy.typing import ArrayLike
+
+from tensorferry import _core
+from tensorferry._arrays import extent_of
+from tensorferry._errors import Error, ErrorCode, invalid
+from tensorferry._memory import (
+    Memory,
+    PieceList,
+    Pieces,
+    Region,
+    index_array,
+    is_vram,
+    region_from_native,
+    region_to_native,
+    run_table,
+    unsigned,
+)
+from tensorferry._peer import Peer
+from tensorferry._transfer import Transfer
+from tensorferry._waiting import until_readable, wait_slices
+
+
+class Notification(NamedTuple):
+    sender: str
+    message: bytes
+
+
+# Agents that could not stop, with their arrays: freeing those would let a late copy land in someone else's memory.
+_abandoned: list[object] = []
+
+
+def _close_forgotten(native: _core.Agent, owners: dict[int, object]) -> None:
+    try:
+        native.close(_core.STOP_TIMEOUT)
+    except Error as error:
+        _abandoned.append((native, owners))
+        if error.code is ErrorCode.NOT_STOPPED:
+            warnings.warn(f"an agent's memory is kept because it did not close: {error}", RuntimeWarning, stacklevel=1)
+
+
+class Agent:
+    """Owns registrations and connections. Everything is thread-safe and releases the GIL.
+
+    A setting that is left out comes from its TENSORFERRY_* variable, or else has its default.
+    """
+
+    def __init__(
+        self,
+        name: str | None = None,
+        *,
+        paths: str | Iterable[str] | None = None,
+        bind: str | None = None,
+        port: int | None = None,
+        strict: bool | None = None,
+        timeout: float | None = None,
+        sm_budget: int | Literal["all"] | None = None,
+        copy_threads: int | None = None,
+        log: str | None = None,
+    ) -> None:
+        settings = {
+            "paths": paths if paths is None or isinstance(paths, str) else ",".join(paths),
+            "bind": bind,
+            "port": port,
+            "strict": strict,
+            "timeout": timeout,
+            "sm_budget": sm_budget,
+            "copy_threads": copy_threads,
+            "log": log,
+        }
+        self._name = f"agent-{os.urandom(6).hex()}" if name is None else name
+        self._native = _core.Agent(self._name, {key: str(value) for key, value in settings.items() if value is not None})
+        self._owners: dict[int, object] = {}
+        weakref.finalize(self, _close_forgotten, self._native, self._owners)
+
+    def __repr__(self) -> str:
+        return f"<Agent {self._name!r}>"
+
+    def __enter__(self) -> Agent:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    def register(self, array: Any, *, read_only: bool = False) -> Region:
+        """Registers a PyTorch, NumPy or CuPy array or any buffer in place, and keeps it alive until deregister()."""
+        extent = extent_of(array)
+        region = self.register_address(extent.address, extent.length, read_only=read_only or extent.read_only)
+        self._owners[region.generation] = extent.owner
+        return region
+
+    def register_address(
+        self, address: int, length: int, *, memory: Memory | None = None, read_only: bool = False
+    ) -> Region:
+        """Registers memory that the caller keeps allocated. If `memory` is given, the pointer must agree with it."""
+        address, length = unsigned(address, "address"), unsigned(length, "length")
+        return region_from_native(self._native.register_memory(address, length, is_vram(memory), bool(read_only)))
+
+    def deregister(self, region: Region, timeout: float = _core.STOP_TIMEOUT) -> None:
+        """Fails the transfers that use the region and returns when nobody touches it any more.
+
+        After NOT_STOPPED the region admits nothing new; call again before reusing its memory.
+        """
+        self._native.deregister(region_to_native(region), timeout)
+        self._owners.pop(region.generation, None)
+
+    def metadata(self, regions: Iterable[Region] | None = None) -> bytes:
+        """What a peer needs to reach this agent and all, or some, of its regions. It holds the agent's secret."""
+        return self._native.metadata(None if regions is None else [region_to_native(region) for region in regions])
+
+    def add_peer(self, metadata: bytes) -> Peer:
+        """Starts connecting and returns. Further blobs of the same start of an agent update the same peer."""
+        return Peer(self, self._native.add_peer(memoryview(metadata).tobytes()))
+
+    def remove_peer(self, peer: Peer) -> None:
+        """Fails the peer's running transfers and makes its handles stale. Queued notifications are still sent."""
+        self._native.remove_peer(peer._native)
+
+    def prepare(self, pieces: Pieces, *, memory: Memory | None = None) -> PieceList:
+        """Checks pieces of this agent's memory once: a Region or Run, a sequence of them, or an N x 4 or N x 2 array."""
+        return PieceList(self._native.prepare(run_table(pieces), is_vram(memory)))
+
+    def make_transfer(
+        self,
+        direction: Literal["read", "write"],
+        local: PieceList,
+        remote: PieceList,
+        local_indices: ArrayLike | None = None,
+        remote_indices: ArrayLike | None = None,
+    ) -> Transfer:
+        """Pairs local and remote pieces without posting them. Indices that are left out pick every piece."""
+        if direction not in ("read", "write"):
+            raise invalid(f'direction must be "read" or "write", not {direction!r}')
+        if not (isinstance(local, PieceList) and isinstance(remote, PieceList)):
+            raise TypeError("local and remote must be lists from Agent.prepare() or Peer.prepare()")
+        native = self._native.make_transfer(
+            direction == "write", local._native, remote._native, index_array(local_indices), index_array(remote_indices)
+        )
+        return Transfer(self, native)
+
+    def read(
+        self,
+        local: PieceList,
+        remote: PieceList,
+        local_indices: ArrayLike | None = None,
+        remote_indices: ArrayLike | None = None,
+        *,
+        notify: bytes | str | None = None,
+        after: Any = None,
+        deadline: float | None = None,
+    ) -> Transfer:
+        """Makes and posts a transfer from the remote pieces into the local ones."""
+        transfer = self.make_transfer("read", local, remote, local_indices, remote_indices)
+        return transfer.post(notify=notify, after=after, deadline=deadline)
+
+    def write(
+        self,
+        local: PieceList,
+        remote: PieceList,
+        local_indices: ArrayLike | None = None,
+        remote_indices: ArrayLike | None = None,
+        *,
+        notify: bytes | str | None = None,
+        after: Any = None,
+        deadline: float | None = None,
+    ) -> Transfer:
+        """Makes and posts a transfer from the local pieces into the remote ones."""
+        transfer = self.make_transfer("write", local, remote, local_indices, remote_indices)
+        return transfer.post(notify=notify, after=after, deadline=deadline)
+
+    def notifications(self, timeout: float | None = 0) -> list[Notification]:
+        """Takes the notifications that have arrived, waiting up to `timeout` (None: for ever) for the first."""
+        for seconds in (0,) if timeout == 0 else wait_slices(timeout):
+            if taken := self._native.notifications(seconds):
+                return [Notification(*values) for values in taken]
+        return []
+
+    async def next_notifications(self) -> list[Notification]:
+        """Awaits at least one notification and takes all that have arrived."""
+        while not (taken := self.notifications()):
+            await until_readable(self.fileno())
+        return taken
+
+    def fileno(self) -> int:
+        """A descriptor that is readable while notifications are waiting. Do not read from it or close it."""
+        return self._native.notification_descriptor()
+
+    def close(self, timeout: float = _core.STOP_TIMEOUT) -> None:
+        """Cancels all transfers, sends queued notifications and deregisters everything. Call again after NOT_STOPPED."""
+        self._native.close(timeout)
+        self._owners.clear()

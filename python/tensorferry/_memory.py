@@ -1,0 +1,120 @@
+"""Regions, runs and lists: the ways to name pieces of registered memory."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from tensorferry import _core
+from tensorferry._errors import invalid
+
+Memory: TypeAlias = Literal["dram", "vram"]
+
+
+class Run(NamedTuple):
+    """`count` pieces of `length` bytes whose starts lie `stride` bytes apart."""
+
+    address: int
+    length: int
+    stride: int = 0
+    count: int = 1  # type: ignore[assignment]
+
+
+@dataclass(frozen=True)
+class Region:
+    """One registration, of this agent or of a peer."""
+
+    address: int
+    length: int
+    memory: Memory
+    generation: int
+
+    def blocks(self, block_length: int) -> Run:
+        """The whole region, cut into blocks of `block_length` bytes."""
+        if block_length <= 0 or self.length % block_length:
+            raise invalid(f"a region of {self.length} bytes cannot be cut into blocks of {block_length}")
+        return Run(self.address, block_length, block_length, self.length // block_length)
+
+
+class PieceList:
+    """Pieces that were checked against the registrations once, so that transfers can pick them by index."""
+
+    __slots__ = ("_native",)
+
+    def __init__(self, native: _core.PieceList) -> None:
+        self._native = native
+
+    def __len__(self) -> int:
+        return self._native.size()
+
+    def __repr__(self) -> str:
+        return f"<PieceList of {len(self)} pieces>"
+
+
+Pieces: TypeAlias = Region | Run | Sequence[Region | Sequence[int]] | NDArray[np.integer[Any]]
+
+
+def allocate_shared(length: int) -> NDArray[np.uint8]:
+    """Zeroed DRAM that peers on this host map once it is registered, and then copy without system calls."""
+    return _core.allocate_shared(unsigned(length, "length"))
+
+
+def region_from_native(values: tuple[int, int, bool, int]) -> Region:
+    address, length, vram, generation = values
+    return Region(address, length, "vram" if vram else "dram", generation)
+
+
+def region_to_native(region: Region) -> tuple[int, int, bool, int]:
+    if not isinstance(region, Region):
+        raise TypeError(f"expected the Region that register() returned, not a {type(region).__name__}")
+    return region.address, region.length, region.memory == "vram", region.generation
+
+
+def is_vram(memory: Memory | None) -> bool | None:
+    if memory not in (None, "dram", "vram"):
+        raise invalid(f'memory must be "dram" or "vram", not {memory!r}')
+    return None if memory is None else memory == "vram"
+
+
+def unsigned(value: int, what: str) -> int:
+    number = operator.index(value)
+    if not 0 <= number < 1 << 64:
+        raise invalid(f"{what} {number} is not an unsigned 64-bit number")
+    return number
+
+
+def run_table(pieces: Pieces) -> NDArray[np.uint64]:
+    if isinstance(pieces, np.ndarray):
+        if pieces.ndim != 2 or pieces.shape[1] not in (2, 4) or pieces.dtype.kind not in "iu":
+            raise invalid(
+                "an array of pieces must have integer rows of (address, length) or (address, length, stride, count), "
+                f"not shape {pieces.shape} of {pieces.dtype}"
+            )
+        return pieces.view(np.uint64) if pieces.dtype == np.int64 else pieces.astype(np.uint64, copy=False)
+    rows = [_row(each) for each in ([pieces] if isinstance(pieces, Region | Run) else pieces)]
+    return np.array(rows, np.uint64).reshape(-1, 4)
+
+
+def _row(piece: Region | Sequence[int]) -> list[int]:
+    if isinstance(piece, Region):
+        return [piece.address, piece.length, 0, 1]
+    if not hasattr(piece, "__len__") or len(piece) not in (2, 4):
+        raise invalid(f"a piece must be a Region, a Run or (address, length), not {piece!r}")
+    return [unsigned(value, name) for value, name in zip(Run(*piece), Run._fields, strict=True)]
+
+
+_NATIVE_INDEX_TYPES = (np.dtype(np.int32), np.dtype(np.int64))
+
+
+def index_array(indices: ArrayLike | None) -> NDArray[np.signedinteger[Any]] | None:
+    if indices is None:
+        return None
+    array = np.asarray(indices)
+    if array.ndim != 1 or (array.dtype.kind not in "iu" and array.size):
+        raise invalid(f"indices must be one row of integers, not shape {array.shape} of {array.dtype}")
+    return np.ascontiguousarray(array, None if array.dtype in _NATIVE_INDEX_TYPES else np.int64)

@@ -1,0 +1,47 @@
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from tensorferry import _core
+from tensorferry._memory import Memory, PieceList, Pieces, Region, is_vram, region_from_native, run_table
+from tensorferry._transfer import message_bytes
+
+
+class PathReport(NamedTuple):
+    path: str
+    usable: bool
+    reason: str  # Why the path is not usable, or what limits it.
+
+
+class Peer:
+    """One start of another agent. It goes stale when it is removed, or when a later start takes its name."""
+
+    __slots__ = ("_agent", "_native")
+
+    def __init__(self, agent: object, native: _core.Peer) -> None:
+        self._agent = agent  # Collecting the agent would close it.
+        self._native = native
+
+    def __repr__(self) -> str:
+        return f"<Peer {self.name!r}>"
+
+    @property
+    def name(self) -> str:
+        return self._native.name()
+
+    @property
+    def regions(self) -> list[Region]:
+        """The registrations known from the peer's metadata, oldest first."""
+        return [region_from_native(values) for values in self._native.regions()]
+
+    def prepare(self, pieces: Pieces, *, memory: Memory | None = None) -> PieceList:
+        """As Agent.prepare(), for the peer's memory."""
+        return PieceList(self._native.prepare(run_table(pieces), is_vram(memory)))
+
+    def notify(self, message: bytes | str) -> None:
+        """Queues a message and returns. Messages to one peer arrive once and in order."""
+        self._native.notify(message_bytes(message))
+
+    def paths(self) -> list[PathReport]:
+        """Waits until the paths have been tried and gives the result for each, fastest first."""
+        return [PathReport(*values) for values in self._native.paths()]

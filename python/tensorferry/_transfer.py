@@ -1,0 +1,78 @@
+from __future__ import annotations
+
+from collections.abc import Generator
+from typing import Any, NamedTuple
+
+from tensorferry import _core
+from tensorferry._arrays import stream_handle
+from tensorferry._waiting import until_ended, wait_slices
+
+
+class TransferStats(NamedTuple):
+    """Figures of a transfer's latest post. Times are in seconds."""
+
+    path: str | None  # None until a path is chosen.
+    bytes: int
+    pieces: int
+    posted_at: float  # On the clock of time.monotonic().
+    post_time: float
+    duration: float  # From the post to the end; 0 until then.
+
+
+def message_bytes(message: bytes | str) -> bytes:
+    if isinstance(message, bytes):
+        return message
+    return message.encode() if isinstance(message, str) else memoryview(message).tobytes()
+
+
+class Transfer:
+    """A read or write that can be posted any number of times. Dropping it lets a running post finish."""
+
+    __slots__ = ("_agent", "_native")
+
+    def __init__(self, agent: object, native: _core.Transfer) -> None:
+        self._agent = agent  # Collecting the agent would close it.
+        self._native = native
+
+    def post(self, *, notify: bytes | str | None = None, after: Any = None, deadline: float | None = None) -> Transfer:
+        """Starts the transfer without waiting for the peer.
+
+        `notify` reaches the peer after the last byte. `after` is a CUDA stream whose present work must finish first.
+        `deadline` is in seconds from now; without it the transfer fails only if it stalls for the agent's timeout.
+        """
+        self._native.post(
+            None if notify is None else message_bytes(notify), None if after is None else stream_handle(after), deadline
+        )
+        return self
+
+    def poll(self) -> bool:
+        """True once the transfer is done. Raises its Error if it failed."""
+        return self._native.poll()
+
+    def wait(self, timeout: float | None = None) -> TransferStats:
+        """Blocks until done. Raises the transfer's Error, or TimeoutError while it is still running."""
+        for seconds in wait_slices(timeout):
+            if self._native.wait_for(seconds):
+                return self.stats
+        raise TimeoutError(f"the transfer is still running after {timeout} s")
+
+    def __await__(self) -> Generator[Any, None, TransferStats]:
+        while not self._native.poll():
+            yield from until_ended(self._native).__await__()
+        return self.stats
+
+    def fileno(self) -> int:
+        """A descriptor that is readable from the end of a post until the next. Do not read from it or close it."""
+        return self._native.descriptor()
+
+    def cancel(self, timeout: float = _core.STOP_TIMEOUT) -> None:
+        """Returns when no more bytes will move. Raises NOT_STOPPED if that cannot be ensured in time."""
+        self._native.cancel(timeout)
+
+    def release(self, timeout: float = _core.STOP_TIMEOUT) -> None:
+        """cancel(), after which the handle is dead. It survives if that raises."""
+        self._native.release(timeout)
+
+    @property
+    def stats(self) -> TransferStats:
+        return TransferStats(*self._native.stats())

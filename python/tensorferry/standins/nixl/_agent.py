@@ -1,0 +1,368 @@
+"""The low-level nixlAgent, whose handles are integers, in terms of a TensorFerry agent."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, NoReturn, TypeVar
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+import tensorferry
+from nixl import _types as types
+from nixl._failures import failure, translated
+from nixl._lists import as_bytes, as_text, checked_table, nixlRegDList, nixlXferDList
+from nixl._types import NIXL_IN_PROG, NIXL_SUCCESS, nixl_mem_t, nixl_status_t, nixl_xfer_op_t
+from tensorferry._memory import Memory
+
+_Value = TypeVar("_Value")
+
+# Engines ask for "UCX" by name; here it stands for the best path to each peer.
+_BACKEND = "UCX"
+_BACKEND_DEFAULTS = {"ucx_error_handling_mode": "peer", "num_workers": "1", "ucx_devices": ""}
+_MEMORIES: dict[nixl_mem_t, Memory] = {types.DRAM_SEG: "dram", types.VRAM_SEG: "vram"}
+
+_handles = itertools.count(0x1000)
+
+
+class _Side(NamedTuple):
+    pieces: tensorferry.PieceList
+    is_local: bool
+    peer: tensorferry.Peer | None  # None for the agent's own memory.
+
+
+@dataclass(slots=True)
+class _Request:
+    transfer: tensorferry.Transfer
+    peer: tensorferry.Peer | None
+    message: bytes | None
+
+
+def _memory(mem_type: nixl_mem_t) -> Memory:
+    if mem_type not in _MEMORIES:
+        raise failure("NOT_FOUND", f"no back end serves {mem_type.name}; DRAM and VRAM are supported")
+    return _MEMORIES[mem_type]
+
+
+def _look_up(table: Mapping[int, _Value], handle: int) -> _Value:
+    try:
+        return table[handle]
+    except KeyError:
+        raise failure("INVALID_PARAM", "the handle was released or belongs to another agent") from None
+
+
+def _telemetry_is_on(config: types.nixlAgentConfig) -> bool:
+    setting = os.environ.get("NIXL_TELEMETRY_ENABLE", "").strip().lower()
+    return setting in ("y", "yes", "on", "true", "enable", "1") if setting else config.captureTelemetry
+
+
+def _no_discovery(*args: object, **kwargs: object) -> NoReturn:
+    raise failure("NOT_SUPPORTED", "there is no metadata listener or etcd; pass get_agent_metadata() to the peer")
+
+
+def _no_views(*args: object, **kwargs: object) -> NoReturn:
+    raise failure("NOT_SUPPORTED", "there is no device API, and so no memory view")
+
+
+class nixlAgent:
+    def __init__(self, name: str | bytes, config: types.nixlAgentConfig) -> None:
+        self._name = as_text(name)
+        if not self._name:
+            raise ValueError("Agent needs a name")
+        with self._translating():
+            self._agent = tensorferry.Agent(self._name)
+        self._telemetry = _telemetry_is_on(config)
+        self._backend: int | None = None
+        self._backend_params: dict[str, str] = {}
+        self._lock = threading.Lock()
+        self._regions: dict[tuple[int, int], list[tensorferry.Region]] = {}
+        self._peers: dict[str, tensorferry.Peer] = {}
+        self._sides: dict[int, _Side] = {}
+        self._requests: dict[int, _Request] = {}
+
+    def _failure(self, error: tensorferry.Error, peer: tensorferry.Peer | None = None) -> Exception:
+        # Engines repeat their handshake only if a lost peer's metadata has been dropped.
+        if peer is not None and error.code is tensorferry.ErrorCode.PEER_LOST:
+            self._agent.remove_peer(peer)
+            with self._lock:
+                if peer.name in self._peers and not self._is_current(self._peers[peer.name]):
+                    del self._peers[peer.name]
+        return translated(error)
+
+    @staticmethod
+    def _is_current(peer: tensorferry.Peer) -> bool:
+        try:
+            peer.prepare([])
+        except tensorferry.Error:
+            return False
+        return True
+
+    @contextlib.contextmanager
+    def _translating(self, peer: tensorferry.Peer | None = None) -> Iterator[None]:
+        try:
+            yield
+        except tensorferry.Error as error:
+            raise self._failure(error, peer) from None
+
+    def _peer(self, name: str | bytes) -> tensorferry.Peer | None:
+        """None stands for the agent itself."""
+        name = as_text(name)
+        peer = self._peers.get(name)
+        if peer is None and name != self._name:
+            raise failure("NOT_FOUND", f"the metadata of {name!r} is not loaded")
+        return peer
+
+    def _require_backend(self) -> int:
+        if self._backend is None:
+            raise failure("NOT_FOUND", f'no back end has been created; call create_backend("{_BACKEND}")')
+        return self._backend
+
+    def getAvailPlugins(self) -> list[str]:
+        return [_BACKEND]
+
+    def getPluginParams(self, backend: str) -> tuple[dict[str, str], list[str]]:
+        if backend != _BACKEND:
+            raise failure("NOT_FOUND", f"there is no back end {backend!r}; the supported one is {_BACKEND!r}")
+        return dict(_BACKEND_DEFAULTS), [mem_type.name for mem_type in _MEMORIES]
+
+    def getBackendParams(self, backend: int) -> tuple[dict[str, str], list[str]]:
+        if backend != self._backend:
+            raise failure("INVALID_PARAM", "the back end handle is not this agent's")
+        return dict(self._backend_params), self.getPluginParams(_BACKEND)[1]
+
+    def createBackend(self, backend: str, params: Mapping[str, str]) -> int:
+        self.getPluginParams(backend)
+        if self._backend is not None:
+            raise failure("INVALID_PARAM", f"the back end {backend!r} exists already")
+        self._backend_params = dict(params)
+        self._backend = next(_handles)
+        return self._backend
+
+    def registerMem(self, descs: nixlRegDList, backends: Sequence[int] = ()) -> nixl_status_t:
+        rows = _rows(descs, nixlRegDList).tolist()
+        self._require_backend()
+        memory = _memory(descs.getType())
+        added: list[tensorferry.Region] = []
+        with self._translating(), contextlib.ExitStack() as rollback:
+            for address, length in rows:
+                added.append(self._agent.register_address(address, length, memory=memory))
+                rollback.callback(self._agent.deregister, added[-1])
+            rollback.pop_all()
+        with self._lock:
+            for region in added:
+                self._regions.setdefault((region.address, region.length), []).append(region)
+        return NIXL_SUCCESS
+
+    def deregisterMem(self, descs: nixlRegDList, backends: Sequence[int] = ()) -> nixl_status_t:
+        self._registered(descs)
+        for key in map(tuple, _rows(descs, nixlRegDList).tolist()):
+            with self._lock:
+                region = self._copies(key).pop(0)  # Lists use the newest copy of a range, so it goes last.
+                if not self._regions[key]:
+                    del self._regions[key]
+            try:
+                self._agent.deregister(region)
+            except tensorferry.Error as error:
+                with self._lock:
+                    self._regions.setdefault(key, []).insert(0, region)
+                raise self._failure(error) from None
+        return NIXL_SUCCESS
+
+    def _copies(self, key: tuple[int, int]) -> list[tensorferry.Region]:
+        if key not in self._regions:
+            raise failure("NOT_FOUND", f"the {key[1]} bytes at {key[0]:#x} were not registered as one descriptor")
+        return self._regions[key]
+
+    def _registered(self, descs: nixlRegDList) -> list[tensorferry.Region]:
+        with self._lock:
+            return [self._copies(tuple(row))[-1] for row in _rows(descs, nixlRegDList).tolist()]
+
+    def queryMem(self, descs: nixlRegDList, backend: int) -> list[dict[str, str] | None]:
+        raise failure("NOT_SUPPORTED", "only storage back ends answer queries")
+
+    def getLocalMD(self) -> bytes:
+        with self._translating():
+            return self._agent.metadata()
+
+    def getLocalPartialMD(
+        self, descs: nixlRegDList, inc_conn_info: bool = False, backends: Sequence[int] = ()
+    ) -> bytes:
+        with self._translating():
+            return self._agent.metadata(self._registered(descs))
+
+    def loadRemoteMD(self, metadata: bytes) -> bytes:
+        with self._translating(), self._lock:
+            peer = self._agent.add_peer(as_bytes(metadata))
+            if peer.name == self._name:
+                raise failure("INVALID_PARAM", "an agent cannot load metadata with its own name")
+            self._peers[peer.name] = peer
+        return peer.name.encode()
+
+    def invalidateRemoteMD(self, remote_agent: str | bytes) -> nixl_status_t:
+        with self._lock:
+            peer = self._peers.pop(as_text(remote_agent), None)
+            if peer is None:
+                return types.NIXL_ERR_NOT_FOUND
+            self._agent.remove_peer(peer)
+        return NIXL_SUCCESS
+
+    def checkRemoteMD(self, remote_agent: str | bytes, descs: nixlXferDList) -> nixl_status_t:
+        try:
+            self._prepare(as_text(remote_agent), descs.getType(), _rows(descs, nixlXferDList))
+        except (types.nixlNotFoundError, types.nixlInvalidParamError):
+            return types.NIXL_ERR_NOT_FOUND
+        return NIXL_SUCCESS
+
+    def makeConnection(self, remote_agent: str | bytes, backends: Sequence[int] = ()) -> nixl_status_t:
+        self._peer(remote_agent)  # Loading the metadata has started the connection.
+        return NIXL_SUCCESS
+
+    sendLocalMD = sendLocalPartialMD = fetchRemoteMD = invalidateLocalMD = _no_discovery
+    prepMemView = releaseMemView = _no_views
+
+    def _prepare(self, name: str, mem_type: nixl_mem_t, rows: NDArray[np.uint64]) -> _Side:
+        is_local = name == types.NIXL_INIT_AGENT
+        peer = None if is_local else self._peer(name)
+        try:
+            return _Side((peer or self._agent).prepare(rows, memory=_memory(mem_type)), is_local, peer)
+        except tensorferry.Error as error:
+            raise self._failure(error) from None
+
+    def prepXferDlist(self, *args: Any, backend: Sequence[int] = (), **named: Any) -> int:
+        """([agent_name,] descs) or (agent_name, mem_type, an N x 5 array), each with back ends after it."""
+        values = [*args, *(named[key] for key in ("agent_name", "mem_type", "descs") if key in named)]
+        name = as_text(values.pop(0)) if isinstance(values[0], str | bytes) else types.NIXL_INIT_AGENT
+        if isinstance(values[0], nixl_mem_t):
+            mem_type, rows = values[0], checked_table(values[1], 5)[:, [0, 1, 3, 4]]
+        else:
+            rows = _rows(values[0], nixlXferDList)
+            mem_type = values[0].getType()
+        handle = next(_handles)
+        self._sides[handle] = self._prepare(name, mem_type, rows)
+        return handle
+
+    def releasedDlistH(self, handle: int) -> nixl_status_t:
+        self._sides.pop(handle, None)
+        return NIXL_SUCCESS
+
+    def _make(
+        self,
+        operation: nixl_xfer_op_t,
+        sides: tuple[_Side, _Side],
+        indices: tuple[ArrayLike | None, ArrayLike | None],
+        message: str | bytes,
+    ) -> int:
+        local, remote = sides
+        if not local.is_local or remote.is_local:
+            raise failure("INVALID_PARAM", 'the local side must be prepared for "" and the remote one for an agent')
+        try:
+            transfer = self._agent.make_transfer(
+                "write" if operation == types.NIXL_WRITE else "read", local.pieces, remote.pieces, *indices
+            )
+        except tensorferry.Error as error:
+            raise self._failure(error) from None
+        handle = next(_handles)
+        self._requests[handle] = _Request(transfer, remote.peer, as_bytes(message) if message else None)
+        return handle
+
+    def makeXferReq(
+        self,
+        operation: nixl_xfer_op_t,
+        local_side: int,
+        local_indices: ArrayLike,
+        remote_side: int,
+        remote_indices: ArrayLike,
+        notif_msg: str | bytes = "",
+        backend: Sequence[int] = (),
+        skip_desc_merg: bool = False,
+    ) -> int:
+        if local_indices is None or remote_indices is None:
+            raise TypeError("indices must be a list or an array, not None")
+        sides = _look_up(self._sides, local_side), _look_up(self._sides, remote_side)
+        return self._make(operation, sides, (local_indices, remote_indices), notif_msg)
+
+    def createXferReq(
+        self,
+        operation: nixl_xfer_op_t,
+        local_descs: nixlXferDList,
+        remote_descs: nixlXferDList,
+        remote_agent: str | bytes,
+        notif_msg: str | bytes = "",
+        backend: Sequence[int] = (),
+    ) -> int:
+        local_rows, remote_rows = _rows(local_descs, nixlXferDList), _rows(remote_descs, nixlXferDList)
+        local = self._prepare(types.NIXL_INIT_AGENT, local_descs.getType(), local_rows)
+        remote = self._prepare(as_text(remote_agent), remote_descs.getType(), remote_rows)
+        return self._make(operation, (local, remote), (None, None), notif_msg)
+
+    def postXferReq(self, reqh: int, notif_msg: str | bytes = "") -> nixl_status_t:
+        request = _look_up(self._requests, reqh)
+        message = as_bytes(notif_msg) if notif_msg else request.message
+        try:
+            request.transfer.post(notify=message)
+            request.message = message
+            return NIXL_SUCCESS if request.transfer.poll() else NIXL_IN_PROG
+        except tensorferry.Error as error:
+            raise self._failure(error, request.peer) from None
+
+    def getXferStatus(self, reqh: int) -> nixl_status_t:
+        request = _look_up(self._requests, reqh)
+        try:
+            return NIXL_SUCCESS if request.transfer.poll() else NIXL_IN_PROG
+        except tensorferry.Error as error:
+            raise self._failure(error, request.peer) from None
+
+    def releaseXferReq(self, reqh: int) -> nixl_status_t:
+        try:
+            _look_up(self._requests, reqh).transfer.release()
+        except tensorferry.Error as error:
+            raise self._failure(error) from None
+        self._requests.pop(reqh, None)
+        return NIXL_SUCCESS
+
+    def getXferTelemetry(self, reqh: int) -> types.nixlXferTelemetry:
+        if not self._telemetry:
+            raise failure("NO_TELEMETRY", "capture_telemetry is off")
+        self.getXferStatus(reqh)
+        stats = self._requests[reqh].transfer.stats
+        start, post, duration = (round(1e6 * each) for each in (stats.posted_at, stats.post_time, stats.duration))
+        return types.nixlXferTelemetry(start, post, max(duration, post), stats.bytes, stats.pieces)
+
+    def estimateXferCost(self, req_handle: int) -> tuple[int, int, int]:
+        _look_up(self._requests, req_handle)
+        return 0, 0, -1  # No estimate, as with NIXL's method "UNKNOWN".
+
+    def queryXferBackend(self, reqh: int) -> int:
+        _look_up(self._requests, reqh)
+        return self._require_backend()
+
+    def genNotif(self, remote_agent: str | bytes, msg: str | bytes, backends: Sequence[int] = ()) -> nixl_status_t:
+        peer = self._peer(remote_agent)
+        with self._translating(peer):
+            if peer is None:
+                peer = self._agent.add_peer(self._agent.metadata([]))
+            peer.notify(as_bytes(msg))
+        return NIXL_SUCCESS
+
+    def getNotifs(
+        self, notif_map: Mapping[str, Sequence[bytes]], backends: Sequence[int] = ()
+    ) -> dict[str, list[bytes]]:
+        merged = {sender: list(messages) for sender, messages in notif_map.items()} if notif_map else {}
+        try:
+            for sender, message in self._agent.notifications():
+                merged.setdefault(sender, []).append(message)
+        except tensorferry.Error as error:
+            raise self._failure(error) from None
+        return merged
+
+
+def _rows(descs: object, kind: type[nixlXferDList | nixlRegDList]) -> NDArray[np.uint64]:
+    """The addresses and lengths. The device is taken from the pointer, since engines fill that column loosely."""
+    if not isinstance(descs, kind):
+        raise TypeError(f"expected a {kind.__name__}, not a {type(descs).__name__}")
+    return descs._table[:, :2]

@@ -1,0 +1,193 @@
+#include "agent/agent_core.h"
+
+namespace tensorferry::detail {
+namespace {
+
+// A blocking wait spins this long after the last sign of life. It covers a GPU copy of some 100 MiB.
+constexpr auto kWaitSpin = 300us;
+// After this many fruitless polls, a spinning caller makes way for threads that have work.
+constexpr unsigned kIdlePollsBeforeYield = 128;
+
+// For states that other processes change, or that end too rarely to be worth a signal.
+bool nap_until(const std::function<bool()>& done, TimePoint deadline) {
+  for (Clock::duration nap = 10us; !done(); nap = std::min<Clock::duration>(nap * 2, 5ms)) {
+    if (Clock::now() >= deadline) return false;
+    std::this_thread::sleep_for(nap);
+  }
+  return true;
+}
+
+Contact make_contact(std::string name, const Config& config) {
+  validate(config);
+  if (name.empty() || name.size() > kMaxNameBytes) {
+    fail(ErrorCode::InvalidArgument, "an agent's name must have 1 to {} bytes, not {}", kMaxNameBytes, name.size());
+  }
+  return {std::move(name), random_value<Credentials>(), HostIdentity::current(), allowed_paths(config), {}, {}};
+}
+
+}  // namespace
+
+AgentCore::AgentCore(std::string name, Config agent_config)
+    : config(std::move(agent_config)), self(make_contact(std::move(name), config)), log(quote(self.name), config.log) {
+  server_.listen(config, self);
+}
+
+void AgentCore::require_own_process() const {
+  if (!in_own_process()) fail(ErrorCode::Released, "an agent cannot be used in a forked child; create a new one there");
+}
+
+void AgentCore::require_open() const {
+  require_own_process();
+  if (closed_) fail(ErrorCode::Released, "the agent {} is closed", quote(self.name));
+}
+
+std::shared_ptr<PeerState> AgentCore::add_peer(const Metadata& metadata) {
+  const Contact& contact = metadata.contact;
+  std::shared_ptr<PeerState> peer;
+  std::shared_ptr<PeerState> replaced;
+  {
+    const std::lock_guard lock(peers_mutex_);
+    require_open();
+    std::shared_ptr<PeerState>& known = peers_by_name_[contact.name];
+    if (!known || known->contact.credentials.incarnation != contact.credentials.incarnation) {
+      replaced = std::exchange(known, std::make_shared<PeerState>(shared_from_this(), contact));
+    }
+    peer = known;
+  }
+  if (replaced) {
+    replaced->retire(make_error(ErrorCode::Stale, "{} has restarted; prepare its lists again", quote(contact.name)));
+  }
+  peer->regions.merge(metadata);
+  loop.run([peer, regions = metadata.regions]() mutable { peer->warm_up(std::move(regions)); });
+  return peer;
+}
+
+void AgentCore::remove_peer(const std::shared_ptr<PeerState>& peer) {
+  require_own_process();
+  {
+    const std::lock_guard lock(peers_mutex_);
+    const auto known = peers_by_name_.find(peer->contact.name);
+    if (known != peers_by_name_.end() && known->second == peer) peers_by_name_.erase(known);
+  }
+  peer->retire(make_error(ErrorCode::Stale, "the peer {} was removed", quote(peer->contact.name)));
+}
+
+std::shared_ptr<PeerState> AgentCore::self_as_peer() {
+  const std::lock_guard lock(peers_mutex_);
+  require_open();
+  if (!self_as_peer_) self_as_peer_ = std::make_shared<PeerState>(shared_from_this(), self);
+  return self_as_peer_;
+}
+
+void AgentCore::deregister(const Region& region, Seconds timeout) {
+  require_own_process();
+  const TimePoint deadline = time_after(timeout);
+  const RegionRef record = registry.revoke(region);
+  if (record->users > 0) {
+    loop.stop_assisting();
+    loop.call([&] {
+      stop_postings(make_error(ErrorCode::Stale, "the {} was deregistered", record->to_string()),
+                    &Posting::uses_revoked_region);
+      server_.release_revoked_regions();
+    });
+  }
+  wait_until_unused(record, deadline);
+}
+
+void AgentCore::wait_until_unused(const RegionRef& region, TimePoint deadline) {
+  std::optional<std::string> guest;
+  if (nap_until([&] { return !(guest = server_.who_pins(*region)) && region->users == 0; }, deadline)) {
+    return registry.forget(*region);
+  }
+  fail(ErrorCode::NotStopped, "the {} may still be touched, so do not free it yet: {}", region->to_string(),
+       guest ? fmt::format("{} is in the middle of a copy and may be frozen", quote(*guest))
+             : "a copy by this agent has not finished");
+}
+
+std::vector<Notification> AgentCore::take_notifications(Seconds timeout) {
+  require_open();
+  if (timeout == Seconds::zero()) {
+    if (inbox.empty()) notification_spin_.help_if_spinning([this] { lend_thread(); });
+    return inbox.take();
+  }
+  for (const TimePoint deadline = time_after(timeout);; require_open()) {
+    if (!help_until([this] { return !inbox.empty(); }, deadline)) inbox.wait_until(deadline);
+    std::vector<Notification> taken = inbox.take();  // Another thread may have been quicker.
+    if (!taken.empty() || Clock::now() >= deadline) return taken;
+  }
+}
+
+void AgentCore::close(Seconds timeout) {
+  require_own_process();
+  const TimePoint deadline = time_after(timeout);
+  const std::lock_guard closing(close_mutex_);
+  std::vector<std::shared_ptr<PeerState>> peers;
+  {
+    const std::lock_guard lock(peers_mutex_);
+    closed_ = true;
+    for (auto& entry : std::exchange(peers_by_name_, {})) peers.push_back(std::move(entry.second));
+    if (self_as_peer_) peers.push_back(std::move(self_as_peer_));
+  }
+  inbox.close();
+  loop.stop_assisting();
+  for (const auto& peer : peers) peer->retire({ErrorCode::Cancelled, "the agent was closed"});
+  loop.call([this] { server_.close(); });
+  const std::vector<RegionRef> regions = registry.close();
+
+  wait_for_own_work(deadline);
+  for (const RegionRef& region : regions) wait_until_unused(region, deadline);
+  copy_pool.stop();
+  chores.stop();
+  loop.stop();
+}
+
+void AgentCore::wait_for_own_work(TimePoint deadline) {
+  const auto idle = [this] {
+    bool result = false;
+    loop.call([&] { shut_down_ = result = postings.empty() && connected_peers_.empty(); });
+    return result;
+  };
+  if (nap_until(idle, deadline)) return;
+  std::optional<std::string> stuck;
+  loop.call([&] {
+    for (const auto& entry : connected_peers_) entry.second->give_up_notices({ErrorCode::Timeout, "the agent closed"});
+    if (!postings.empty()) stuck = postings.front()->peer().contact.name;
+  });
+  if (stuck) fail(ErrorCode::NotStopped, "a transfer with {} has not stopped; its bytes may still move", quote(*stuck));
+  if (!nap_until(idle, time_after(1s))) fail(ErrorCode::NotStopped, "the agent's links did not close");
+}
+
+bool AgentCore::lend_thread() {
+  require_own_process();
+  thread_local unsigned idle_polls = 0;
+  const bool worked = copy_pool.help() || loop.assist() == Activity::Busy;
+  idle_polls = worked ? 0 : idle_polls + 1;
+  if (idle_polls >= kIdlePollsBeforeYield) std::this_thread::yield();
+  return worked;
+}
+
+bool AgentCore::help_until(const std::function<bool()>& done, TimePoint deadline) {
+  TimePoint now = Clock::now();
+  for (TimePoint worked_at = now; !done(); now = Clock::now()) {
+    if (now >= deadline || now - worked_at > kWaitSpin) {
+      loop.stop_assisting();
+      return false;
+    }
+    if (lend_thread()) worked_at = Clock::now();
+  }
+  return true;
+}
+
+void AgentCore::stop_postings(const Error& reason, const std::function<bool(const Posting&)>& affected) {
+  std::vector<std::shared_ptr<Posting>> chosen;  // Stopping one takes it out of the list.
+  std::copy_if(postings.begin(), postings.end(), std::back_inserter(chosen),
+               [&](const auto& posting) { return affected(*posting); });
+  for (const auto& posting : chosen) posting->stop(reason);
+}
+
+bool AgentCore::track(const std::shared_ptr<PeerState>& peer) {
+  if (!shut_down_) connected_peers_.try_emplace(peer.get(), peer);
+  return !shut_down_;
+}
+
+}  // namespace tensorferry::detail

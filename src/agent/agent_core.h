@@ -1,0 +1,76 @@
+#pragma once
+
+#include <atomic>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <unordered_map>
+
+#include "agent/peer_state.h"
+#include "agent/posting.h"
+#include "agent/server.h"
+#include "agent/spin_detector.h"
+
+namespace tensorferry::detail {
+
+// The parts of an agent. Handles keep it alive after close() has ended its threads.
+class AgentCore : public std::enable_shared_from_this<AgentCore> {
+ public:
+  AgentCore(std::string name, Config agent_config);
+
+  // From any thread.
+  bool in_own_process() const { return fork_count() == forks_at_start_; }
+  void require_own_process() const;
+  void require_open() const;
+
+  std::shared_ptr<PeerState> add_peer(const Metadata& metadata);
+  void remove_peer(const std::shared_ptr<PeerState>& peer);
+  std::shared_ptr<PeerState> self_as_peer();
+
+  void deregister(const Region& region, Seconds timeout);
+  std::vector<Notification> take_notifications(Seconds timeout);
+  void close(Seconds timeout);
+
+  // Does a little of the agent's work on the calling thread. True if there was some.
+  bool lend_thread();
+  // Works, or spins briefly, until `done`. False means that the caller should sleep instead.
+  bool help_until(const std::function<bool()>& done, TimePoint deadline);
+
+  // In the loop. A peer is tracked while it has links or timers; track() refuses once the agent has shut down.
+  void stop_postings(const Error& reason, const std::function<bool(const Posting&)>& affected);
+  bool track(const std::shared_ptr<PeerState>& peer);
+  void untrack(const PeerState& peer) { connected_peers_.erase(&peer); }
+
+  const Config config;
+  Contact self;
+  const Log log;
+  Registry registry;
+  Inbox inbox;
+  SerialWorker chores{"tf-chores"};
+  Loop loop{log};
+  CopyPool copy_pool{loop, config.copy_threads};
+  const std::shared_ptr<GpuQueue> gpu_queue = std::make_shared<GpuQueue>(loop, config.sm_budget);
+  const Services services{log, loop, registry, copy_pool, *gpu_queue, chores};
+  Posting::List postings;
+  std::atomic<size_t> running_transfers{0};
+
+ private:
+  void wait_until_unused(const RegionRef& region, TimePoint deadline);
+  void wait_for_own_work(TimePoint deadline);
+
+  const uint64_t forks_at_start_ = fork_count();
+  Server server_{services, inbox};
+  SpinDetector notification_spin_;
+  std::atomic<bool> closed_{false};
+  std::mutex close_mutex_;
+
+  std::mutex peers_mutex_;
+  std::unordered_map<std::string, std::shared_ptr<PeerState>> peers_by_name_;
+  std::shared_ptr<PeerState> self_as_peer_;
+
+  std::unordered_map<const PeerState*, std::shared_ptr<PeerState>> connected_peers_;
+  bool shut_down_ = false;
+};
+
+}  // namespace tensorferry::detail

@@ -1,0 +1,195 @@
+#include "agent/connection.h"
+
+#include "net/tcp_stream.h"
+#include "paths/cuda_ipc/cuda_ipc_route.h"
+#include "paths/local/local_route.h"
+#include "paths/shm/shm_route.h"
+#include "paths/tcp/tcp_route.h"
+
+namespace tensorferry::detail {
+namespace {
+
+using Kind = Verdict::Kind;
+
+constexpr std::array kHostPaths{Path::Local, Path::CudaIpc, Path::Shm};
+
+void append_reason(std::string& reasons, Path path, const std::string& reason) {
+  reasons += fmt::format("{}{}: {}", reasons.empty() ? "" : "; ", to_string(path), reason);
+}
+
+}  // namespace
+
+Connection::Connection(const Services& services, const Contact& self, const Contact& remote, Seconds timeout,
+                       uint64_t notice_sequence_id, Events events)
+    : services_(services),
+      self_(self),
+      remote_(remote),
+      timeout_(timeout),
+      greeting_{self.name, notice_sequence_id},
+      events_(std::move(events)) {
+  for (const Path path : kPathsFastestFirst) candidate(path).verdict = first_look(path);
+}
+
+Verdict Connection::first_look(Path path) const {
+  const bool same_process = self_.host.same_process(remote_.host);
+  if (!self_.paths.contains(path)) return {Kind::Unsuited, "it is not among this agent's allowed paths"};
+  if (path == Path::Local && !same_process) return {Kind::Unsuited, "the peer is another process"};
+  if (path == Path::CudaIpc && same_process) return {Kind::Unsuited, "the peer is in this process"};
+  if (!remote_.paths.contains(path)) return {Kind::Rejected, "it is not among the peer's allowed paths"};
+  if (self_.host.same_network(remote_.host)) return {};
+  if (path != Path::Tcp) {
+    return {Kind::Rejected,
+            self_.host.same_host(remote_.host) ? "the peer is in another network namespace" : "the peer is on another host"};
+  }
+  if (remote_.outward.ip.empty()) return {Kind::Rejected, "the peer listens on loopback only (see TENSORFERRY_BIND)"};
+  return {};
+}
+
+void Connection::reject(std::span<const Path> paths, const Error& reason) {
+  for (const Path path : paths) {
+    if (worth_trying(path)) candidate(path) = {{Kind::Rejected, reason.what()}, nullptr};
+  }
+}
+
+void Connection::open() {
+  if (std::any_of(kHostPaths.begin(), kHostPaths.end(), [this](Path path) { return worth_trying(path); })) {
+    return dial_host();
+  }
+  dial_tcp();
+}
+
+void Connection::dial(const std::function<UniqueFd()>& connect, Message greeting,
+                      std::function<void(MessageSocket, Message)> connected,
+                      std::function<void(const Error&, bool)> failed) {
+  const auto open_link = [connected = std::move(connected), failed](MessageSocket socket, Message welcome) {
+    if (const Outcome failure = attempt([&] { connected(std::move(socket), std::move(welcome)); })) {
+      failed(*failure, false);
+    }
+  };
+  try {
+    dialer_ = std::make_unique<Dialer>(services_.loop, connect(), remote_.credentials, std::move(greeting), timeout_,
+                                       Dialer::Callbacks{open_link, failed});
+  } catch (const Error& error) {
+    failed(error, proves_peer_gone(error));
+  }
+}
+
+void Connection::dial_host() {
+  dial([this] { return connect_unix(remote_.socket_name()); }, HostLink::greeting(greeting_),
+       [this](MessageSocket socket, Message welcome) {
+         open_host_routes(std::move(socket), std::move(welcome));
+         dial_tcp();
+       },
+       [this](const Error& error, bool gone) {
+         // A peer that is only slow must not end up on TCP for good.
+         if (gone || error.code() == ErrorCode::Timeout || error.code() == ErrorCode::PeerLost) return lose(error, gone);
+         reject(kHostPaths, error);
+         dial_tcp();
+       });
+}
+
+void Connection::open_host_routes(MessageSocket socket, Message welcome) {
+  host_ = std::make_unique<HostLink>(
+      services_, new_requester(), std::move(socket), std::move(welcome),
+      [this](const Error& reason) { lose(reason, false); }, events_.changed);
+  if (worth_trying(Path::Local)) candidate(Path::Local).route = make_local_route(*host_);
+  if (worth_trying(Path::CudaIpc)) candidate(Path::CudaIpc).route = make_cuda_ipc_route(*host_);
+  if (worth_trying(Path::Shm)) candidate(Path::Shm).route = make_shm_route(*host_);
+}
+
+void Connection::dial_tcp() {
+  if (worth_trying(Path::Tcp) && candidate(Path::Shm).route) {
+    candidate(Path::Tcp).verdict = {Kind::Unsuited, "not needed: shm carries every kind of memory"};
+  }
+  if (!worth_trying(Path::Tcp)) return become_ready();
+  const Endpoint& endpoint = self_.host.same_network(remote_.host) ? remote_.loopback : remote_.outward;
+  dial([&] { return connect_tcp(endpoint); }, Message{greeting_.encode(), {}},
+       [this](MessageSocket socket, const Message& /*welcome*/) {
+         auto stream = std::make_unique<TcpStream>(services_.loop, socket.release());
+         tcp_ = new_requester();
+         tcp_->open(std::move(stream), [this](const Error& reason) { lose(reason, false); });
+         candidate(Path::Tcp).route = make_tcp_route(tcp_);
+         become_ready();
+       },
+       [this, &endpoint](const Error& error, bool gone) {
+         lose(make_error(error.code(), "tcp to {}: {}", endpoint.to_string(), error.what()), gone);
+       });
+}
+
+void Connection::become_ready() {
+  if (host_ || tcp_) {
+    stage_ = Stage::Ready;
+    return Task(events_.changed)();
+  }
+  std::string reasons;
+  for (const Path path : kPathsFastestFirst) append_reason(reasons, path, candidate(path).verdict.reason);
+  lose(make_error(ErrorCode::NoPath, "no path reaches the peer ({})", reasons), false);
+}
+
+std::shared_ptr<Requester> Connection::new_requester() const {
+  auto requester = std::make_shared<Requester>(services_);
+  requester->on_notice_ack = events_.notice_ack;
+  return requester;
+}
+
+void Connection::lose(const Error& reason, bool gone) {
+  if (stage_ == Stage::Closed) return;
+  const auto self = shared_from_this();
+  stage_ = Stage::Closed;
+  reject(kPathsFastestFirst, reason);
+  events_.lost(reason, gone);
+  close(reason);
+}
+
+void Connection::close(const Error& reason) {
+  stage_ = Stage::Closed;
+  reject(kPathsFastestFirst, reason);
+  dialer_.reset();
+  if (const auto host = std::move(host_)) host->requester->close(reason);
+  if (const auto tcp = std::move(tcp_)) tcp->close(reason);
+}
+
+std::optional<Connection::Choice> Connection::choose(const Plan& plan) {
+  if (stage_ != Stage::Ready) return std::nullopt;
+  Choice choice;
+  std::array<Verdict, kPathsFastestFirst.size()> verdicts;
+  for (const Path path : kPathsFastestFirst) {
+    const Candidate& option = candidate(path);
+    if (path == Path::CudaIpc && cuda_ipc_mismatch(plan) != nullptr) continue;
+    if (!option.route && option.verdict.kind == Kind::Unsuited) continue;
+    Verdict verdict = option.route ? option.route->admit(plan) : option.verdict;
+    if (verdict.kind == Kind::Pending) return std::nullopt;
+    if (verdict.kind == Kind::Usable) {
+      choice.path = path;
+      choice.route = option.route.get();
+      return choice;
+    }
+    if (!choice.passed_over) choice.passed_over = PathReport{path, false, verdict.reason};
+    verdicts.at(static_cast<size_t>(path)) = std::move(verdict);
+  }
+  std::string reasons;
+  for (const Path path : kPathsFastestFirst) {
+    const std::string& reason = candidate(path).route ? verdicts.at(static_cast<size_t>(path)).reason : candidate(path).verdict.reason;
+    append_reason(reasons, path, reason.empty() ? cuda_ipc_mismatch(plan) : reason);
+  }
+  fail(ErrorCode::NoPath, "no allowed path can carry it ({})", reasons);
+}
+
+std::optional<std::vector<PathReport>> Connection::probe(std::span<const RegionRef> remote_regions) {
+  if (stage_ == Stage::Dialing) return std::nullopt;
+  std::vector<PathReport> reports;
+  for (const Path path : kPathsFastestFirst) {
+    const Candidate& option = candidate(path);
+    Verdict verdict = option.route ? option.route->probe(remote_regions) : option.verdict;
+    if (verdict.kind == Kind::Pending) return std::nullopt;
+    reports.push_back({path, verdict.kind == Kind::Usable, std::move(verdict.reason)});
+  }
+  return reports;
+}
+
+Requester* Connection::notice_link() const {
+  if (stage_ != Stage::Ready) return nullptr;
+  return host_ ? host_->requester.get() : tcp_.get();
+}
+
+}  // namespace tensorferry::detail

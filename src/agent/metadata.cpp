@@ -1,0 +1,97 @@
+#include "agent/metadata.h"
+
+#include "base/limits.h"
+#include "base/wire.h"
+
+// A blob is the magic, a version, the fields in the order below, and the SHA-256 of all that.
+namespace tensorferry::detail {
+namespace {
+
+constexpr std::string_view kMagic = "TFMD";
+constexpr uint32_t kVersion = 1;
+constexpr size_t kMaxAddressBytes = 128;
+
+enum RegionFlag : uint8_t { Vram = 1, Pinned = 2, Shared = 4, ReadOnly = 8 };
+
+void put_endpoint(WireWriter& writer, const Endpoint& endpoint) { writer.put_string(endpoint.ip).put(endpoint.port); }
+
+Endpoint get_endpoint(WireReader& reader) {
+  return {std::string(reader.get_string(kMaxAddressBytes)), reader.get<uint16_t>()};
+}
+
+void put_region(WireWriter& writer, const RegionInfo& region) {
+  const Place& place = region.place;
+  const int flags = (place.is_vram() ? Vram : 0) | (place.pinned ? Pinned : 0) | (place.shared ? Shared : 0) |
+                    (region.read_only ? ReadOnly : 0);
+  writer.put(region.generation).put(region.slot).put(region.address).put(region.length).put(static_cast<uint8_t>(flags));
+  if (place.reachable_by_gpu()) writer.put(place.gpu);
+}
+
+RegionRef get_region(WireReader& reader) {
+  RegionInfo region;
+  region.generation = reader.get<uint64_t>();
+  region.slot = reader.get<uint32_t>();
+  region.address = reader.get<uint64_t>();
+  region.length = reader.get<uint64_t>();
+  const auto flags = reader.get<uint8_t>();
+  region.place = {(flags & Vram) != 0 ? MemoryType::Vram : MemoryType::Dram, (flags & Pinned) != 0, (flags & Shared) != 0};
+  region.read_only = (flags & ReadOnly) != 0;
+  if (region.place.reachable_by_gpu()) region.place.gpu = reader.get<GpuUuid>();
+  if (region.generation == 0 || region.slot >= kMaxRegions || region.address + region.length < region.address) {
+    fail(ErrorCode::BadMetadata, "it describes an impossible region");
+  }
+  return std::make_shared<RegionRecord>(region);
+}
+
+Metadata parse(std::string_view blob) {
+  if (!blob.starts_with(kMagic)) fail(ErrorCode::BadMetadata, "it does not come from a TensorFerry agent");
+  WireReader front(blob.substr(kMagic.size()));
+  if (const auto version = front.get<uint32_t>(); version != kVersion) {
+    fail(ErrorCode::BadMetadata, "it has format version {}, and this release reads version {}", version, kVersion);
+  }
+  WireReader reader(front.get_raw(front.remaining() - std::min(front.remaining(), sizeof(Digest))));
+  if (front.remaining() != sizeof(Digest) || front.get<Digest>() != sha256(blob.substr(0, blob.size() - sizeof(Digest)))) {
+    fail(ErrorCode::BadMetadata, "it is damaged or cut short (the checksum does not match)");
+  }
+
+  Metadata metadata;
+  Contact& contact = metadata.contact;
+  contact.name = reader.get_string(kMaxNameBytes);
+  contact.credentials = reader.get<Credentials>();
+  contact.host = reader.get<HostIdentity>();
+  contact.paths = reader.get<PathSet>();
+  contact.loopback = get_endpoint(reader);
+  contact.outward = get_endpoint(reader);
+  if (reader.get_flag()) metadata.complete_up_to = reader.get<uint64_t>();
+  const auto count = reader.get<uint32_t>();
+  if (count > kMaxRegions) fail(ErrorCode::BadMetadata, "it lists {} regions; the limit is {}", count, kMaxRegions);
+  for (uint32_t i = 0; i < count; ++i) metadata.regions.push_back(get_region(reader));
+  return metadata;
+}
+
+}  // namespace
+
+std::string Contact::socket_name() const { return fmt::format("tensorferry-{:016x}", credentials.incarnation); }
+
+std::string Metadata::encode() const {
+  WireWriter writer;
+  writer.put_raw(kMagic).put(kVersion);
+  writer.put_string(contact.name).put(contact.credentials).put(contact.host).put(contact.paths);
+  put_endpoint(writer, contact.loopback);
+  put_endpoint(writer, contact.outward);
+  writer.put_flag(complete_up_to.has_value());
+  if (complete_up_to) writer.put(*complete_up_to);
+  writer.put(static_cast<uint32_t>(regions.size()));
+  for (const RegionRef& region : regions) put_region(writer, *region);
+  return writer.put(sha256(writer.bytes())).take();
+}
+
+Metadata Metadata::decode(std::string_view blob) {
+  try {
+    return parse(blob);
+  } catch (const Error& error) {
+    fail(ErrorCode::BadMetadata, "the metadata of {} bytes is unusable: {}", blob.size(), error.what());
+  }
+}
+
+}  // namespace tensorferry::detail

@@ -1,0 +1,57 @@
+#include "agent/outbox.h"
+
+namespace tensorferry::detail {
+
+void Outbox::require_room(size_t bytes, const std::string& peer_name) const {
+  if (bytes > kMaxNotificationBytes) {
+    fail(ErrorCode::LimitExceeded, "a notification has {} bytes; the limit is {}", bytes, kMaxNotificationBytes);
+  }
+  if (counted_messages_ >= kMaxUnsentNotifications || counted_bytes_ + bytes > kMaxUnsentNotificationBytes) {
+    fail(ErrorCode::LimitExceeded, "{} is not taking its notifications: {} of {} bytes in all are waiting here",
+         quote(peer_name), counted_messages_.load(), counted_bytes_.load());
+  }
+}
+
+void Outbox::count(size_t bytes) {
+  ++counted_messages_;
+  counted_bytes_ += bytes;
+}
+
+void Outbox::send_over(Requester& link) {
+  for (; next_to_send_ - first_number_ < std::min(window_, messages_.size()); ++next_to_send_) {
+    link.send_notice(next_to_send_, messages_[next_to_send_ - first_number_]);
+  }
+  never_sent_from_ = std::max(never_sent_from_, next_to_send_);
+}
+
+void Outbox::acknowledge(uint64_t next_expected) {
+  while (!messages_.empty() && first_number_ < next_expected) {
+    pop();
+    window_ = kWindow;
+  }
+}
+
+void Outbox::rewind() {
+  next_to_send_ = first_number_;
+  if (!messages_.empty()) window_ = 1;
+}
+
+size_t Outbox::drop_all() {
+  if (messages_.empty()) return 0;
+  const size_t never_sent = first_number_ + messages_.size() - never_sent_from_;
+  while (!messages_.empty()) pop();
+  window_ = kWindow;
+  sequence_id_ = random_value<uint64_t>();  // The peer would wait for ever for the missing numbers.
+  return never_sent;
+}
+
+void Outbox::pop() {
+  --counted_messages_;
+  counted_bytes_ -= messages_.front().size();
+  messages_.pop_front();
+  ++first_number_;
+  next_to_send_ = std::max(next_to_send_, first_number_);
+  never_sent_from_ = std::max(never_sent_from_, first_number_);
+}
+
+}  // namespace tensorferry::detail

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <atomic>
+#include <deque>
+#include <string>
+
+#include "base/crypto.h"
+#include "paths/common/requester.h"
+
+namespace tensorferry::detail {
+
+// The notifications for one peer that it has not acknowledged. They are numbered and kept, so a broken link or a
+// full inbox loses none. Lives in the loop, except where noted.
+class Outbox {
+ public:
+  // From any thread. count() is called for each message on its way to push().
+  void require_room(size_t bytes, const std::string& peer_name) const;
+  void count(size_t bytes);
+
+  void push(std::string message) { messages_.push_back(std::move(message)); }
+  bool empty() const { return messages_.empty(); }
+  uint64_t sequence_id() const { return sequence_id_; }
+
+  void send_over(Requester& link);
+  void acknowledge(uint64_t next_expected);
+
+  // Starts again from the oldest, with that one alone until it is acknowledged.
+  void rewind();
+
+  // Gives up on all. Returns how many never left this process.
+  size_t drop_all();
+
+ private:
+  static constexpr size_t kWindow = 4096;
+
+  void pop();
+
+  uint64_t sequence_id_ = random_value<uint64_t>();
+  std::deque<std::string> messages_;
+  uint64_t first_number_ = 1;
+  uint64_t next_to_send_ = 1;
+  uint64_t never_sent_from_ = 1;
+  size_t window_ = kWindow;
+  std::atomic<size_t> counted_messages_{0};
+  std::atomic<size_t> counted_bytes_{0};
+};
+
+}  // namespace tensorferry::detail

@@ -1,0 +1,205 @@
+#include "agent/peer_state.h"
+
+#include <future>
+
+#include "agent/agent_core.h"
+
+namespace tensorferry::detail {
+namespace {
+
+constexpr auto kRetryDelay = 50ms;
+
+}  // namespace
+
+void PeerState::require_current() const {
+  core->require_open();
+  const std::lock_guard lock(mutex_);
+  if (retired_) throw Error(*retired_);
+}
+
+void PeerState::notify(std::string message) {
+  require_current();
+  require_notice_room(message.size());
+  if (const std::lock_guard lock(mutex_); gone_) {
+    fail(gone_->code(), "cannot notify {}: {}", quote(contact.name), gone_->what());
+  }
+  outbox_.count(message.size());
+  core->loop.run([self = shared_from_this(), message = std::move(message)]() mutable { self->push_notice(std::move(message)); });
+}
+
+std::vector<PathReport> PeerState::paths() {
+  const TimePoint deadline = time_after(core->config.timeout + 1s);
+  for (bool first = true;; first = false) {
+    require_current();
+    const std::vector<RegionRef> known = regions.oldest_first();
+    std::optional<std::vector<PathReport>> reports;
+    Loop::Subscription waiting;
+    std::promise<void> changed;
+    core->loop.call([&] {
+      if (first) connect();
+      reports = connection_ ? connection_->probe(known) : reports_when_lost_;
+      if (!reports) waiting = when_changed([&changed](const Outcome&) { changed.set_value(); });
+    });
+    if (reports) return *reports;
+    const bool in_time = changed.get_future().wait_until(deadline) == std::future_status::ready;
+    core->loop.call([&] { waiting = {}; });
+    if (!in_time) fail(ErrorCode::Timeout, "{} did not answer while its paths were being tried", quote(contact.name));
+  }
+}
+
+void PeerState::retire(const Error& reason) {
+  {
+    const std::lock_guard lock(mutex_);
+    if (retired_) return;
+    retired_ = reason;
+  }
+  core->loop.run([this, self = shared_from_this(), reason] {
+    retiring_ = true;
+    if (postings_ > 0) core->stop_postings(reason, [this](const Posting& posting) { return &posting.peer() == this; });
+    tell_waiters(reason);
+    if (!outbox_.empty()) {
+      give_up_timer_ = core->loop.at(time_after(core->config.timeout), [this, reason] { give_up_notices(reason); });
+    }
+    close_if_retired_and_idle();
+  });
+}
+
+void PeerState::warm_up(std::vector<RegionRef> new_regions) {
+  if (retiring_) return;
+  unprobed_.insert(unprobed_.end(), new_regions.begin(), new_regions.end());
+  if (!connection_) return connect();
+  if (connection_->notice_link() != nullptr) connection_->probe(std::exchange(unprobed_, {}));
+}
+
+std::optional<Connection::Choice> PeerState::choose(const Plan& plan, const Completion& changed,
+                                                    Loop::Subscription& waiting) {
+  std::optional<Connection::Choice> choice;
+  if (connection_) choice = connection_->choose(plan);
+  if (choice && choice->passed_over) warn_of_fall(*choice);
+  if (choice) return choice;
+  waiting = when_changed(changed);
+  connect();
+  return std::nullopt;
+}
+
+void PeerState::warn_of_fall(const Connection::Choice& choice) {
+  const PathReport& faster = *choice.passed_over;
+  if (core->config.strict) {
+    fail(ErrorCode::SlowPath, "strict mode refuses the slower path {}, and {} is unusable: {}", to_string(choice.path),
+         to_string(faster.path), faster.reason);
+  }
+  if (warned_of_.contains(faster.path)) return;
+  warned_of_.add(faster.path);
+  core->log(LogLevel::Warning, "transfers with {} take the slower path {}, because {} is unusable: {}",
+            quote(contact.name), to_string(choice.path), to_string(faster.path), faster.reason);
+}
+
+void PeerState::connect() {
+  if (connection_ || !core->track(shared_from_this())) return;
+  const auto connection = connection_ = std::make_shared<Connection>(
+      core->services, core->self, contact, core->config.timeout, outbox_.sequence_id(),
+      Connection::Events{[this] { on_changed(); }, std::bind_front(&PeerState::on_lost, this),
+                         std::bind_front(&PeerState::on_notice_ack, this)});
+  connection->open();
+}
+
+Loop::Subscription PeerState::when_changed(Completion waiter) {
+  waiters_.emplace(next_waiter_, std::move(waiter));
+  return Loop::Subscription([this, id = next_waiter_++] { const auto removed = waiters_.extract(id); });
+}
+
+void PeerState::tell_waiters(const Outcome& outcome) {
+  // A waiter may add itself again, for the change after this one.
+  for (const uint64_t end = next_waiter_; !waiters_.empty() && waiters_.begin()->first < end;) {
+    waiters_.extract(waiters_.begin()).mapped()(outcome);
+  }
+}
+
+void PeerState::on_changed() {
+  unreachable_since_.reset();
+  was_reached_ = true;
+  if (const std::lock_guard lock(mutex_); gone_) gone_.reset();
+  if (!unprobed_.empty()) connection_->probe(std::exchange(unprobed_, {}));
+  flush_notices();
+  tell_waiters({});
+}
+
+void PeerState::on_lost(const Error& reason, bool gone) {
+  const auto self = shared_from_this();
+  core->log(LogLevel::Info, "lost {}: {}", quote(contact.name), reason.what());
+  reports_when_lost_ = std::exchange(connection_, nullptr)->probe({}).value_or(std::vector<PathReport>());
+  unprobed_.clear();
+  outbox_.rewind();
+  gone |= reason.code() == ErrorCode::NoPath;
+  if (const std::lock_guard lock(mutex_); gone) gone_ = reason;
+  if (!unreachable_since_) unreachable_since_ = Clock::now();
+  if (gone || Clock::now() - *unreachable_since_ > core->config.timeout) {
+    give_up_notices(reason);
+  }
+  // Even with nothing to send, one more attempt tells a dead peer from a broken link.
+  if (std::exchange(was_reached_, false) || !outbox_.empty()) retry_later();
+  if (outbox_.empty()) unreachable_since_.reset();
+  tell_waiters(reason);
+  close_if_retired_and_idle();
+}
+
+void PeerState::send_notice(std::string message) {
+  outbox_.count(message.size());
+  push_notice(std::move(message));
+}
+
+void PeerState::push_notice(std::string message) {
+  outbox_.push(std::move(message));
+  flush_notices();
+}
+
+void PeerState::flush_notices() {
+  if (outbox_.empty() || retry_timer_) return;
+  if (!connection_) return connect();
+  if (Requester* link = connection_->notice_link()) outbox_.send_over(*link);
+}
+
+void PeerState::retry_later() {
+  retry_timer_ = core->loop.at(Clock::now() + kRetryDelay, [this] {
+    retry_timer_ = {};
+    connect();
+    flush_notices();
+  });
+}
+
+void PeerState::on_notice_ack(uint64_t next_expected, bool turned_away) {
+  outbox_.acknowledge(next_expected);
+  if (turned_away) {
+    outbox_.rewind();
+    retry_later();
+  }
+  flush_notices();
+  close_if_retired_and_idle();
+}
+
+void PeerState::give_up_notices(const Error& reason) {
+  if (const size_t never_sent = outbox_.drop_all(); never_sent > 0) {
+    core->log(LogLevel::Warning, "{} notifications for {} were not delivered: {}", never_sent, quote(contact.name),
+              reason.what());
+  }
+  close_if_retired_and_idle();
+}
+
+void PeerState::posting_ended() {
+  --postings_;
+  close_if_retired_and_idle();
+}
+
+void PeerState::close_if_retired_and_idle() {
+  if (!retiring_) return;
+  // Later, because this may be a callback of the link that would be closed.
+  core->loop.post([this, self = shared_from_this()] {
+    if (postings_ > 0 || !outbox_.empty()) return;
+    retry_timer_ = {};
+    give_up_timer_ = {};
+    if (const auto connection = std::move(connection_)) connection->close({ErrorCode::Stale, "the peer was removed"});
+    core->untrack(*this);
+  });
+}
+
+}  // namespace tensorferry::detail

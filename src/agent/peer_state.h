@@ -1,0 +1,76 @@
+#pragma once
+
+#include <atomic>
+#include <map>
+#include <memory>
+#include <mutex>
+
+#include "agent/connection.h"
+#include "agent/outbox.h"
+#include "agent/remote_regions.h"
+
+namespace tensorferry::detail {
+
+class AgentCore;
+
+// One start of a peer. It connects on demand, so work resumes unaided after a broken link.
+class PeerState : public std::enable_shared_from_this<PeerState> {
+ public:
+  PeerState(std::shared_ptr<AgentCore> agent, Contact peer_contact)
+      : core(std::move(agent)), contact(std::move(peer_contact)) {}
+
+  // From any thread.
+  void require_current() const;
+  void require_notice_room(size_t bytes) const { outbox_.require_room(bytes, contact.name); }
+  void notify(std::string message);
+  std::vector<PathReport> paths();
+  // Makes every handle of this peer fail with `reason`. The links stay until their work has ended.
+  void retire(const Error& reason);
+
+  // In the loop. warm_up() connects and maps ahead of the first transfer.
+  void warm_up(std::vector<RegionRef> new_regions);
+  // Empty while the answer is pending; `changed` is then called once, with the failure if there is one.
+  std::optional<Connection::Choice> choose(const Plan& plan, const Completion& changed, Loop::Subscription& waiting);
+  void send_notice(std::string message);
+  void posting_started() { ++postings_; }
+  void posting_ended();
+  void give_up_notices(const Error& reason);
+
+  const std::shared_ptr<AgentCore> core;
+  const Contact contact;
+  RemoteRegions regions;
+
+ private:
+  void connect();
+  Loop::Subscription when_changed(Completion waiter);
+  void tell_waiters(const Outcome& outcome);
+  void on_changed();
+  void on_lost(const Error& reason, bool gone);
+  void on_notice_ack(uint64_t next_expected, bool turned_away);
+  void push_notice(std::string message);
+  void flush_notices();
+  void retry_later();
+  void warn_of_fall(const Connection::Choice& choice);
+  void close_if_retired_and_idle();
+
+  mutable std::mutex mutex_;
+  Outcome retired_;
+  Outcome gone_;
+
+  std::shared_ptr<Connection> connection_;
+  std::vector<PathReport> reports_when_lost_;
+  std::vector<RegionRef> unprobed_;
+  std::map<uint64_t, Completion> waiters_;
+  uint64_t next_waiter_ = 0;
+  size_t postings_ = 0;
+  PathSet warned_of_;
+  bool was_reached_ = false;
+  bool retiring_ = false;
+
+  Outbox outbox_;
+  std::optional<TimePoint> unreachable_since_;
+  Loop::Subscription retry_timer_;
+  Loop::Subscription give_up_timer_;
+};
+
+}  // namespace tensorferry::detail

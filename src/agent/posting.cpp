@@ -1,0 +1,126 @@
+#include "agent/posting.h"
+
+#include "agent/agent_core.h"
+#include "agent/transfer_state.h"
+
+namespace tensorferry::detail {
+namespace {
+
+// How long a failure is held back so that it can also say that everything has stopped.
+constexpr auto kStopGrace = 100ms;
+
+}  // namespace
+
+Posting::Posting(std::shared_ptr<TransferState> transfer, PostOptions options, TimePoint posted_at,
+                 std::unique_ptr<GpuEvent> gate)
+    : transfer_(std::move(transfer)),
+      notification_(std::move(options.notification)),
+      deadline_(options.deadline),
+      posted_at_(posted_at),
+      gate_(std::move(gate)),
+      progressed_at_(posted_at) {}
+
+PeerState& Posting::peer() const { return *transfer_->peer; }
+
+bool Posting::uses_revoked_region() const {
+  for (const PlanRef& plan : transfer_->plans) {
+    for (const RegionRef& region : plan->local_regions) {
+      if (region->revoked) return true;
+    }
+  }
+  return false;
+}
+
+void Posting::start() {
+  if (finished_) return;
+  AgentCore& core = *peer().core;
+  place_in_list_ = core.postings.insert(core.postings.end(), shared_from_this());
+  peer().posting_started();
+  // Again, because a removal may have passed through the loop since the post.
+  const Outcome stale = attempt([this] { peer().require_current(); });
+  if (gate_ && !stale) {
+    core.gpu_queue->when_reached(std::move(gate_), [weak = weak_from_this()](const Outcome& outcome) {
+      if (const auto self = weak.lock()) self->advance(outcome);
+    });
+  } else {
+    advance(stale);
+  }
+  if (!finished_) arm_timer();
+}
+
+void Posting::advance(const Outcome& previous) {
+  if (finished_) return;
+  if (stop_reason_ || previous) return finish(stop_reason_ ? stop_reason_ : previous);
+  if (next_plan_ == transfer_->plans.size()) return finish({});
+  if (const Outcome failure = attempt([this] { start_plan(); })) finish(failure);
+}
+
+void Posting::start_plan() {
+  const PlanRef& plan = transfer_->plans[next_plan_];
+  waiting_for_ = "the connection";
+  const auto choice = peer().choose(
+      *plan, [this](const Outcome& outcome) { shared_from_this()->advance(outcome); }, waiting_);
+  if (!choice) return;
+  waiting_for_ = "the peer or the GPU";
+  path_ = std::max(choice->path, path_.value_or(choice->path));
+  transfer_->set_path(*path_);
+  ++next_plan_;
+  const auto job = job_ = std::make_shared<Job>(plan, [self = shared_from_this()](const Outcome& outcome) {
+    self->job_.reset();
+    self->advance(outcome);
+  });
+  choice->route->start(job);
+}
+
+void Posting::stop(const Error& reason) {
+  if (finished_ || stop_reason_) return;
+  const auto self = shared_from_this();
+  stop_reason_ = reason;
+  if (!job_) return finish(reason);
+  JobRef(job_)->stop();
+  if (finished_) return;
+  timer_ = peer().core->loop.at(Clock::now() + kStopGrace, [this] {
+    transfer_->end(describe(*stop_reason_, "; some of its bytes may still move, until cancel() succeeds"), false);
+  });
+}
+
+void Posting::arm_timer() {
+  AgentCore& core = *peer().core;
+  const TimePoint due = deadline_ ? time_after(*deadline_, posted_at_) : time_after(core.config.timeout / 8);
+  timer_ = core.loop.at(due, [this] { on_timer(); });
+}
+
+void Posting::on_timer() {
+  if (deadline_) {
+    return stop(make_error(ErrorCode::Timeout, "its deadline of {} s passed while it waited for {}", deadline_->count(),
+                           waiting_for_));
+  }
+  const Seconds timeout = peer().core->config.timeout;
+  const std::pair progress(next_plan_, job_ ? job_->bytes_moved.load() : 0);
+  if (std::exchange(progress_, progress) != progress) progressed_at_ = Clock::now();
+  if (Clock::now() - progressed_at_ < timeout) return arm_timer();
+  stop(make_error(ErrorCode::Timeout, "nothing moved for {} s while it waited for {}", timeout.count(), waiting_for_));
+}
+
+void Posting::finish(const Outcome& outcome) {
+  if (std::exchange(finished_, true)) return;
+  const auto self = shared_from_this();
+  job_.reset();
+  timer_ = {};
+  waiting_ = {};
+  // Before the end is published, so that a caller who exits right after it has still sent the notification.
+  if (!outcome && notification_) peer().send_notice(std::move(*notification_));
+  if (place_in_list_) {
+    peer().core->postings.erase(*place_in_list_);
+    peer().posting_ended();
+  }
+  transfer_->end(outcome ? Outcome(describe(*outcome)) : std::nullopt, true);
+}
+
+Error Posting::describe(const Error& cause, std::string_view addition) const {
+  return make_error(cause.code(), "the {} {} {} failed: {}{}",
+                    transfer_->direction == Direction::Read ? "read from" : "write to", quote(peer().contact.name),
+                    path_ ? fmt::format("over {}", to_string(*path_)) : "(no path chosen)", cause.what(), addition);
+}
+
+}  // namespace tensorferry::detail

@@ -1,0 +1,60 @@
+#pragma once
+
+#include <list>
+#include <memory>
+#include <optional>
+
+#include "base/loop.h"
+#include "memory/job.h"
+#include "platform/gpu.h"
+#include "tensorferry/transfer.h"
+
+namespace tensorferry::detail {
+
+class PeerState;
+class TransferState;
+
+// One post of a transfer: waits for its stream and its route, runs its plans, and sends the notification. Lives in
+// the loop.
+class Posting : public std::enable_shared_from_this<Posting> {
+ public:
+  using List = std::list<std::shared_ptr<Posting>>;
+
+  Posting(std::shared_ptr<TransferState> transfer, PostOptions options, TimePoint posted_at,
+          std::unique_ptr<GpuEvent> gate);
+
+  void start();
+  void stop(const Error& reason);
+
+  PeerState& peer() const;
+  bool uses_revoked_region() const;
+
+ private:
+  void advance(const Outcome& previous);
+  void start_plan();
+  void arm_timer();
+  void on_timer();
+  void finish(const Outcome& outcome);
+  Error describe(const Error& cause, std::string_view addition = {}) const;
+
+  std::shared_ptr<TransferState> transfer_;
+  std::optional<std::string> notification_;
+  std::optional<Seconds> deadline_;
+  TimePoint posted_at_;
+  std::unique_ptr<GpuEvent> gate_;
+
+  std::optional<List::iterator> place_in_list_;
+  size_t next_plan_ = 0;
+  JobRef job_;
+  std::optional<Path> path_;
+  Outcome stop_reason_;
+  bool finished_ = false;
+
+  const char* waiting_for_ = "the CUDA stream";
+  std::pair<size_t, uint64_t> progress_;
+  TimePoint progressed_at_;
+  Loop::Subscription waiting_;
+  Loop::Subscription timer_;
+};
+
+}  // namespace tensorferry::detail

@@ -1,0 +1,116 @@
+// The public handles, which only forward to the classes behind them.
+#include "agent/agent_core.h"
+#include "agent/transfer_state.h"
+#include "tensorferry/tensorferry.h"
+
+namespace tensorferry {
+
+using detail::fail;
+
+namespace {
+
+auto share(detail::PreparedList list, const detail::AgentCore& core, std::shared_ptr<detail::PeerState> peer) {
+  list.agent_incarnation = core.self.credentials.incarnation;
+  list.peer = std::move(peer);
+  return std::make_shared<const detail::PreparedList>(std::move(list));
+}
+
+}  // namespace
+
+uint64_t PieceList::size() const { return list_->size; }
+
+void Transfer::post(PostOptions options) const { state_->post(std::move(options)); }
+bool Transfer::poll() const { return state_->poll(); }
+bool Transfer::wait_for(Seconds timeout) const { return state_->wait_until(detail::time_after(timeout)); }
+void Transfer::wait() const {
+  while (!wait_for(std::chrono::hours(1))) {
+  }
+}
+int Transfer::descriptor() const { return state_->descriptor(); }
+void Transfer::on_end(std::function<void()> callback) const { state_->on_end(std::move(callback)); }
+void Transfer::cancel(Seconds timeout) const { state_->cancel(timeout, false); }
+void Transfer::release(Seconds timeout) const { state_->cancel(timeout, true); }
+TransferStats Transfer::stats() const { return state_->stats(); }
+
+const std::string& Peer::name() const { return state_->contact.name; }
+
+std::vector<Region> Peer::regions() const {
+  std::vector<Region> regions;
+  for (const detail::RegionRef& region : state_->regions.oldest_first()) regions.push_back(region->describe());
+  return regions;
+}
+
+PieceList Peer::prepare(std::span<const Run> runs, std::optional<MemoryType> type) const {
+  state_->require_current();
+  return PieceList(share(state_->regions.prepare(runs, type, detail::quote(name())), *state_->core, state_));
+}
+
+void Peer::notify(std::string message) const { state_->notify(std::move(message)); }
+std::vector<PathReport> Peer::paths() const { return state_->paths(); }
+
+Agent::Agent(std::string name, const Config& config)
+    : core_(std::make_shared<detail::AgentCore>(std::move(name), config)) {}
+
+Agent::~Agent() {
+  const detail::Outcome failure = detail::attempt([this] { close(); });
+  if (!failure) return;
+  if (core_->in_own_process()) core_->log(LogLevel::Error, "the agent did not close: {}", failure->what());
+  // Its threads and tables are still needed, or belong to the parent process.
+  static auto* const abandoned = new std::list<std::shared_ptr<detail::AgentCore>>;
+  static std::mutex mutex;
+  const std::lock_guard lock(mutex);
+  abandoned->push_back(std::move(core_));
+}
+
+const std::string& Agent::name() const { return core_->self.name; }
+
+Region Agent::register_memory(const void* address, size_t length, const RegisterOptions& options) {
+  core_->require_open();
+  return core_->registry.add(reinterpret_cast<uint64_t>(address), length, options.type, options.read_only)->describe();
+}
+
+void Agent::deregister(const Region& region, Seconds timeout) { core_->deregister(region, timeout); }
+
+std::string Agent::metadata() const {
+  core_->require_open();
+  auto snapshot = core_->registry.snapshot();
+  return detail::Metadata{core_->self, snapshot.newest_generation, std::move(snapshot.regions)}.encode();
+}
+
+std::string Agent::metadata(std::span<const Region> regions) const {
+  core_->require_open();
+  detail::Metadata metadata{core_->self, std::nullopt, {}};
+  for (const Region& region : regions) metadata.regions.push_back(core_->registry.require(region));
+  return metadata.encode();
+}
+
+Peer Agent::add_peer(std::string_view metadata) { return Peer(core_->add_peer(detail::Metadata::decode(metadata))); }
+
+void Agent::remove_peer(const Peer& peer) {
+  if (peer.state_->core != core_) fail(ErrorCode::InvalidArgument, "the peer was added to another agent");
+  core_->remove_peer(peer.state_);
+}
+
+PieceList Agent::prepare(std::span<const Run> runs, std::optional<MemoryType> type) const {
+  core_->require_open();
+  return PieceList(share(core_->registry.prepare(runs, type), *core_, nullptr));
+}
+
+Transfer Agent::make_transfer(Direction direction, const PieceList& local, const PieceList& remote,
+                              Indices local_indices, Indices remote_indices) {
+  const uint64_t incarnation = core_->self.credentials.incarnation;
+  if (local.list_->agent_incarnation != incarnation || remote.list_->agent_incarnation != incarnation) {
+    fail(ErrorCode::InvalidArgument, "a list was prepared for another agent");
+  }
+  if (local.list_->peer) fail(ErrorCode::InvalidArgument, "the local list describes a peer's memory");
+  auto peer = remote.list_->peer ? remote.list_->peer : core_->self_as_peer();
+  peer->require_current();
+  auto plans = detail::make_plans(direction, *local.list_, local_indices, *remote.list_, remote_indices);
+  return Transfer(std::make_shared<detail::TransferState>(std::move(peer), direction, std::move(plans)));
+}
+
+std::vector<Notification> Agent::notifications(Seconds timeout) { return core_->take_notifications(timeout); }
+int Agent::notification_descriptor() { return core_->inbox.descriptor(); }
+void Agent::close(Seconds timeout) { core_->close(timeout); }
+
+}  // namespace tensorferry

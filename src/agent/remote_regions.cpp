@@ -1,0 +1,40 @@
+#include "agent/remote_regions.h"
+
+#include <unordered_set>
+
+namespace tensorferry::detail {
+
+void RemoteRegions::merge(const Metadata& metadata) {
+  const std::lock_guard lock(mutex_);
+  for (const RegionRef& region : metadata.regions) {
+    if (region->generation <= complete_up_to_) continue;
+    RegionRef& known = by_slot_[region->slot];
+    if (known && known->generation >= region->generation) continue;
+    if (known) index_.erase(*known);
+    known = region;
+    index_.insert(region);
+  }
+  if (!metadata.complete_up_to) return;
+  complete_up_to_ = std::max(complete_up_to_, *metadata.complete_up_to);
+  std::unordered_set<uint64_t> listed;
+  for (const RegionRef& region : metadata.regions) listed.insert(region->generation);
+  std::erase_if(by_slot_, [&](const auto& entry) {
+    const RegionInfo& region = *entry.second;
+    const bool deregistered = region.generation <= *metadata.complete_up_to && !listed.contains(region.generation);
+    if (deregistered) index_.erase(region);
+    return deregistered;
+  });
+}
+
+std::vector<RegionRef> RemoteRegions::oldest_first() const {
+  const std::lock_guard lock(mutex_);
+  return index_.oldest_first();
+}
+
+PreparedList RemoteRegions::prepare(std::span<const Run> runs, std::optional<MemoryType> type,
+                                    std::string_view owner_name) const {
+  const std::lock_guard lock(mutex_);
+  return {runs, type, index_, owner_name};
+}
+
+}  // namespace tensorferry::detail

@@ -1,0 +1,151 @@
+#include "agent/transfer_state.h"
+
+#include "agent/agent_core.h"
+
+namespace tensorferry::detail {
+
+TransferState::TransferState(std::shared_ptr<PeerState> target, Direction transfer_direction,
+                             std::vector<PlanRef> transfer_plans)
+    : peer(std::move(target)), direction(transfer_direction), plans(std::move(transfer_plans)) {
+  for (const PlanRef& plan : plans) {
+    stats_.bytes += plan->bytes;
+    stats_.pieces += plan->piece_count;
+  }
+}
+
+void TransferState::post(PostOptions options) {
+  const TimePoint now = Clock::now();
+  AgentCore& core = *peer->core;
+  require_unreleased();
+  peer->require_current();
+  if (options.deadline) time_after(*options.deadline, now);
+  if (options.notification) peer->require_notice_room(options.notification->size());
+  if (core.running_transfers >= kMaxRunningTransfers) {
+    fail(ErrorCode::LimitExceeded, "an agent runs at most {} transfers at once", kMaxRunningTransfers);
+  }
+  auto gate = options.after_stream ? mark_application_stream(*options.after_stream, local_gpu()) : nullptr;
+  auto posting = std::make_shared<Posting>(shared_from_this(), std::move(options), now, std::move(gate));
+  {
+    const std::lock_guard lock(mutex_);
+    require_unreleased();
+    if (stopped_posts_ != posts_) fail(ErrorCode::Busy, "the transfer's last post is still running or has not stopped");
+    ++posts_;
+    ++core.running_transfers;
+    phase_ = Phase::Running;
+    posting_ = posting;
+    failure_.reset();
+    stats_ = {{}, stats_.bytes, stats_.pieces, now};
+    if (event_) event_->clear();
+  }
+  core.loop.run([posting = std::move(posting)] { posting->start(); });
+  const std::lock_guard lock(mutex_);
+  stats_.post_time = Clock::now() - now;
+}
+
+bool TransferState::poll() {
+  if (phase_ == Phase::Running) spin_.help_if_spinning([this] { peer->core->lend_thread(); });
+  return result();
+}
+
+bool TransferState::wait_until(TimePoint deadline) {
+  const auto ended = [this] { return phase_ != Phase::Running; };
+  if (!peer->core->help_until(ended, deadline)) {
+    std::unique_lock lock(mutex_);
+    changed_.wait_until(lock, deadline, ended);
+  }
+  return result();
+}
+
+bool TransferState::result() const {
+  if (const Phase phase = phase_; phase == Phase::Running || phase == Phase::Done) return phase == Phase::Done;
+  const std::lock_guard lock(mutex_);
+  require_unreleased();
+  if (phase_ == Phase::Unposted) fail(ErrorCode::NotPosted, "the transfer has not been posted");
+  if (failure_) throw Error(*failure_);
+  return phase_ == Phase::Done;
+}
+
+int TransferState::descriptor() {
+  const std::lock_guard lock(mutex_);
+  require_unreleased();
+  if (!event_) {
+    event_.emplace();
+    if (phase_ == Phase::Done || phase_ == Phase::Failed) event_->set();
+  }
+  return event_->get();
+}
+
+void TransferState::on_end(Task callback) {
+  {
+    const std::lock_guard lock(mutex_);
+    if (phase_ == Phase::Running) return callbacks_.push_back(std::move(callback));
+    if (phase_ == Phase::Unposted) fail(ErrorCode::NotPosted, "the transfer has not been posted");
+    require_unreleased();
+  }
+  callback();
+}
+
+void TransferState::cancel(Seconds timeout, bool release) {
+  const TimePoint deadline = time_after(timeout);
+  std::unique_lock lock(mutex_);
+  // A release must also outlast a post that another thread slips in.
+  for (bool first = true; stopped_posts_ != posts_ && (first || release); first = false) {
+    const uint64_t post = posts_;
+    const std::weak_ptr<Posting> weak = posting_;
+    lock.unlock();
+    AgentCore& core = *peer->core;
+    core.require_own_process();
+    core.loop.stop_assisting();
+    core.loop.run([weak] {
+      if (const auto posting = weak.lock()) posting->stop({ErrorCode::Cancelled, "it was cancelled"});
+    });
+    lock.lock();
+    if (!changed_.wait_until(lock, deadline, [&] { return stopped_posts_ >= post; })) {
+      fail(ErrorCode::NotStopped, "the transfer with {} over {} did not stop within {} s; its bytes may still move",
+           quote(peer->contact.name), stats_.path ? to_string(*stats_.path) : "no path yet", timeout.count());
+    }
+  }
+  if (release) phase_ = Phase::Released;
+}
+
+TransferStats TransferState::stats() const {
+  const std::lock_guard lock(mutex_);
+  require_unreleased();
+  return stats_;
+}
+
+void TransferState::set_path(Path path) {
+  const std::lock_guard lock(mutex_);
+  stats_.path = path;
+}
+
+void TransferState::end(const Outcome& outcome, bool stopped) {
+  std::vector<Task> callbacks;
+  {
+    const std::lock_guard lock(mutex_);
+    if (stopped) {
+      ++stopped_posts_;
+      --peer->core->running_transfers;
+    }
+    if (phase_ == Phase::Running) {
+      failure_ = outcome;
+      stats_.duration = Clock::now() - stats_.posted_at;
+      callbacks.swap(callbacks_);
+      phase_ = outcome ? Phase::Failed : Phase::Done;
+      if (event_) event_->set();
+    }
+  }
+  changed_.notify_all();
+  for (const Task& callback : callbacks) callback();
+}
+
+void TransferState::require_unreleased() const {
+  if (phase_ == Phase::Released) fail(ErrorCode::Released, "the transfer's handle was released");
+}
+
+Gpu* TransferState::local_gpu() const {
+  Gpu* gpu = plans.empty() ? nullptr : plans.front()->local_gpu();
+  return gpu != nullptr ? gpu : peer->core->registry.only_gpu();
+}
+
+}  // namespace tensorferry::detail

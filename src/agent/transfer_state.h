@@ -1,0 +1,57 @@
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <vector>
+
+#include "agent/peer_state.h"
+#include "agent/posting.h"
+#include "agent/spin_detector.h"
+
+namespace tensorferry::detail {
+
+// What a Transfer handle points to: the meeting place of callers and the current Posting. Thread-safe.
+class TransferState : public std::enable_shared_from_this<TransferState> {
+ public:
+  TransferState(std::shared_ptr<PeerState> target, Direction transfer_direction, std::vector<PlanRef> transfer_plans);
+
+  void post(PostOptions options);
+  bool poll();
+  bool wait_until(TimePoint deadline);
+  int descriptor();
+  void on_end(Task callback);
+  void cancel(Seconds timeout, bool release);
+  TransferStats stats() const;
+
+  // For the posting. An end that is not `stopped` is followed by one that is.
+  void set_path(Path path);
+  void end(const Outcome& outcome, bool stopped);
+
+  const std::shared_ptr<PeerState> peer;
+  const Direction direction;
+  const std::vector<PlanRef> plans;
+
+ private:
+  enum class Phase : uint8_t { Unposted, Running, Done, Failed, Released };
+
+  bool result() const;
+  void require_unreleased() const;
+  Gpu* local_gpu() const;
+
+  mutable std::mutex mutex_;
+  std::condition_variable changed_;
+  std::atomic<Phase> phase_{Phase::Unposted};
+  std::weak_ptr<Posting> posting_;
+  uint64_t posts_ = 0;
+  uint64_t stopped_posts_ = 0;
+  Outcome failure_;
+  TransferStats stats_;
+  std::optional<EventFd> event_;
+  std::vector<Task> callbacks_;
+  SpinDetector spin_;
+};
+
+}  // namespace tensorferry::detail

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <string_view>
+
+namespace tensorferry::detail {
+
+using Secret = std::array<uint8_t, 32>;
+using Digest = std::array<uint8_t, 32>;
+
+void fill_random(void* bytes, size_t length);
+
+template <class T>
+T random_value() {
+  T value{};
+  fill_random(&value, sizeof value);
+  return value;
+}
+
+Digest sha256(std::string_view bytes);
+Digest hmac_sha256(const Secret& secret, std::string_view bytes);
+bool equal_in_constant_time(const Digest& a, const Digest& b);
+
+}  // namespace tensorferry::detail

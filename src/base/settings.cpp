@@ -1,0 +1,185 @@
+#include "base/settings.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <charconv>
+#include <cmath>
+#include <mutex>
+#include <vector>
+
+#include "base/error.h"
+#include "base/log.h"
+
+namespace tensorferry {
+namespace {
+
+using detail::fail;
+
+constexpr std::string_view kPrefix = "TENSORFERRY_";
+constexpr unsigned kMaxCopyThreads = 64;
+
+std::string_view trim(std::string_view text) {
+  constexpr std::string_view kBlanks = " \t\r\n";
+  text.remove_prefix(std::min(text.size(), text.find_first_not_of(kBlanks)));
+  return text.substr(0, text.find_last_not_of(kBlanks) + 1);
+}
+
+std::string lower(std::string_view text) {
+  std::string result(text);
+  for (char& c : result) {
+    if (c >= 'A' && c <= 'Z') c = static_cast<char>(c - 'A' + 'a');
+  }
+  return result;
+}
+
+template <class Number>
+bool parse_number(std::string_view text, Number& number) {
+  const char* end = text.data() + text.size();
+  const auto result = std::from_chars(text.data(), end, number);
+  return result.ec == std::errc() && result.ptr == end;
+}
+
+bool parse_paths(Config& config, std::string_view text) {
+  const std::string list = lower(text);
+  config.paths.clear();
+  if (list == "all") return true;
+  for (size_t start = 0; start < list.size();) {
+    const size_t end = std::min(list.size(), list.find_first_of(", \t", start));
+    const std::string_view word = std::string_view(list).substr(start, end - start);
+    start = end + 1;
+    if (word.empty()) continue;
+    const auto& known = detail::kPathsFastestFirst;
+    const auto* found = std::find_if(known.begin(), known.end(), [&](Path path) { return to_string(path) == word; });
+    if (found == known.end()) return false;
+    config.paths.push_back(*found);
+  }
+  return !config.paths.empty();
+}
+
+bool parse_bind(Config& config, std::string_view text) {
+  config.bind = text;
+  return true;
+}
+
+bool parse_port(Config& config, std::string_view text) { return parse_number(text, config.port); }
+
+bool parse_strict(Config& config, std::string_view text) {
+  const std::string word = lower(text);
+  config.strict = word == "1" || word == "true" || word == "yes" || word == "on";
+  return config.strict || word == "0" || word == "false" || word == "no" || word == "off";
+}
+
+bool parse_timeout(Config& config, std::string_view text) {
+  double seconds = 0;
+  if (!parse_number(text, seconds)) return false;
+  config.timeout = Seconds(seconds);
+  return seconds > 0;
+}
+
+bool parse_sm_budget(Config& config, std::string_view text) {
+  return parse_number(lower(text) == "all" ? "0" : text, config.sm_budget);
+}
+
+bool parse_copy_threads(Config& config, std::string_view text) {
+  return parse_number(text, config.copy_threads) && config.copy_threads <= kMaxCopyThreads;
+}
+
+bool parse_log(Config& config, std::string_view text) {
+  static constexpr std::array<std::string_view, 5> kLevels{"debug", "info", "warning", "error", "off"};
+  const auto* found = std::find(kLevels.begin(), kLevels.end(), lower(text));
+  config.log = static_cast<LogLevel>(found - kLevels.begin());
+  return found != kLevels.end();
+}
+
+struct Setting {
+  std::string_view name;
+  std::string_view accepted;
+  bool (*parse)(Config&, std::string_view);
+};
+
+constexpr std::array kSettings{
+    Setting{"paths", "all, or a list of local, cuda_ipc, shm and tcp", parse_paths},
+    Setting{"bind", "an IP address, a host name or an interface name", parse_bind},
+    Setting{"port", "a number from 0 to 65535", parse_port},
+    Setting{"strict", "1, true, yes, on, 0, false, no or off", parse_strict},
+    Setting{"timeout", "a number of seconds above 0", parse_timeout},
+    Setting{"sm_budget", "a number of SMs, or all", parse_sm_budget},
+    Setting{"copy_threads", "a number from 0 to 64", parse_copy_threads},
+    Setting{"log", "debug, info, warning, error or off", parse_log},
+};
+
+const Setting* find_setting(std::string_view name) {
+  const std::string wanted = lower(name);
+  const auto* found =
+      std::find_if(kSettings.begin(), kSettings.end(), [&](const Setting& setting) { return setting.name == wanted; });
+  return found == kSettings.end() ? nullptr : found;
+}
+
+std::string unknown_setting(std::string_view name) {
+  std::string known;
+  for (const Setting& setting : kSettings) known += fmt::format("{}{}", known.empty() ? "" : ", ", setting.name);
+  return fmt::format("{} is not a setting; the settings are {}", detail::quote(name), known);
+}
+
+void apply(const Setting& setting, Config& config, std::string_view shown_name, std::string_view value) {
+  Config changed = config;
+  if (!setting.parse(changed, trim(value))) {
+    fail(ErrorCode::InvalidArgument, "{} cannot be {}: it takes {}", shown_name, detail::quote(value),
+         setting.accepted);
+  }
+  config = std::move(changed);
+}
+
+}  // namespace
+
+std::string_view to_string(Path path) {
+  static constexpr std::array<std::string_view, 4> kNames{"local", "cuda_ipc", "shm", "tcp"};
+  return kNames.at(static_cast<size_t>(path));
+}
+
+void Config::set(std::string_view name, std::string_view value) {
+  const Setting* setting = find_setting(name);
+  if (setting == nullptr) throw Error(ErrorCode::InvalidArgument, unknown_setting(name));
+  apply(*setting, *this, name, value);
+}
+
+Config Config::from_environment() {
+  Config config;
+  std::vector<std::string_view> unknown;
+  for (char** entry = environ; *entry != nullptr; ++entry) {
+    const std::string_view variable = *entry;
+    const size_t equals = variable.find('=');
+    if (!variable.starts_with(kPrefix) || equals == std::string_view::npos) continue;
+    const std::string_view name = variable.substr(0, equals);
+    const std::string_view value = variable.substr(equals + 1);
+    const Setting* setting = find_setting(name.substr(kPrefix.size()));
+    if (setting == nullptr) {
+      unknown.push_back(name);
+    } else if (!trim(value).empty()) {
+      apply(*setting, config, name, value);
+    }
+  }
+  static std::once_flag warned;
+  std::call_once(warned, [&] {
+    const detail::Log log("settings", config.log);
+    for (const std::string_view name : unknown) log(LogLevel::Warning, "{}", unknown_setting(name));
+  });
+  return config;
+}
+
+detail::PathSet detail::allowed_paths(const Config& config) {
+  PathSet set;
+  for (const Path path : kPathsFastestFirst) {
+    if (config.paths.empty() || std::count(config.paths.begin(), config.paths.end(), path) > 0) set.add(path);
+  }
+  return set;
+}
+
+void detail::validate(const Config& config) {
+  Config checked;
+  checked.set("timeout", fmt::format("{}", config.timeout.count()));
+  checked.set("copy_threads", std::to_string(config.copy_threads));
+}
+
+}  // namespace tensorferry

@@ -1,0 +1,31 @@
+#include "base/wire.h"
+
+#include <algorithm>
+
+namespace tensorferry::detail {
+namespace {
+constexpr size_t kMaxErrorBytes = 2048;
+}
+
+WireWriter& WireWriter::put_outcome(const Outcome& outcome) {
+  if (!outcome) return put(uint8_t{0});
+  return put(outcome->code()).put_string(std::string_view(outcome->what()).substr(0, kMaxErrorBytes));
+}
+
+std::string_view WireReader::get_string(size_t max_length) {
+  const auto length = get<uint32_t>();
+  if (length > max_length) fail(ErrorCode::Refused, "a field has {} bytes; the limit is {}", length, max_length);
+  return get_raw(length);
+}
+
+Outcome WireReader::get_outcome() {
+  const auto code = get<ErrorCode>();
+  if (code == ErrorCode{}) return std::nullopt;
+  std::string text(get_string(kMaxErrorBytes));
+  // The text ends up in logs and in Python strings.
+  std::replace_if(
+      text.begin(), text.end(), [](char c) { return c < ' ' || c > '~'; }, '?');
+  return Error(code > ErrorCode::Gpu ? ErrorCode::Refused : code, text);
+}
+
+}  // namespace tensorferry::detail

@@ -1,0 +1,78 @@
+#pragma once
+
+#include <atomic>
+#include <memory>
+
+#include "base/limits.h"
+#include "memory/region.h"
+#include "platform/shared_memory.h"
+
+// Same-host peers copy without the owner taking part, so these tables in shared memory make revocation work. A peer
+// pins a region and then checks its generation; the owner clears the generation and then waits for the pins to go.
+// With sequential consistency one of them sees the other.
+namespace tensorferry::detail {
+
+template <class Layout>
+class SharedTable {
+ public:
+  SharedTable() : memory_(SharedMemory::create(sizeof(Layout))) {}
+  explicit SharedTable(const UniqueFd& file) : memory_(SharedMemory::open(file, sizeof(Layout))) {}
+
+  SharedMemory& memory() const { return *memory_; }
+
+ protected:
+  Layout& table() const { return *reinterpret_cast<Layout*>(memory_->data()); }
+
+ private:
+  std::shared_ptr<SharedMemory> memory_;
+};
+
+struct GenerationLayout {
+  std::atomic<uint64_t> revocations;
+  std::array<std::atomic<uint64_t>, kMaxRegions> by_slot;
+};
+
+// One for an agent.
+class GenerationTable : public SharedTable<GenerationLayout> {
+ public:
+  using SharedTable::SharedTable;
+
+  void publish(const RegionInfo& region) const { table().by_slot[region.slot] = region.generation; }
+  void revoke(const RegionInfo& region) const {
+    table().by_slot[region.slot] = 0;
+    ++table().revocations;
+  }
+  bool is_current(const RegionInfo& region) const { return table().by_slot[region.slot] == region.generation; }
+
+  // While this stays the same, no region needs another look.
+  uint64_t revocations() const { return table().revocations; }
+};
+
+struct PinLayout {
+  std::atomic<bool> closed;
+  std::atomic<uint64_t> total;
+  std::array<std::atomic<uint32_t>, kMaxRegions> by_slot;
+};
+
+// One for a link, so that the pins of a dead peer can be ignored.
+class PinTable : public SharedTable<PinLayout> {
+ public:
+  using SharedTable::SharedTable;
+
+  void pin(std::span<const RegionRef> regions) const {
+    ++table().total;
+    for (const RegionRef& region : regions) ++table().by_slot[region->slot];
+  }
+  void unpin(std::span<const RegionRef> regions) const {
+    for (const RegionRef& region : regions) --table().by_slot[region->slot];
+    --table().total;
+  }
+  bool any_pinned() const { return table().total > 0; }
+  bool is_pinned(const RegionInfo& region) const { return any_pinned() && table().by_slot[region.slot] > 0; }
+
+  // Revokes every region for this link.
+  void close() const { table().closed = true; }
+  bool is_closed() const { return table().closed; }
+};
+
+}  // namespace tensorferry::detail

@@ -1,0 +1,121 @@
+#include "memory/copy_pool.h"
+
+#include "base/limits.h"
+#include "base/scatter.h"
+#include "platform/host.h"
+
+namespace tensorferry::detail {
+namespace {
+
+// About what waking a thread costs.
+constexpr uint64_t kMostInlineBytes = 64 * kKiB;
+constexpr uint64_t kMostInlinePieces = 32;
+
+// One core is left for the application, whose waiting thread joins in.
+unsigned fitting_thread_count() { return std::clamp(usable_cores() - 1, 1U, 8U); }
+
+Outcome move_portion(Copy& copy, const PortionMover& mover, const Portion& portion) {
+  return attempt([&] {
+    copy.check();
+    mover(copy, portion);
+  });
+}
+
+}  // namespace
+
+void copy_portion(const Copy& copy, const Portion& portion) {
+  const bool read = copy.plan.is_read();
+  portion.for_each_slice([&](const Slice& slice) {
+    const Plan::Piece offsets = copy.offsets(slice);
+    const auto local = [&](size_t i) { return reinterpret_cast<void*>(slice.pieces[i].local + offsets.local); };
+    const auto remote = [&](size_t i) { return reinterpret_cast<void*>(slice.pieces[i].remote + offsets.remote); };
+    for (size_t i = 0; i < slice.pieces.size(); ++i) {
+      if (i + kPrefetchAhead < slice.pieces.size()) {
+        prefetch_piece(local(i + kPrefetchAhead), slice.length);
+        prefetch_piece(remote(i + kPrefetchAhead), slice.length);
+      }
+      std::memmove(read ? local(i) : remote(i), read ? remote(i) : local(i), slice.length);
+    }
+  });
+}
+
+CopyPool::CopyPool(Loop& loop, unsigned threads) : loop_(loop) {
+  // Started now, not on demand: engines pin their own thread later, and new threads would inherit that.
+  const Outcome failure = attempt([&] {
+    threads_.resize(threads == 0 ? fitting_thread_count() : threads);
+    for (std::thread& thread : threads_) thread = start_thread("tf-copy", [this] { work(); });
+  });
+  if (!failure) return;
+  stop();
+  fail(ErrorCode::System, "cannot start the copy threads: {}", failure->what());
+}
+
+void CopyPool::start(CopyRef copy, PortionMover mover) {
+  const Plan& plan = copy->plan;
+  if (plan.bytes <= kMostInlineBytes && plan.piece_count <= kMostInlinePieces) {
+    return copy->finish(move_portion(*copy, mover, Portion(PlanCursor(plan))));
+  }
+  auto work = std::make_shared<Work>(Work{std::move(copy), std::move(mover), PlanCursor(plan)});
+  {
+    const std::lock_guard lock(mutex_);
+    queue_.push_back(std::move(work));
+    may_have_work_ = true;
+  }
+  has_work_.notify_one();
+}
+
+bool CopyPool::help() {
+  if (!may_have_work_.load(std::memory_order_relaxed)) return false;
+  std::unique_lock lock(mutex_);
+  if (queue_.empty()) return false;
+  move_next_portion(lock);
+  return true;
+}
+
+void CopyPool::stop() {
+  {
+    const std::lock_guard lock(mutex_);
+    stopping_ = true;
+  }
+  has_work_.notify_all();
+  for (std::thread& thread : threads_) {
+    if (thread.joinable()) thread.join();
+  }
+}
+
+void CopyPool::work() {
+  for (;;) {
+    std::unique_lock lock(mutex_);
+    has_work_.wait(lock, [this] { return stopping_ || !queue_.empty(); });
+    if (queue_.empty()) return;
+    move_next_portion(lock);
+  }
+}
+
+void CopyPool::move_next_portion(std::unique_lock<std::mutex>& lock) {
+  const std::shared_ptr<Work> work = queue_.front();
+  const Portion portion(work->cursor);
+  const bool failed = work->outcome.has_value();
+  const uint64_t bytes = work->cursor.take(Portion::kMaxBytes, Portion::kMaxPieces, [](const Slice&) {});
+  work->exhausted = failed || work->cursor.done();
+  if (work->exhausted) {
+    queue_.pop_front();
+  } else {
+    queue_.splice(queue_.end(), queue_, queue_.begin());
+  }
+  ++work->portions_in_progress;
+  const bool more = may_have_work_ = !queue_.empty();
+  lock.unlock();
+
+  if (more) has_work_.notify_one();  // Threads wake each other, which keeps the post short.
+  const Outcome outcome = failed ? std::nullopt : move_portion(*work->copy, work->mover, portion);
+  work->copy->job->bytes_moved += bytes;
+
+  lock.lock();
+  if (!work->outcome) work->outcome = outcome;
+  if (--work->portions_in_progress > 0 || !work->exhausted) return;
+  lock.unlock();
+  loop_.run([copy = std::move(work->copy), outcome = work->outcome] { copy->finish(outcome); });
+}
+
+}  // namespace tensorferry::detail

@@ -1,0 +1,66 @@
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <utility>
+#include <vector>
+
+#include "base/error.h"
+#include "base/thread.h"
+#include "memory/plan.h"
+
+namespace tensorferry::detail {
+
+// One execution of a plan, shared by the agent and the path that carries it. Only the atomics may be touched
+// outside the loop.
+struct Job {
+  Job(PlanRef job_plan, Completion completion) : plan(std::move(job_plan)), on_end_(std::move(completion)) {}
+
+  // Asks for an early end. The outcome no longer matters then.
+  void stop() {
+    stopping = true;
+    if (const Task hook = std::exchange(on_stop, nullptr)) hook();
+  }
+
+  // The path calls this once, when none of the job's bytes can move any more.
+  void end(const Outcome& outcome) {
+    on_stop = nullptr;
+    std::exchange(on_end_, nullptr)(outcome);
+  }
+
+  const PlanRef plan;
+  std::atomic<uint64_t> bytes_moved{0};
+  std::atomic<bool> stopping{false};
+  Task on_stop;  // For a path that does not look at `stopping` by itself.
+
+ private:
+  Completion on_end_;
+};
+
+using JobRef = std::shared_ptr<Job>;
+
+// A job whose bytes this process moves on its own.
+class Copy {
+ public:
+  explicit Copy(JobRef copy_job) : job(std::move(copy_job)), plan(*job->plan) {}
+  virtual ~Copy() = default;
+
+  // Called before each portion, from any thread. Throws if the copy must end.
+  virtual void check() = 0;
+
+  // Called once, in the loop, after the last access.
+  virtual void finish(const Outcome& outcome) = 0;
+
+  // What to add to a piece's addresses to get the slice's addresses in this process.
+  Plan::Piece offsets(const Slice& slice) const {
+    return {slice.offset, slice.offset + (remote_shifts.empty() ? 0 : remote_shifts[slice.batch.remote_region])};
+  }
+
+  const JobRef job;
+  const Plan& plan;
+  std::vector<uint64_t> remote_shifts;  // By remote region, where those are mapped.
+};
+
+using CopyRef = std::shared_ptr<Copy>;
+
+}  // namespace tensorferry::detail

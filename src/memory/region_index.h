@@ -1,0 +1,34 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <unordered_map>
+#include <utility>
+#include <vector>
+
+#include "memory/region.h"
+
+namespace tensorferry::detail {
+
+// Finds regions by generation and by address. Regions may overlap.
+class RegionIndex {
+ public:
+  void insert(const RegionRef& region);
+  void erase(const RegionInfo& region);
+
+  RegionRef find(uint64_t generation) const;
+
+  // The newest region that holds the whole range: an older one may be a stale view of a reused address.
+  RegionRef covering(uint64_t address, uint64_t length) const;
+
+  std::vector<RegionRef> oldest_first() const;
+
+ private:
+  using ByAddress = std::map<std::pair<uint64_t, uint64_t>, RegionRef>;
+
+  std::unordered_map<uint64_t, RegionRef> by_generation_;
+  // Sorted by the bit width of their length first, which bounds how far back a search must look.
+  std::map<unsigned, ByAddress> by_size_class_;
+};
+
+}  // namespace tensorferry::detail

@@ -1,0 +1,169 @@
+#include "net/handshake.h"
+
+#include <sys/epoll.h>
+
+#include "base/wire.h"
+#include "net/socket.h"
+
+namespace tensorferry::detail {
+namespace {
+
+constexpr std::string_view kMagic = "TFRY";
+constexpr auto kCallerPatience = 5s;
+constexpr size_t kMaxCallers = 512;
+
+Digest proof(const Secret& secret, std::string_view role, const Nonce& dialers, const Nonce& acceptors) {
+  return hmac_sha256(secret, WireWriter().put_raw(role).put(dialers).put(acceptors).bytes());
+}
+
+// The acceptor's messages start with an outcome.
+WireReader open_reply(const Message& message) {
+  WireReader reader(message.bytes);
+  if (const Outcome refusal = reader.get_outcome()) throw Error(*refusal);
+  return reader;
+}
+
+void keep_rest(Message& message, const WireReader& reader) {
+  message.bytes.erase(0, message.bytes.size() - reader.remaining());
+}
+
+}  // namespace
+
+Dialer::Dialer(Loop& loop, UniqueFd socket, const Credentials& credentials, Message greeting, Seconds timeout,
+               Callbacks callbacks)
+    : socket_(std::move(socket)),
+      credentials_(credentials),
+      greeting_(std::move(greeting)),
+      callbacks_(std::move(callbacks)),
+      watch_(loop.watch(socket_.fd(), EPOLLIN | EPOLLOUT, [this] { on_event(); })),
+      timer_(loop.at(time_after(timeout), [this, timeout] {
+        watch_ = {};
+        const auto failed = std::move(callbacks_.failed);
+        failed(make_error(ErrorCode::Timeout, "the peer did not answer within {} s", timeout.count()), false);
+      })) {}
+
+void Dialer::on_event() {
+  std::optional<Message> welcome;
+  Outcome failure;
+  bool gone = false;
+  try {
+    welcome = advance();
+    if (!welcome) return;
+  } catch (const Error& error) {
+    failure = error;
+    gone = proves_peer_gone(error);
+  }
+  watch_ = {};
+  timer_ = {};
+  const Callbacks callbacks = std::move(callbacks_);
+  if (failure) return callbacks.failed(*failure, gone);
+  callbacks.connected(std::move(socket_), std::move(*welcome));
+}
+
+std::optional<Message> Dialer::advance() {
+  if (stage_ == Stage::Hello) {
+    WireWriter hello;
+    hello.put_raw(kMagic).put(kWireVersion).put(credentials_.incarnation).put(nonce_);
+    if (!socket_.try_send(hello.bytes())) return std::nullopt;
+    stage_ = Stage::Challenge;
+  }
+  while (std::optional<Message> message = socket_.receive()) {
+    WireReader reader = open_reply(*message);
+    if (stage_ == Stage::Welcome) {
+      keep_rest(*message, reader);
+      return message;
+    }
+    const auto theirs = reader.get<Nonce>();
+    if (!equal_in_constant_time(reader.get<Digest>(), proof(credentials_.secret, "acceptor", nonce_, theirs))) {
+      fail(ErrorCode::Refused, "the peer's secret is not the one in its metadata");
+    }
+    socket_.send(WireWriter().put(proof(credentials_.secret, "dialer", nonce_, theirs)).put_raw(greeting_.bytes).bytes(),
+                 greeting_.file_numbers());
+    stage_ = Stage::Welcome;
+  }
+  return std::nullopt;
+}
+
+Acceptor::Acceptor(Loop& loop, const Log& log, UniqueFd listener, const Credentials& credentials, Admit admit)
+    : loop_(loop),
+      log_(log),
+      listener_(std::move(listener)),
+      credentials_(credentials),
+      admit_(std::move(admit)),
+      watch_(loop.watch(listener_.get(), EPOLLIN, [this] { accept_all(); })) {}
+
+Acceptor::~Acceptor() { hang_up(listener_.get()); }
+
+void Acceptor::send_welcome(MessageSocket& socket, std::string_view bytes, std::span<const int> files) {
+  socket.send(WireWriter().put_outcome({}).put_raw(bytes).bytes(), files);
+}
+
+void Acceptor::accept_all() {
+  const Outcome failure = attempt([this] {
+    while (UniqueFd socket = accept_connection(listener_.get())) {
+      if (callers_.size() == kMaxCallers) {
+        drop(callers_.begin(), {ErrorCode::LimitExceeded, "too many connections are waiting to prove themselves"});
+      }
+      const auto caller = callers_.emplace(callers_.end(), std::move(socket));
+      caller->timer = loop_.at(Clock::now() + kCallerPatience, [this, caller] {
+        drop(caller, {ErrorCode::Timeout, "the caller stayed silent during the handshake"});
+      });
+      caller->watch = loop_.watch(caller->socket.fd(), EPOLLIN, [this, caller] { on_event(caller); });
+    }
+  });
+  if (!failure) return;
+  // The waiting connections raise no new event once descriptors are free again.
+  log_(LogLevel::Warning, "{}", failure->what());
+  retry_ = loop_.at(Clock::now() + 1s, [this] { accept_all(); });
+}
+
+void Acceptor::on_event(Callers::iterator caller) {
+  bool admitted = false;
+  const Outcome failure = attempt([&] {
+    while (std::optional<Message> message = caller->socket.receive()) {
+      if (!caller->expected_proof) {
+        challenge(*caller, message->bytes);
+        continue;
+      }
+      WireReader reader(message->bytes);
+      if (!equal_in_constant_time(reader.get<Digest>(), *caller->expected_proof)) {
+        fail(ErrorCode::Refused, "the caller does not hold the agent's secret");
+      }
+      keep_rest(*message, reader);
+      caller->watch = {};
+      admit_(caller->socket, std::move(*message));
+      admitted = true;
+      return;
+    }
+  });
+  if (failure) drop(caller, *failure);
+  if (admitted) callers_.erase(caller);
+}
+
+void Acceptor::challenge(Caller& caller, std::string_view hello) const {
+  WireReader reader(hello);
+  if (reader.get_raw(kMagic.size()) != kMagic) fail(ErrorCode::Refused, "the caller is not a TensorFerry agent");
+  if (const auto version = reader.get<uint32_t>(); version != kWireVersion) {
+    fail(ErrorCode::Refused, "the caller speaks wire version {} and the listener {}", version, kWireVersion);
+  }
+  if (reader.get<uint64_t>() != credentials_.incarnation) {
+    fail(ErrorCode::Stale, "the agent at this address has restarted; its new metadata is needed");
+  }
+  const auto theirs = reader.get<Nonce>();
+  const auto ours = random_value<Nonce>();
+  caller.expected_proof = proof(credentials_.secret, "dialer", theirs, ours);
+  caller.socket.send(
+      WireWriter().put_outcome({}).put(ours).put(proof(credentials_.secret, "acceptor", theirs, ours)).bytes());
+}
+
+void Acceptor::drop(Callers::iterator caller, const Error& reason) {
+  // A port scan must not flood the log, and a caller that simply left is no news.
+  const TimePoint now = Clock::now();
+  const bool warn = now >= quiet_until_ && reason.code() != ErrorCode::PeerLost;
+  if (warn) quiet_until_ = now + 1s;
+  log_(warn ? LogLevel::Warning : LogLevel::Debug, "dropped a connection: {}", reason.what());
+  attempt([&] { caller->socket.try_send(WireWriter().put_outcome(reason).bytes()); });
+  callers_.erase(caller);
+}
+
+}  // namespace tensorferry::detail

@@ -1,0 +1,85 @@
+#include "net/tcp_stream.h"
+
+#include <sys/epoll.h>
+#include <sys/socket.h>
+
+#include <climits>
+#include <vector>
+
+#include "base/limits.h"
+#include "base/scatter.h"
+#include "net/socket.h"
+
+namespace tensorferry::detail {
+namespace {
+
+constexpr size_t kPackBytes = 256 * kKiB;
+
+size_t total_bytes(std::span<const iovec> spans) {
+  size_t total = 0;
+  for (const iovec& span : spans) total += span.iov_len;
+  return total;
+}
+
+// The kernel takes a cache miss on each piece; below this size an extra copy with prefetching is cheaper.
+bool worth_packing(std::span<const iovec> spans) {
+  constexpr size_t kSample = 16;
+  constexpr size_t kLargestPiece = 2 * kKiB;
+  return spans.size() > kSample && total_bytes(spans.subspan(1, kSample)) <= kSample * kLargestPiece;
+}
+
+std::byte* pack_buffer() {
+  thread_local std::vector<std::byte> buffer(kPackBytes);
+  return buffer.data();
+}
+
+msghdr header_for(std::span<const iovec> spans) {
+  msghdr header{};
+  header.msg_iov = const_cast<iovec*>(spans.data());
+  header.msg_iovlen = std::min<size_t>(spans.size(), IOV_MAX);
+  return header;
+}
+
+}  // namespace
+
+TcpStream::TcpStream(Loop& loop, UniqueFd socket)
+    : socket_(std::move(socket)), watch_(loop.watch(socket_.get(), EPOLLIN | EPOLLOUT, [this] {
+full_ = false;
+on_ready(); })) {}
+
+TcpStream::~TcpStream() { hang_up(socket_.get()); }
+
+size_t TcpStream::send(std::span<const iovec> spans) {
+  if (full_) return 0;
+  if (!worth_packing(spans)) return send_vectored(spans);
+  const iovec packed{pack_buffer(), ScatterCursor(spans).gather_into(pack_buffer(), kPackBytes)};
+  return send_vectored({&packed, 1});
+}
+
+size_t TcpStream::receive(std::span<const iovec> spans) {
+  if (!worth_packing(spans)) return receive_vectored(spans);
+  const iovec packed{pack_buffer(), std::min(total_bytes(spans), kPackBytes)};
+  return ScatterCursor(spans).scatter_from(pack_buffer(), receive_vectored({&packed, 1}));
+}
+
+size_t TcpStream::send_vectored(std::span<const iovec> spans) {
+  if (send_error_ == 0) {
+    const msghdr header = header_for(spans);
+    const ssize_t sent = sendmsg(socket_.get(), &header, MSG_NOSIGNAL);
+    full_ = sent < 0 && errno == EAGAIN;
+    if (sent >= 0 || full_) return std::max<ssize_t>(sent, 0);
+    send_error_ = errno;
+  }
+  return total_bytes(spans);
+}
+
+size_t TcpStream::receive_vectored(std::span<const iovec> spans) {
+  msghdr header = header_for(spans);
+  const ssize_t received = recvmsg(socket_.get(), &header, 0);
+  if (received > 0) return received;
+  if (send_error_ != 0) fail_connection(send_error_);
+  if (received < 0 && errno == EAGAIN) return 0;
+  fail_connection(received < 0 ? errno : 0);
+}
+
+}  // namespace tensorferry::detail

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <optional>
+
+#include "base/loop.h"
+#include "net/byte_stream.h"
+
+namespace tensorferry::detail {
+
+class TcpStream final : public ByteStream {
+ public:
+  TcpStream(Loop& loop, UniqueFd socket);
+  ~TcpStream() override;
+
+  size_t send(std::span<const iovec> spans) override;
+  size_t receive(std::span<const iovec> spans) override;
+  bool prepare_to_sleep(bool /*sending*/) override { return true; }
+
+ private:
+  size_t send_vectored(std::span<const iovec> spans);
+  size_t receive_vectored(std::span<const iovec> spans);
+
+  UniqueFd socket_;
+  Loop::Subscription watch_;
+  bool full_ = false;  // Until the next event; saves packing bytes that the socket would not take.
+  int send_error_ = 0;
+};
+
+}  // namespace tensorferry::detail

@@ -1,0 +1,51 @@
+#include "paths/common/peer_access.h"
+
+namespace tensorferry::detail {
+
+void PeerAccess::require_alive() const {
+  if (lost || pins.is_closed() || process->has_exited()) {
+    fail(ErrorCode::PeerLost, "the peer exited or closed the connection");
+  }
+}
+
+void PeerAccess::require_current(std::span<const RegionRef> regions) const {
+  for (const RegionRef& region : regions) {
+    if (generations.is_current(*region)) continue;
+    require_alive();
+    fail(ErrorCode::Stale, "the peer has deregistered its {}; its current metadata is needed", region->to_string());
+  }
+}
+
+DirectCopy::DirectCopy(JobRef copy_job, std::shared_ptr<const PeerAccess> access, Mappings mappings)
+    : Copy(std::move(copy_job)),
+      access_(std::move(access)),
+      mappings_(std::move(mappings)),
+      uses_(RegionUses::of(plan.local_regions)) {
+  for (const auto& mapping : mappings_) remote_shifts.push_back(mapping->shift());
+  access_->pins.pin(plan.remote_regions);
+}
+
+void DirectCopy::check() {
+  if (job->stopping) fail(ErrorCode::Cancelled, "stopped");
+  access_->require_alive();
+  const uint64_t revocations = access_->generations.revocations();
+  if (revocations == checked_revocations_) return;
+  access_->require_current(plan.remote_regions);
+  checked_revocations_ = revocations;
+}
+
+void DirectCopy::finish(const Outcome& outcome) {
+  // A lost peer or region explains more than the failure it caused.
+  const Outcome final_check = attempt([this] { check(); });
+  release();
+  job->end(final_check ? final_check : outcome);
+}
+
+void DirectCopy::release() {
+  if (!uses_) return;
+  uses_.reset();
+  mappings_.clear();
+  access_->pins.unpin(plan.remote_regions);
+}
+
+}  // namespace tensorferry::detail

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <span>
+#include <string>
+
+#include "base/loop.h"
+#include "memory/copy_pool.h"
+#include "memory/gpu_queue.h"
+#include "memory/job.h"
+#include "memory/registry.h"
+
+namespace tensorferry::detail {
+
+// What an agent lends to its paths.
+struct Services {
+  const Log& log;
+  Loop& loop;
+  Registry& registry;
+  CopyPool& copy_pool;
+  GpuQueue& gpu_queue;
+  SerialWorker& chores;
+};
+
+struct Verdict {
+  enum class Kind : uint8_t {
+    Usable,
+    Pending,   // Ask again when the link's mappings have changed.
+    Unsuited,  // The path is not meant for this, so passing it over is no fall.
+    Rejected,
+  };
+
+  Kind kind = Kind::Usable;
+  std::string reason = {};
+};
+
+// One path to one peer. Lives in the loop.
+class Route {
+ public:
+  virtual ~Route() = default;
+
+  // Tries what can be tried ahead of a transfer, given the peer's regions.
+  virtual Verdict probe(std::span<const RegionRef> /*remote_regions*/) { return {}; }
+
+  // Throws if no path could carry the plan.
+  virtual Verdict admit(const Plan& /*plan*/) { return {}; }
+
+  // Directly after admit() has found the job's plan usable. If this throws, nothing has moved.
+  virtual void start(const JobRef& job) = 0;
+};
+
+}  // namespace tensorferry::detail

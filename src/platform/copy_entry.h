@@ -1,0 +1,31 @@
+#pragma once
+
+#include <cstdint>
+
+// What the host and the copy kernel agree on.
+namespace tensorferry::detail {
+
+inline constexpr unsigned kCopyKernelThreads = 1024;
+inline constexpr uint32_t kMaxCopyEntryBytes = 1U << 15;
+
+// The kernel reads entries over PCIe, so they are kept to 16 bytes: the top byte of each address carries half of
+// the length.
+struct alignas(16) CopyEntry {
+  static constexpr unsigned kAddressBits = 56;
+  static constexpr uint64_t kAddressMask = (uint64_t{1} << kAddressBits) - 1;
+
+  uint64_t destination_and_low_length;
+  uint64_t source_and_high_length;
+
+  static constexpr CopyEntry make(uint64_t destination, uint64_t source, uint64_t length) {
+    return {destination | length << kAddressBits, source | length >> 8 << kAddressBits};
+  }
+  constexpr uint64_t destination() const { return destination_and_low_length & kAddressMask; }
+  constexpr uint64_t source() const { return source_and_high_length & kAddressMask; }
+  constexpr uint32_t length() const {
+    return static_cast<uint32_t>(destination_and_low_length >> kAddressBits |
+                                 source_and_high_length >> kAddressBits << 8);
+  }
+};
+
+}  // namespace tensorferry::detail

@@ -1,0 +1,59 @@
+#include "platform/cuda/driver.h"
+
+#include <dlfcn.h>
+
+#include <atomic>
+#include <mutex>
+
+#include "base/error.h"
+
+namespace tensorferry::detail {
+namespace {
+
+Driver driver;
+std::atomic<bool> driver_ready{false};
+
+template <class Function>
+void look_up(void* library, const char* symbol, Function& function) {
+  function = reinterpret_cast<Function>(dlsym(library, symbol));
+  if (function == nullptr) fail(ErrorCode::Gpu, "the CUDA driver is too old: it lacks {}", symbol);
+}
+
+}  // namespace
+
+const Driver* loaded_driver() {
+  if (driver_ready) return &driver;
+  static std::mutex mutex;
+  const std::lock_guard lock(mutex);
+  if (driver_ready) return &driver;
+  void* library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
+  if (library == nullptr) return nullptr;
+  // Two steps, so that cuda.h first turns a name into its versioned symbol.
+#define TENSORFERRY_TEXT(symbol) #symbol
+#define TENSORFERRY_LOOK_UP(name) look_up(library, TENSORFERRY_TEXT(name), driver.name);
+  TENSORFERRY_DRIVER_CALLS(TENSORFERRY_LOOK_UP)
+  driver_ready = true;
+  return &driver;
+}
+
+const Driver& cuda() { return driver; }
+
+void check_cuda(CUresult result, const char* action) {
+  if (result == CUDA_SUCCESS) return;
+  const char* name = nullptr;
+  cuda().cuGetErrorName(result, &name);
+  fail(ErrorCode::Gpu, "cannot {}: {}", action, name != nullptr ? name : "unknown CUDA error");
+}
+
+ContextScope::ContextScope(CUcontext context) : pushed_(cuda().cuCtxPushCurrent(context) == CUDA_SUCCESS) {
+  // A failed push shows in the call that follows; destructors use this class and must not throw.
+  cuda().cuThreadExchangeStreamCaptureMode(&previous_mode_);
+}
+
+ContextScope::~ContextScope() {
+  cuda().cuThreadExchangeStreamCaptureMode(&previous_mode_);
+  CUcontext popped = nullptr;
+  if (pushed_) cuda().cuCtxPopCurrent(&popped);
+}
+
+}  // namespace tensorferry::detail

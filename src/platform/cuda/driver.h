@@ -1,0 +1,77 @@
+#pragma once
+
+#include <cuda.h>
+
+namespace tensorferry::detail {
+
+#define TENSORFERRY_DRIVER_CALLS(CALL) \
+  CALL(cuCtxEnablePeerAccess)          \
+  CALL(cuCtxGetCurrent)                \
+  CALL(cuCtxGetStreamPriorityRange)    \
+  CALL(cuCtxPopCurrent)                \
+  CALL(cuCtxPushCurrent)               \
+  CALL(cuDeviceGet)                    \
+  CALL(cuDeviceGetAttribute)           \
+  CALL(cuDeviceGetUuid)                \
+  CALL(cuDevicePrimaryCtxRetain)       \
+  CALL(cuEventCreate)                  \
+  CALL(cuEventDestroy)                 \
+  CALL(cuEventQuery)                   \
+  CALL(cuEventRecord)                  \
+  CALL(cuGetErrorName)                 \
+  CALL(cuIpcCloseMemHandle)            \
+  CALL(cuIpcGetMemHandle)              \
+  CALL(cuIpcOpenMemHandle)             \
+  CALL(cuLaunchKernel)                 \
+  CALL(cuMemAddressFree)               \
+  CALL(cuMemAddressReserve)            \
+  CALL(cuMemExportToShareableHandle)   \
+  CALL(cuMemGetAccess)                 \
+  CALL(cuMemGetAddressRange)           \
+  CALL(cuMemHostAlloc)                 \
+  CALL(cuMemImportFromShareableHandle) \
+  CALL(cuMemMap)                       \
+  CALL(cuMemRelease)                   \
+  CALL(cuMemRetainAllocationHandle)    \
+  CALL(cuMemSetAccess)                 \
+  CALL(cuMemUnmap)                     \
+  CALL(cuMemcpyAsync)                  \
+  CALL(cuModuleGetFunction)            \
+  CALL(cuModuleLoadData)               \
+  CALL(cuPointerGetAttributes)         \
+  CALL(cuStreamCreateWithPriority)     \
+  CALL(cuStreamGetCtx)                 \
+  CALL(cuStreamIsCapturing)            \
+  CALL(cuThreadExchangeStreamCaptureMode)
+
+// The driver's entry points, looked up at run time so that one build works with or without a GPU.
+struct Driver {
+#define TENSORFERRY_DECLARE(name) decltype(&::name) name = nullptr;  // NOLINT(bugprone-macro-parentheses)
+  TENSORFERRY_DRIVER_CALLS(TENSORFERRY_DECLARE)
+#undef TENSORFERRY_DECLARE
+};
+
+// Null until the application has loaded the driver.
+const Driver* loaded_driver();
+
+// Only after loaded_driver() has returned one.
+const Driver& cuda();
+
+// Throws "cannot <action>: <result>".
+void check_cuda(CUresult result, const char* action);
+
+// Makes a context current, and tells CUDA that this thread's calls have nothing to do with a graph capture: in the
+// default mode, a query or an allocation here would break a capture on another thread.
+class ContextScope {
+ public:
+  explicit ContextScope(CUcontext context);
+  ContextScope(const ContextScope&) = delete;
+  ContextScope& operator=(const ContextScope&) = delete;
+  ~ContextScope();
+
+ private:
+  CUstreamCaptureMode previous_mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
+  bool pushed_;
+};
+
+}  // namespace tensorferry::detail

@@ -1,0 +1,243 @@
+#include "platform/gpu.h"
+
+#include <algorithm>
+#include <cstring>
+#include <map>
+#include <mutex>
+
+#include "base/error.h"
+#include "platform/cuda/driver.h"
+#include "platform/cuda/sharing.h"
+
+// From kernel_image.cpp.
+extern "C" const unsigned char tensorferry_copy_kernel[];
+
+namespace tensorferry::detail {
+namespace {
+
+class CudaEvent final : public GpuEvent {
+ public:
+  CudaEvent(CUcontext context, CUstream stream) : context_(context), stream_(stream) {
+    const ContextScope scope(context_);
+    check_cuda(cuda().cuEventCreate(&event_, CU_EVENT_DISABLE_TIMING), "create a CUDA event");
+    const CUresult result = cuda().cuEventRecord(event_, stream);
+    if (result != CUDA_SUCCESS) cuda().cuEventDestroy(event_);
+    check_cuda(result, "record a CUDA event");
+  }
+
+  ~CudaEvent() override {
+    const ContextScope scope(context_);
+    cuda().cuEventDestroy(event_);
+  }
+
+  bool reached() const override {
+    const ContextScope scope(context_);
+    const CUresult result = cuda().cuEventQuery(event_);
+    if (result == CUDA_ERROR_NOT_READY) return false;
+    check_cuda(result, "finish the work on a CUDA stream");
+    return true;
+  }
+
+  // The default streams have the same handle in every context, and one of them in every thread.
+  uintptr_t stream() const override {
+    if (stream_ == CU_STREAM_PER_THREAD) return reinterpret_cast<uintptr_t>(this);
+    if (stream_ == nullptr || stream_ == CU_STREAM_LEGACY) return reinterpret_cast<uintptr_t>(context_);
+    return reinterpret_cast<uintptr_t>(stream_);
+  }
+
+ private:
+  CUcontext context_;
+  CUstream stream_;
+  CUevent event_ = nullptr;
+};
+
+class CudaGpu final : public Gpu {
+ public:
+  explicit CudaGpu(int ordinal) {
+    check_cuda(cuda().cuDeviceGet(&device_, ordinal), "find the GPU");
+    CUuuid uuid;
+    check_cuda(cuda().cuDeviceGetUuid(&uuid, device_), "identify the GPU");
+    std::memcpy(uuid_.data(), &uuid, uuid_.size());
+    check_cuda(cuda().cuDeviceGetAttribute(&sm_count_, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, device_),
+               "count the GPU's SMs");
+    check_cuda(cuda().cuDevicePrimaryCtxRetain(&context_, device_), "join the GPU's primary context");
+
+    const ContextScope scope(context_);
+    int lowest = 0;
+    int highest = 0;
+    check_cuda(cuda().cuCtxGetStreamPriorityRange(&lowest, &highest), "read the stream priorities");
+    check_cuda(cuda().cuStreamCreateWithPriority(&stream_, CU_STREAM_NON_BLOCKING, highest), "create a CUDA stream");
+    CUmodule module = nullptr;
+    check_cuda(cuda().cuModuleLoadData(&module, tensorferry_copy_kernel), "load the copy kernel");
+    check_cuda(cuda().cuModuleGetFunction(&kernel_, module, "tensorferry_copy"), "find the copy kernel");
+  }
+
+  CUcontext context() const { return context_; }
+  const GpuUuid& uuid() const override { return uuid_; }
+  unsigned sm_count() const override { return sm_count_; }
+
+  std::byte* allocate_pinned(size_t length) override {
+    const ContextScope scope(context_);
+    void* memory = nullptr;
+    check_cuda(cuda().cuMemHostAlloc(&memory, length, CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP),
+               "allocate pinned staging memory");
+    return static_cast<std::byte*>(memory);
+  }
+
+  void launch_copy(std::span<const CopyEntry> entries, uint64_t bytes, unsigned sms) override {
+    const CopyEntry* list = entries.data();
+    auto count = static_cast<unsigned>(entries.size());
+    bool small_pieces = bytes / count < 2048;
+    constexpr unsigned kLeastEntriesPerBlock = 4;
+    const unsigned blocks = std::clamp(count / kLeastEntriesPerBlock, 1U, sms);
+    std::array<void*, 3> arguments{&list, &count, &small_pieces};
+    const ContextScope scope(context_);
+    check_cuda(
+        cuda().cuLaunchKernel(kernel_, blocks, 1, 1, kCopyKernelThreads, 1, 1, 0, stream_, arguments.data(), nullptr),
+        "launch the copy kernel");
+  }
+
+  void copy_with_engine(uint64_t destination, uint64_t source, uint64_t length) override {
+    const ContextScope scope(context_);
+    check_cuda(cuda().cuMemcpyAsync(destination, source, length, stream_), "start a copy engine");
+  }
+
+  std::unique_ptr<GpuEvent> mark() override { return std::make_unique<CudaEvent>(context_, stream_); }
+
+  void enable_access(Gpu& owner, uint64_t address, uint64_t length) override {
+    CUcontext owners_context = static_cast<CudaGpu&>(owner).context_;
+    if (const ContextScope scope(owners_context); is_chunked(address)) return require_chunk_access(address, length);
+    const ContextScope scope(context_);
+    const CUresult result = cuda().cuCtxEnablePeerAccess(owners_context, 0);
+    if (result != CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED) check_cuda(result, "enable access between the two GPUs");
+  }
+
+  ExportedMemory export_memory(uint64_t address, uint64_t length, uint64_t from) override {
+    const ContextScope scope(context_);
+    return export_vram(address, length, from);
+  }
+
+  std::unique_ptr<ImportedMemory> import_memory(const ExportedMemory& first_step) override {
+    const ContextScope scope(context_);
+    return import_vram(context_, device_, first_step);
+  }
+
+ private:
+  // Access to chunks is their allocator's to grant.
+  void require_chunk_access(uint64_t address, uint64_t length) const {
+    CUmemLocation location{};
+    location.type = CU_MEM_LOCATION_TYPE_DEVICE;
+    location.id = device_;
+    for (uint64_t at = address; at < address + length; at = allocation_at(at).end) {
+      unsigned long long flags = 0;
+      check_cuda(cuda().cuMemGetAccess(&flags, &location, at), "read the access rights of VRAM");
+      if (flags != CU_MEM_ACCESS_FLAGS_PROT_READWRITE) {
+        fail(ErrorCode::Gpu, "the allocator of the VRAM at {:#x} gave the other GPU no access to it", at);
+      }
+    }
+  }
+
+  CUdevice device_ = 0;
+  GpuUuid uuid_{};
+  int sm_count_ = 0;
+  CUcontext context_ = nullptr;
+  CUstream stream_ = nullptr;
+  CUfunction kernel_ = nullptr;
+};
+
+struct OpenGpus {
+  std::mutex mutex;
+  std::map<int, CudaGpu> by_ordinal;
+};
+
+// Never destroyed: the driver may be gone before static destructors run.
+OpenGpus& open_gpus() {
+  static auto* const instance = new OpenGpus;
+  return *instance;
+}
+
+CudaGpu& open_gpu(int ordinal) {
+  const std::lock_guard lock(open_gpus().mutex);
+  return open_gpus().by_ordinal.try_emplace(ordinal, ordinal).first->second;
+}
+
+struct PointerFacts {
+  unsigned memory_type = 0;  // Stays 0 for memory that CUDA does not know.
+  int ordinal = 0;
+  CUcontext context = nullptr;
+  CUdeviceptr device_address = 0;
+  CUdeviceptr range_begin = 0;
+  size_t range_size = 0;
+};
+
+PointerFacts inspect(uint64_t address) {
+  PointerFacts facts;
+  std::array attributes{CU_POINTER_ATTRIBUTE_MEMORY_TYPE,      CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
+                        CU_POINTER_ATTRIBUTE_CONTEXT,          CU_POINTER_ATTRIBUTE_DEVICE_POINTER,
+                        CU_POINTER_ATTRIBUTE_RANGE_START_ADDR, CU_POINTER_ATTRIBUTE_RANGE_SIZE};
+  std::array<void*, attributes.size()> results{&facts.memory_type,    &facts.ordinal,     &facts.context,
+                                               &facts.device_address, &facts.range_begin, &facts.range_size};
+  const CUresult result = cuda().cuPointerGetAttributes(attributes.size(), attributes.data(), results.data(), address);
+  return result == CUDA_SUCCESS ? facts : PointerFacts{};
+}
+
+}  // namespace
+
+GpuPlacement locate_on_gpu(uint64_t address, uint64_t length) {
+  if (loaded_driver() == nullptr) return {};
+  const PointerFacts first = inspect(address);
+  if (first.memory_type == 0) return {};
+  CudaGpu& gpu = open_gpu(first.ordinal);
+  const ContextScope scope(gpu.context());
+  const bool in_our_context = first.context == nullptr || first.context == gpu.context();
+  if (first.memory_type == CU_MEMORYTYPE_HOST) {
+    const PointerFacts facts = inspect(address);  // The device address needs a current context.
+    const bool all_pinned = address + length <= facts.range_begin + facts.range_size;
+    return {in_our_context && all_pinned && facts.device_address == address ? &gpu : nullptr, false};
+  }
+  if (!in_our_context) {
+    fail(ErrorCode::InvalidArgument, "the VRAM at {:#x} belongs to a CUDA context other than the primary one", address);
+  }
+  for (uint64_t at = address; at < address + length; at = allocation_at(at).end) {
+    const PointerFacts facts = inspect(at);
+    if (facts.memory_type != first.memory_type || facts.ordinal != first.ordinal) {
+      fail(ErrorCode::InvalidArgument, "the {} bytes at {:#x} reach past their GPU's allocated VRAM at {:#x}", length,
+           address, at);
+    }
+  }
+  return {&gpu, true};
+}
+
+Gpu* find_gpu(const GpuUuid& uuid) {
+  const std::lock_guard lock(open_gpus().mutex);
+  for (auto& entry : open_gpus().by_ordinal) {
+    if (entry.second.uuid() == uuid) return &entry.second;
+  }
+  return nullptr;
+}
+
+std::unique_ptr<GpuEvent> mark_application_stream(uintptr_t stream, Gpu* fallback) {
+  if (loaded_driver() == nullptr) {
+    fail(ErrorCode::InvalidArgument, "cannot wait for a CUDA stream: this process has not loaded CUDA");
+  }
+  auto* handle = reinterpret_cast<CUstream>(stream);
+  CUcontext context = nullptr;
+  if (handle == nullptr || handle == CU_STREAM_LEGACY || handle == CU_STREAM_PER_THREAD) {
+    cuda().cuCtxGetCurrent(&context);
+    if (context == nullptr && fallback != nullptr) context = static_cast<CudaGpu*>(fallback)->context();
+    if (context == nullptr) fail(ErrorCode::InvalidArgument, "this thread has no GPU whose default stream to wait for");
+  } else {
+    check_cuda(cuda().cuStreamGetCtx(handle, &context), "find the stream's GPU");
+  }
+  const ContextScope scope(context);
+  CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_NONE;
+  check_cuda(cuda().cuStreamIsCapturing(handle, &capture), "inspect the stream");
+  if (capture != CU_STREAM_CAPTURE_STATUS_NONE) {
+    fail(ErrorCode::InvalidArgument, "a transfer cannot wait for a stream that is being captured into a graph");
+  }
+  return std::make_unique<CudaEvent>(context, handle);
+}
+
+bool built_with_cuda() { return true; }
+
+}  // namespace tensorferry::detail

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <memory>
+
+#include "platform/cuda/driver.h"
+#include "platform/exported_memory.h"
+
+// Hands VRAM between processes. The caller has made the right context current.
+namespace tensorferry::detail {
+
+// A cudaMalloc allocation, or one mapped chunk of virtual memory.
+struct Allocation {
+  uint64_t begin = 0;
+  uint64_t end = 0;
+};
+
+Allocation allocation_at(uint64_t address);
+
+// Whether the memory was made with cuMemCreate and cuMemMap, as PyTorch's expandable segments are.
+bool is_chunked(uint64_t address);
+
+ExportedMemory export_vram(uint64_t address, uint64_t length, uint64_t from);
+
+std::unique_ptr<ImportedMemory> import_vram(CUcontext context, CUdevice device, const ExportedMemory& first_step);
+
+}  // namespace tensorferry::detail

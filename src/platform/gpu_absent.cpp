@@ -1,0 +1,17 @@
+// Takes the place of cuda/ where the CUDA toolkit is missing at build time.
+#include "base/error.h"
+#include "platform/gpu.h"
+
+namespace tensorferry::detail {
+
+GpuPlacement locate_on_gpu(uint64_t /*address*/, uint64_t /*length*/) { return {}; }
+
+Gpu* find_gpu(const GpuUuid& /*uuid*/) { return nullptr; }
+
+std::unique_ptr<GpuEvent> mark_application_stream(uintptr_t /*stream*/, Gpu* /*fallback*/) {
+  fail(ErrorCode::Gpu, "cannot wait for a CUDA stream: this build of TensorFerry has no CUDA support");
+}
+
+bool built_with_cuda() { return false; }
+
+}  // namespace tensorferry::detail

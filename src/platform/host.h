@@ -1,0 +1,53 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+
+#include "base/descriptor.h"
+
+namespace tensorferry::detail {
+
+// Compared by peers to learn which paths are worth trying.
+struct HostIdentity {
+  std::array<uint8_t, 16> boot{};
+  uint64_t network_namespace = 0;
+  uint64_t process = 0;
+
+  static HostIdentity current();
+
+  bool same_host(const HostIdentity& other) const { return boot == other.boot; }
+  bool same_network(const HostIdentity& other) const {
+    return same_host(other) && network_namespace == other.network_namespace;
+  }
+  bool same_process(const HostIdentity& other) const { return same_host(other) && process == other.process; }
+};
+
+// Tells that a process has ended even when a forked child keeps its sockets open, and whatever its PID namespace.
+class ProcessHandle {
+ public:
+  explicit ProcessHandle(UniqueFd pidfd) : pidfd_(std::move(pidfd)) {}
+
+  explicit operator bool() const { return static_cast<bool>(pidfd_); }
+  int fd() const { return pidfd_.get(); }
+  bool has_exited() const;
+
+ private:
+  UniqueFd pidfd_;
+};
+
+// For a peer's ProcessHandle. Empty where the kernel or a sandbox refuses pidfd_open.
+UniqueFd open_own_process();
+
+// Differs in a forked child, which has none of the threads of its parent's agents.
+uint64_t fork_count();
+
+// The cores that this thread may run on.
+unsigned usable_cores();
+
+enum class PageAccess : uint8_t { None, ReadOnly, ReadWrite };
+
+// What the CPU may do with a range, found without faulting or changing it. The whole range must be mapped; the
+// protection is that of its two ends.
+PageAccess probe_pages(uint64_t address, uint64_t length);
+
+}  // namespace tensorferry::detail
