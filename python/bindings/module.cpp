@@ -109,9 +109,13 @@ void bind_transfer(nb::module_& module) {
   nb::class_<Transfer>(module, "Transfer")
       .def("post", post, nb::arg().none(), nb::arg().none(), nb::arg().none())
       .def("poll", &Transfer::poll, ReleaseGil())
-      .def("wait_for", [](const Transfer& self, double timeout) { return self.wait_for(Seconds(timeout)); }, ReleaseGil())
-      .def("cancel", [](const Transfer& self, double timeout) { self.cancel(Seconds(timeout)); }, ReleaseGil())
-      .def("release", [](const Transfer& self, double timeout) { self.release(Seconds(timeout)); }, ReleaseGil())
+      .def(
+          "wait_for", [](const Transfer& self, double timeout) { return self.wait_for(Seconds(timeout)); },
+          ReleaseGil())
+      .def(
+          "cancel", [](const Transfer& self, double timeout) { self.cancel(Seconds(timeout)); }, ReleaseGil())
+      .def(
+          "release", [](const Transfer& self, double timeout) { self.release(Seconds(timeout)); }, ReleaseGil())
       .def("descriptor", &Transfer::descriptor)
       .def("stats", stats);
 
@@ -210,7 +214,8 @@ void bind_agent(nb::module_& module) {
       .def("make_transfer", make_transfer, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none())
       .def("notifications", notifications)
       .def("notification_descriptor", &Agent::notification_descriptor)
-      .def("close", [](Agent& self, double timeout) { self.close(Seconds(timeout)); }, ReleaseGil());
+      .def(
+          "close", [](Agent& self, double timeout) { self.close(Seconds(timeout)); }, ReleaseGil());
 }
 
 auto allocate_shared(size_t length) {

@@ -76,7 +76,9 @@ class Agent:
             "log": log,
         }
         self._name = f"agent-{os.urandom(6).hex()}" if name is None else name
-        self._native = _core.Agent(self._name, {key: str(value) for key, value in settings.items() if value is not None})
+        self._native = _core.Agent(
+            self._name, {key: str(value) for key, value in settings.items() if value is not None}
+        )
         self._owners: dict[int, object] = {}
         weakref.finalize(self, _close_forgotten, self._native, self._owners)
 

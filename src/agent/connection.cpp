@@ -38,8 +38,8 @@ Verdict Connection::first_look(Path path) const {
   if (!remote_.paths.contains(path)) return {Kind::Rejected, "it is not among the peer's allowed paths"};
   if (self_.host.same_network(remote_.host)) return {};
   if (path != Path::Tcp) {
-    return {Kind::Rejected,
-            self_.host.same_host(remote_.host) ? "the peer is in another network namespace" : "the peer is on another host"};
+    return {Kind::Rejected, self_.host.same_host(remote_.host) ? "the peer is in another network namespace"
+                                                               : "the peer is on another host"};
   }
   if (remote_.outward.ip.empty()) return {Kind::Rejected, "the peer listens on loopback only (see TENSORFERRY_BIND)"};
   return {};
@@ -82,7 +82,8 @@ void Connection::dial_host() {
        },
        [this](const Error& error, bool gone) {
          // A peer that is only slow must not end up on TCP for good.
-         if (gone || error.code() == ErrorCode::Timeout || error.code() == ErrorCode::PeerLost) return lose(error, gone);
+         if (gone || error.code() == ErrorCode::Timeout || error.code() == ErrorCode::PeerLost)
+           return lose(error, gone);
          reject(kHostPaths, error);
          dial_tcp();
        });
@@ -169,7 +170,8 @@ std::optional<Connection::Choice> Connection::choose(const Plan& plan) {
   }
   std::string reasons;
   for (const Path path : kPathsFastestFirst) {
-    const std::string& reason = candidate(path).route ? verdicts.at(static_cast<size_t>(path)).reason : candidate(path).verdict.reason;
+    const std::string& reason =
+        candidate(path).route ? verdicts.at(static_cast<size_t>(path)).reason : candidate(path).verdict.reason;
     append_reason(reasons, path, reason.empty() ? cuda_ipc_mismatch(plan) : reason);
   }
   fail(ErrorCode::NoPath, "no allowed path can carry it ({})", reasons);

@@ -23,7 +23,11 @@ void put_region(WireWriter& writer, const RegionInfo& region) {
   const Place& place = region.place;
   const int flags = (place.is_vram() ? Vram : 0) | (place.pinned ? Pinned : 0) | (place.shared ? Shared : 0) |
                     (region.read_only ? ReadOnly : 0);
-  writer.put(region.generation).put(region.slot).put(region.address).put(region.length).put(static_cast<uint8_t>(flags));
+  writer.put(region.generation)
+      .put(region.slot)
+      .put(region.address)
+      .put(region.length)
+      .put(static_cast<uint8_t>(flags));
   if (place.reachable_by_gpu()) writer.put(place.gpu);
 }
 
@@ -34,7 +38,8 @@ RegionRef get_region(WireReader& reader) {
   region.address = reader.get<uint64_t>();
   region.length = reader.get<uint64_t>();
   const auto flags = reader.get<uint8_t>();
-  region.place = {(flags & Vram) != 0 ? MemoryType::Vram : MemoryType::Dram, (flags & Pinned) != 0, (flags & Shared) != 0};
+  region.place = {(flags & Vram) != 0 ? MemoryType::Vram : MemoryType::Dram, (flags & Pinned) != 0,
+                  (flags & Shared) != 0};
   region.read_only = (flags & ReadOnly) != 0;
   if (region.place.reachable_by_gpu()) region.place.gpu = reader.get<GpuUuid>();
   if (region.generation == 0 || region.slot >= kMaxRegions || region.address + region.length < region.address) {
@@ -50,7 +55,8 @@ Metadata parse(std::string_view blob) {
     fail(ErrorCode::BadMetadata, "it has format version {}, and this release reads version {}", version, kVersion);
   }
   WireReader reader(front.get_raw(front.remaining() - std::min(front.remaining(), sizeof(Digest))));
-  if (front.remaining() != sizeof(Digest) || front.get<Digest>() != sha256(blob.substr(0, blob.size() - sizeof(Digest)))) {
+  if (front.remaining() != sizeof(Digest) ||
+      front.get<Digest>() != sha256(blob.substr(0, blob.size() - sizeof(Digest)))) {
     fail(ErrorCode::BadMetadata, "it is damaged or cut short (the checksum does not match)");
   }
 

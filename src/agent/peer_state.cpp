@@ -24,7 +24,8 @@ void PeerState::notify(std::string message) {
     fail(gone_->code(), "cannot notify {}: {}", quote(contact.name), gone_->what());
   }
   outbox_.count(message.size());
-  core->loop.run([self = shared_from_this(), message = std::move(message)]() mutable { self->push_notice(std::move(message)); });
+  core->loop.run(
+      [self = shared_from_this(), message = std::move(message)]() mutable { self->push_notice(std::move(message)); });
 }
 
 std::vector<PathReport> PeerState::paths() {

@@ -35,7 +35,8 @@ void Server::listen(const Config& config, Contact& self) {
 
   services_.loop.call([&] {
     const auto accept_on = [&](UniqueFd listener, Acceptor::Admit admit_link) {
-      acceptors_.emplace_back(services_.loop, services_.log, std::move(listener), self.credentials, std::move(admit_link));
+      acceptors_.emplace_back(services_.loop, services_.log, std::move(listener), self.credentials,
+                              std::move(admit_link));
     };
     if (host) accept_on(std::move(host), std::bind_front(&Server::admit_host_link, this));
     for (UniqueFd& listener : tcp) accept_on(std::move(listener), std::bind_front(&Server::admit_tcp_link, this));
@@ -95,8 +96,9 @@ std::optional<std::string> Server::who_pins(const RegionInfo& region) {
 
 void Server::forget_departed_guests() {
   const std::lock_guard lock(guests_mutex_);
-  std::erase_if(guests_,
-                [](const auto& guest) { return guest->link_closed && (!guest->pins.any_pinned() || guest->has_ended()); });
+  std::erase_if(guests_, [](const auto& guest) {
+    return guest->link_closed && (!guest->pins.any_pinned() || guest->has_ended());
+  });
 }
 
 }  // namespace tensorferry::detail

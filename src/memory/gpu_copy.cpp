@@ -87,9 +87,11 @@ class KernelCopy final : public SteppedCopy {
     const Plan::Piece offsets = copy_->offsets(slice);
     const uint64_t length = slice.length;
     if (copy_->plan.is_read()) {
-      for (const auto [local, remote] : slice.pieces) writer.add(local + offsets.local, remote + offsets.remote, length);
+      for (const auto [local, remote] : slice.pieces)
+        writer.add(local + offsets.local, remote + offsets.remote, length);
     } else {
-      for (const auto [local, remote] : slice.pieces) writer.add(remote + offsets.remote, local + offsets.local, length);
+      for (const auto [local, remote] : slice.pieces)
+        writer.add(remote + offsets.remote, local + offsets.local, length);
     }
     shared_writer = writer;
   }

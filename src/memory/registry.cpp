@@ -22,7 +22,8 @@ bool matches(const RegionInfo& known, const Region& region) {
 
 RegionRef examine(uint64_t address, uint64_t length, std::optional<MemoryType> declared, bool read_only) {
   if (address + length < address || address + length > CopyEntry::kAddressMask) {
-    fail(ErrorCode::InvalidArgument, "the {} bytes at {:#x} wrap or pass the end of the address space", length, address);
+    fail(ErrorCode::InvalidArgument, "the {} bytes at {:#x} wrap or pass the end of the address space", length,
+         address);
   }
   auto region = std::make_shared<RegionRecord>(RegionInfo{0, 0, address, length, {}, read_only});
   Place& place = region->place;

@@ -77,8 +77,9 @@ std::optional<Message> Dialer::advance() {
     if (!equal_in_constant_time(reader.get<Digest>(), proof(credentials_.secret, "acceptor", nonce_, theirs))) {
       fail(ErrorCode::Refused, "the peer's secret is not the one in its metadata");
     }
-    socket_.send(WireWriter().put(proof(credentials_.secret, "dialer", nonce_, theirs)).put_raw(greeting_.bytes).bytes(),
-                 greeting_.file_numbers());
+    socket_.send(
+        WireWriter().put(proof(credentials_.secret, "dialer", nonce_, theirs)).put_raw(greeting_.bytes).bytes(),
+        greeting_.file_numbers());
     stage_ = Stage::Welcome;
   }
   return std::nullopt;

@@ -51,7 +51,8 @@ std::string interface_address(const std::string& name) {
   const std::unique_ptr<ifaddrs, decltype(&freeifaddrs)> owner(first, freeifaddrs);
   for (const int family : {AF_INET, AF_INET6}) {
     for (const ifaddrs* entry = first; entry != nullptr; entry = entry->ifa_next) {
-      const bool wanted = name.empty() ? (entry->ifa_flags & (IFF_UP | IFF_LOOPBACK)) == IFF_UP : name == entry->ifa_name;
+      const bool wanted =
+          name.empty() ? (entry->ifa_flags & (IFF_UP | IFF_LOOPBACK)) == IFF_UP : name == entry->ifa_name;
       if (!wanted || entry->ifa_addr == nullptr || entry->ifa_addr->sa_family != family) continue;
       std::string address = numeric_host(entry->ifa_addr);
       if (!address.starts_with("fe80:")) return address;

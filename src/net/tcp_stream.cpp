@@ -44,8 +44,9 @@ msghdr header_for(std::span<const iovec> spans) {
 
 TcpStream::TcpStream(Loop& loop, UniqueFd socket)
     : socket_(std::move(socket)), watch_(loop.watch(socket_.get(), EPOLLIN | EPOLLOUT, [this] {
-full_ = false;
-on_ready(); })) {}
+        full_ = false;
+        on_ready();
+      })) {}
 
 TcpStream::~TcpStream() { hang_up(socket_.get()); }
 

@@ -23,8 +23,8 @@ struct alignas(16) CopyEntry {
   constexpr uint64_t destination() const { return destination_and_low_length & kAddressMask; }
   constexpr uint64_t source() const { return source_and_high_length & kAddressMask; }
   constexpr uint32_t length() const {
-    return static_cast<uint32_t>(destination_and_low_length >> kAddressBits |
-                                 source_and_high_length >> kAddressBits << 8);
+    return static_cast<uint32_t>(destination_and_low_length >> kAddressBits | source_and_high_length >> kAddressBits
+                                                                                                            << 8);
   }
 };
 

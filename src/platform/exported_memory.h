@@ -25,7 +25,7 @@ struct ExportedMemory {
   Kind kind = Kind::SharedFile;
   uint64_t begin = 0;  // The allocations that hold the range start and end here.
   uint64_t end = 0;
-  uint64_t next = 0;                 // Where the next step starts; `end` after the last.
+  uint64_t next = 0;                  // Where the next step starts; `end` after the last.
   std::array<char, 64> ipc_handle{};  // For CudaAllocation.
   std::vector<Chunk> chunks;
 };

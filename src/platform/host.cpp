@@ -52,9 +52,7 @@ HostIdentity HostIdentity::current() {
   return {boot, status.st_ino, process + static_cast<uint64_t>(getpid())};
 }
 
-UniqueFd open_own_process() {
-  return UniqueFd(static_cast<int>(syscall(SYS_pidfd_open, getpid(), 0)));
-}
+UniqueFd open_own_process() { return UniqueFd(static_cast<int>(syscall(SYS_pidfd_open, getpid(), 0))); }
 
 bool ProcessHandle::has_exited() const {
   pollfd exited{pidfd_.get(), POLLIN, 0};

@@ -54,7 +54,8 @@ ExportedMemory decode_export_reply(Message reply) {
   step.end = reader.get<uint64_t>();
   step.next = reader.get<uint64_t>();
   step.ipc_handle = reader.get<decltype(step.ipc_handle)>();
-  for (UniqueFd& file : reply.files) step.chunks.push_back({reader.get<uint64_t>(), reader.get<uint64_t>(), std::move(file)});
+  for (UniqueFd& file : reply.files)
+    step.chunks.push_back({reader.get<uint64_t>(), reader.get<uint64_t>(), std::move(file)});
   return step;
 }
 

@@ -2,8 +2,8 @@
 
 #include <cstdint>
 
-#include "net/message_socket.h"
 #include "memory/registry.h"
+#include "net/message_socket.h"
 #include "platform/exported_memory.h"
 
 // How a same-host peer asks for a region to map, over the link's Unix socket, one step at a time.

@@ -46,10 +46,12 @@ HostLink::HostLink(const Services& link_services, const std::shared_ptr<Requeste
   WireReader reader(welcome.bytes);
   probe_address = reader.get<uint64_t>();
   probe_value = reader.get<uint64_t>();
-  access = std::make_shared<PeerAccess>(GenerationTable(welcome.files[Generations]), PinTable(welcome.files[Pins]), process);
+  access =
+      std::make_shared<PeerAccess>(GenerationTable(welcome.files[Generations]), PinTable(welcome.files[Pins]), process);
 
-  auto stream = std::make_unique<RingStream>(services.loop, RingStream::Side::Dialer, std::move(socket),
-                                             SharedMemory::open(welcome.files[Rings], RingStream::shared_size()), process);
+  auto stream =
+      std::make_unique<RingStream>(services.loop, RingStream::Side::Dialer, std::move(socket),
+                                   SharedMemory::open(welcome.files[Rings], RingStream::shared_size()), process);
   mappings = std::make_shared<MappingCache>(
       services, access,
       [ring = stream.get()](const ExportRequest& request) { ring->send_message(WireWriter().put(request).bytes()); },
@@ -75,7 +77,8 @@ std::shared_ptr<Guest> accept_host_link(const Services& services, const std::sha
   std::vector files{rings->fd(), services.registry.generations().memory().fd(), guest->pins.memory().fd()};
   const UniqueFd process = open_own_process();
   if (process) files.push_back(process.get());
-  Acceptor::send_welcome(socket, WireWriter().put(reinterpret_cast<uint64_t>(&probe_word)).put(probe_word).bytes(), files);
+  Acceptor::send_welcome(socket, WireWriter().put(reinterpret_cast<uint64_t>(&probe_word)).put(probe_word).bytes(),
+                         files);
   rings->close_file();
   guest->pins.memory().close_file();
 

@@ -26,7 +26,8 @@ std::shared_ptr<ImportedMemory> import(const ExportedMemory& step, const RegionI
   if (step.begin > region.address || step.end < region.address + region.length) {
     fail(ErrorCode::Refused, "the peer exported less than its {}", region.to_string());
   }
-  std::unique_ptr<ImportedMemory> memory = gpu != nullptr ? gpu->import_memory(step) : std::make_unique<ImportedFile>(step);
+  std::unique_ptr<ImportedMemory> memory =
+      gpu != nullptr ? gpu->import_memory(step) : std::make_unique<ImportedFile>(step);
   return {memory.release(), [&chores](ImportedMemory* unused) { chores.post([unused] { delete unused; }); }};
 }
 

@@ -67,7 +67,8 @@ bool Requester::request_segment(const FlowRef& flow) {
     unanswered_.push_back({flow, bytes, bytes, payload});
   } else {
     if (!payload->reserve(BlockUse::Sending)) return false;
-    queue(FrameType::Write, control.bytes(), payload, [this](OutgoingFrame&, const Error& error) { break_link(error); });
+    queue(FrameType::Write, control.bytes(), payload,
+          [this](OutgoingFrame&, const Error& error) { break_link(error); });
     unanswered_.push_back({flow, bytes, 0, nullptr, payload});
   }
   flow->cursor = after;
@@ -98,9 +99,8 @@ void Requester::end_frame(FrameType type, const std::shared_ptr<Payload>& payloa
   unanswered_.pop_front();
   if (!flow) return;
   if (payload) {
-    return payload->scatter(services_.gpu_queue, [this, self = shared_from_this(), flow, bytes](const Outcome& outcome) {
-      settle(flow, bytes, outcome);
-    });
+    return payload->scatter(services_.gpu_queue, [this, self = shared_from_this(), flow,
+                                                  bytes](const Outcome& outcome) { settle(flow, bytes, outcome); });
   }
   if (bytes == 0) ready_.push_back(flow);  // The answer to a check.
   settle(flow, bytes, reply_outcome_);

@@ -37,7 +37,8 @@ void move_across(pid_t pid, const Copy& copy, const Portion& portion) {
     if (moved <= 0) {
       const int number = errno;
       // The kernel cannot reach into some of the mappings that the CUDA driver makes for pinned memory.
-      const bool forbidden = number == EPERM || number == ENOSYS || (number == EFAULT && copy.plan.remote_place().pinned);
+      const bool forbidden =
+          number == EPERM || number == ENOSYS || (number == EFAULT && copy.plan.remote_place().pinned);
       if (number == ESRCH) fail(ErrorCode::PeerLost, "the peer exited");
       fail(forbidden ? ErrorCode::Refused : ErrorCode::System, "process_vm_{} failed: {}{}", read ? "readv" : "writev",
            errno_text(number), number == EFAULT ? " (was registered memory freed?)" : "");

@@ -28,7 +28,7 @@ const Driver* loaded_driver() {
   if (driver_ready) return &driver;
   void* library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
   if (library == nullptr) return nullptr;
-  // Two steps, so that cuda.h first turns a name into its versioned symbol.
+    // Two steps, so that cuda.h first turns a name into its versioned symbol.
 #define TENSORFERRY_TEXT(symbol) #symbol
 #define TENSORFERRY_LOOK_UP(name) look_up(library, TENSORFERRY_TEXT(name), driver.name);
   TENSORFERRY_DRIVER_CALLS(TENSORFERRY_LOOK_UP)

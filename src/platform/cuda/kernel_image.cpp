@@ -4,5 +4,6 @@ asm(".pushsection .rodata\n"
     ".globl tensorferry_copy_kernel\n"
     ".hidden tensorferry_copy_kernel\n"
     "tensorferry_copy_kernel:\n"
-    ".incbin \"" TENSORFERRY_FATBIN "\"\n"
+    ".incbin \"" TENSORFERRY_FATBIN
+    "\"\n"
     ".popsection\n");

@@ -200,7 +200,9 @@ class nixl_agent:
             raise ValueError("strided descriptors need a mem_type")
         else:
             described = [self.nixl_mems[mem_type], xfer_list]
-        return nixl_prepped_dlist_handle(self.agent, self.agent.prepXferDlist(name, *described, self._handles(backends)))
+        return nixl_prepped_dlist_handle(
+            self.agent, self.agent.prepXferDlist(name, *described, self._handles(backends))
+        )
 
     def make_prepped_xfer(
         self,
@@ -316,7 +318,9 @@ class nixl_agent:
     def invalidate_local_metadata(self, ip_addr: str = "", port: int = DEFAULT_COMM_PORT) -> None:
         self.agent.invalidateLocalMD(ip_addr, port)
 
-    def prep_mem_view(self, dlist: nixlXferDList | nixlRemoteDList, *, backends: Sequence[str] | None = None) -> NoReturn:
+    def prep_mem_view(
+        self, dlist: nixlXferDList | nixlRemoteDList, *, backends: Sequence[str] | None = None
+    ) -> NoReturn:
         self.agent.prepMemView(dlist, self._handles(backends))
 
     def release_mem_view(self, mvh: int) -> None:

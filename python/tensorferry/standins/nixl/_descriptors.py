@@ -14,7 +14,9 @@ from nixl.logging import get_logger
 _List = TypeVar("_List", bound=_DescList)
 
 
-def build_list(kind: type[_List], descs: Any, mem_type: str | None, mem_types: Mapping[str, nixl_mem_t]) -> _List | None:
+def build_list(
+    kind: type[_List], descs: Any, mem_type: str | None, mem_types: Mapping[str, nixl_mem_t]
+) -> _List | None:
     if isinstance(descs, kind):
         return descs
     if isinstance(descs, _DescList):

@@ -157,7 +157,9 @@ class nixlRemoteDList(_DescList):
 def serialize(descs: _LocalList) -> bytes:
     if not isinstance(descs, _LocalList):
         raise TypeError(f"only descriptor lists can be serialized, not a {type(descs).__name__}")
-    header = descs._HEADER.pack(descs._MAGIC, descs._VERSION, descs._WIDTH, descs._type, descs._count, len(descs._labels))
+    header = descs._HEADER.pack(
+        descs._MAGIC, descs._VERSION, descs._WIDTH, descs._type, descs._count, len(descs._labels)
+    )
     labels = (descs._LABEL.pack(at, len(label)) + label for at, label in descs._labels.items())
     return b"".join((header, descs._table.tobytes(), *labels))
 
