@@ -1,0 +1,135 @@
+"""Measure transfers of scattered pieces over piece sizes, kinds of memory and paths."""
+
+from __future__ import annotations
+
+import argparse
+import importlib.util
+import os
+import re
+from collections.abc import Callable, Collection
+from pathlib import Path
+
+from tensorferry.cli.bench import sweep
+from tensorferry.cli.bench.endpoints import forget_standins
+from tensorferry.cli.bench.side import TRANSFER_BYTES
+from tensorferry.cli.failure import CommandFailed
+from tensorferry.cli.gpu import first_gpu, why_no_gpu
+
+_PATHS = sweep.MEMORIES["vram"].paths
+_UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20}
+_LONGEST_SECONDS = 600
+
+
+def _words(text: str) -> list[str]:
+    return [word.strip() for word in text.lower().split(",") if word.strip()] or [""]
+
+
+def _names(known: Collection[str]) -> Callable[[str], list[str]]:
+    def parse(text: str) -> list[str]:
+        for word in _words(text):
+            if word not in known:
+                raise argparse.ArgumentTypeError(f"{word!r} is not one of {', '.join(known)}")
+        return list(dict.fromkeys(_words(text)))
+
+    return parse
+
+
+def _size(word: str) -> int:
+    match = re.fullmatch(r"([0-9]{1,12}) *(?:([km])(?:i?b)?|b)?", word)
+    size = int(match[1]) * _UNITS[match[2] or ""] if match else 0
+    if not 0 < size <= TRANSFER_BYTES or size % 8:
+        raise argparse.ArgumentTypeError(f"{word!r} is not a multiple of 8 bytes up to 64MiB, such as 512 or 32KiB")
+    return size
+
+
+def _sizes(text: str) -> list[int]:
+    return sorted({_size(word) for word in _words(text)})
+
+
+def _seconds(text: str) -> float:
+    if not re.fullmatch(r"[0-9]*\.?[0-9]+", text) or not 0 < float(text) <= _LONGEST_SECONDS:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0 and up to {_LONGEST_SECONDS}")
+    return float(text)
+
+
+def _output_file(text: str) -> Path:
+    """Checked before the sweep, so that its results are not lost afterwards."""
+    path = Path(text)
+    if path.is_dir() or not path.parent.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise argparse.ArgumentTypeError(f"cannot write a file at {text!r}")
+    return path
+
+
+def _picture_file(text: str) -> Path:
+    if Path(text).suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise argparse.ArgumentTypeError(f"{text!r} does not end in .png, .svg or .pdf")
+    return _output_file(text)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--sizes", type=_sizes, default="512,4KiB,32KiB,256KiB,2MiB", help="piece sizes (default: %(default)s)")
+    add(
+        "--memory",
+        type=_names(sweep.MEMORIES),
+        help="a list of dram, shared (from allocate_shared), vram and pinned (local VRAM, remote pinned DRAM); "
+        "default: dram, and with a GPU also vram and pinned",
+    )
+    add("--paths", type=_names(_PATHS), default=_PATHS, help=f"a list of {', '.join(_PATHS)} (default: all)")
+    add("--seconds", type=_seconds, default=1.0, help="time for each figure (default: %(default)s)")
+    add("--sm-budget", help="the most SMs for the copy kernel, or all (default: the agent's setting)")
+    add("--against", choices=["nixl"], type=str.lower, help="add NIXL, in its default and its fastest setting")
+    add("--json", type=_output_file, metavar="FILE", help="write all figures to a file")
+    add("--plot", type=_picture_file, metavar="FILE", help="draw the rates into a .png, .svg or .pdf file")
+
+
+def _require_module(name: str, option: str, extra: str) -> None:
+    if importlib.util.find_spec(name) is None:
+        raise CommandFailed(f"{option} needs the package {name}: pip install {name}, or TensorFerry's extra [{extra}]")
+
+
+def _cases(options: argparse.Namespace) -> list[sweep.Case]:
+    memories = options.memory or (["dram"] if why_no_gpu() else ["dram", "vram", "pinned"])
+    cases = []
+    for memory in memories:
+        for path in (each for each in sweep.MEMORIES[memory].paths if each in options.paths):
+            with_nixl = options.against and sweep.nixl_can_match(memory, path)
+            libraries = (sweep.OURS, sweep.NIXL_DEFAULT, sweep.NIXL_FASTEST) if with_nixl else (sweep.OURS,)
+            cases += [sweep.Case(memory, path, library) for library in libraries]
+    if not cases:
+        carriers = "; ".join(f"{memory} goes by {', '.join(sweep.MEMORIES[memory].paths)}" for memory in memories)
+        raise CommandFailed(f"none of these paths carries this memory: {carriers}")
+    return cases
+
+
+def execute(options: argparse.Namespace) -> None:
+    from tensorferry.cli.bench import report  # It imports rich, which the other commands should not wait for.
+
+    if options.against:
+        forget_standins()
+        _require_module("nixl", "--against nixl", "bench")
+    if options.plot:
+        _require_module("matplotlib", "--plot", "plot")
+    cases = _cases(options)
+    on_gpu = any(sweep.MEMORIES[case.memory].local == "vram" for case in cases)
+    results = report.Results(report.describe_setup(first_gpu().name if on_gpu else None, options))
+
+    steps = {case: len(sweep.OPERATIONS) * len(options.sizes) + case.has_round_trip for case in cases}
+    with report.progress_bar(sum(steps.values())) as advance:
+        for case in cases:
+            label = f"{case.library}, {case.memory} over {case.path}"
+            advance(label, 0)
+            try:
+                for figure in sweep.measure(case, options.sizes, options.seconds, options.sm_budget):
+                    results.add(figure)
+                    advance(label, 1)
+            except CommandFailed as error:  # The other cases are still worth having.
+                results.failures.append(f"{label}: {error}")
+
+    results.print_tables()
+    if options.json:
+        results.write_json(options.json)
+    if options.plot and results.rates:
+        results.plot(options.plot)
+    if results.failures:
+        raise CommandFailed("\n".join(("some cases failed:", *results.failures)))
