@@ -1,0 +1,21 @@
+require_package(GTest libgtest-dev)
+
+file(GLOB test_sources CONFIGURE_DEPENDS cpp/*.cpp)
+if(NOT TENSORFERRY_HAS_CUDA)
+  list(FILTER test_sources EXCLUDE REGEX "vram_test")
+endif()
+add_executable(tensorferry_tests ${test_sources})
+target_link_libraries(tensorferry_tests PRIVATE tensorferry_objects GTest::gtest_main)
+target_compile_options(tensorferry_tests PRIVATE ${TENSORFERRY_WARNINGS})
+add_test(NAME cpp COMMAND tensorferry_tests)
+
+if(TENSORFERRY_HAS_CUDA)
+  add_library(fake_cuda SHARED fake_cuda/execution.cpp fake_cuda/memory.cpp)
+  target_include_directories(fake_cuda SYSTEM PUBLIC ${TENSORFERRY_CUDA_INCLUDE})
+  target_include_directories(fake_cuda PRIVATE ${PROJECT_SOURCE_DIR}/src)
+  target_link_libraries(fake_cuda PRIVATE Threads::Threads)
+  target_compile_options(fake_cuda PRIVATE ${TENSORFERRY_WARNINGS})
+  set_target_properties(fake_cuda PROPERTIES OUTPUT_NAME cuda SOVERSION 1 CXX_VISIBILITY_PRESET default
+                                             LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/fake_cuda)
+  target_link_libraries(tensorferry_tests PRIVATE fake_cuda)
+endif()

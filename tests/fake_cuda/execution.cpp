@@ -1,0 +1,168 @@
+// A libcuda.so.1 for machines without a GPU, so that the library's logic for VRAM is tested there too. It shows
+// nothing about the kernel, the real driver or speed. This file has its two devices, streams and events.
+#include <cuda.h>
+
+#include <array>
+#include <atomic>
+#include <condition_variable>
+#include <cstdio>
+#include <cstring>
+#include <deque>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <span>
+#include <thread>
+#include <vector>
+
+#include "memory.h"
+#include "platform/copy_entry.h"
+
+struct CUctx_st {
+  int device;
+};
+
+// Runs its work later, on a thread of its own, as a real stream would. Never destroyed.
+struct CUstream_st {
+  explicit CUstream_st(CUcontext owner) : context(owner) {
+    std::thread([this] { work(); }).detach();
+  }
+
+  CUresult add(std::function<void()> task) {
+    const std::lock_guard lock(mutex);
+    tasks.push_back(std::move(task));
+    changed.notify_all();
+    return CUDA_SUCCESS;
+  }
+
+  void work() {
+    for (std::unique_lock lock(mutex);; tasks.pop_front(), changed.notify_all()) {
+      changed.wait(lock, [this] { return !tasks.empty(); });
+      const std::function<void()> task = std::move(tasks.front());
+      lock.unlock();
+      task();
+      lock.lock();
+    }
+  }
+
+  CUcontext context;
+  std::mutex mutex;
+  std::condition_variable changed;
+  std::deque<std::function<void()>> tasks;
+};
+
+struct CUevent_st {
+  std::shared_ptr<std::atomic<bool>> reached;
+};
+
+namespace {
+
+std::array<CUctx_st, 2> contexts{{{0}, {1}}};
+thread_local std::vector<CUcontext> context_stack;
+std::atomic<CUresult> sticky_error{CUDA_SUCCESS};
+
+CUstream_st& resolve(CUstream stream) {
+  static auto* const default_stream = new CUstream_st(contexts.data());
+  return stream == nullptr || stream == CU_STREAM_LEGACY || stream == CU_STREAM_PER_THREAD ? *default_stream : *stream;
+}
+
+template <class Value>
+CUresult give(Value* result, std::type_identity_t<Value> value) {
+  *result = value;
+  return CUDA_SUCCESS;
+}
+
+void copy_or_fault(uint64_t destination, uint64_t source, uint64_t length, bool reaches_pageable) {
+  if (!fake_cuda::copy(destination, source, length, reaches_pageable)) sticky_error = CUDA_ERROR_ILLEGAL_ADDRESS;
+}
+
+}  // namespace
+
+int fake_cuda::current_device() { return context_stack.empty() ? -1 : context_stack.back()->device; }
+
+CUresult cuInit(unsigned /*flags*/) { return CUDA_SUCCESS; }
+CUresult cuDeviceGetCount(int* count) { return give(count, contexts.size()); }
+CUresult cuDeviceGet(CUdevice* device, int ordinal) { return give(device, ordinal); }
+CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute, CUdevice) { return give(value, 32); }
+CUresult cuDeviceGetUuid(CUuuid* uuid, CUdevice device) { return give(uuid, {{static_cast<char>('A' + device)}}); }
+CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) { return give(context, &contexts.at(device)); }
+
+CUresult cuDeviceGetName(char* name, int size, CUdevice /*device*/) {
+  return std::snprintf(name, size, "Fake GPU") > 0 ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+}
+
+CUresult cuGetErrorName(CUresult error, const char** name) {
+  return give(name, error == CUDA_ERROR_ILLEGAL_ADDRESS ? "CUDA_ERROR_ILLEGAL_ADDRESS" : "CUDA_ERROR_INVALID_VALUE");
+}
+
+CUresult cuCtxPushCurrent(CUcontext context) {
+  context_stack.push_back(context);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuCtxGetCurrent(CUcontext* context) {
+  return give(context, context_stack.empty() ? nullptr : context_stack.back());
+}
+
+CUresult cuCtxPopCurrent(CUcontext* context) {
+  if (context_stack.empty()) return CUDA_ERROR_INVALID_CONTEXT;
+  *context = context_stack.back();
+  context_stack.pop_back();
+  return CUDA_SUCCESS;
+}
+
+CUresult cuCtxEnablePeerAccess(CUcontext, unsigned /*flags*/) { return CUDA_SUCCESS; }
+CUresult cuCtxGetStreamPriorityRange(int* lowest, int* highest) { return give(lowest, *highest = 0); }
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode*) { return CUDA_SUCCESS; }
+CUresult cuModuleLoadData(CUmodule* module, const void* /*image*/) { return give(module, nullptr); }
+CUresult cuModuleGetFunction(CUfunction* function, CUmodule, const char* /*name*/) { return give(function, nullptr); }
+
+CUresult cuStreamCreateWithPriority(CUstream* stream, unsigned /*flags*/, int /*priority*/) {
+  return context_stack.empty() ? CUDA_ERROR_INVALID_CONTEXT : give(stream, new CUstream_st(context_stack.back()));
+}
+
+CUresult cuStreamGetCtx(CUstream stream, CUcontext* context) { return give(context, resolve(stream).context); }
+CUresult cuStreamIsCapturing(CUstream, CUstreamCaptureStatus* status) { return give(status, {}); }
+
+CUresult cuStreamSynchronize(CUstream handle) {
+  CUstream_st& stream = resolve(handle);
+  std::unique_lock lock(stream.mutex);
+  stream.changed.wait(lock, [&] { return stream.tasks.empty(); });
+  return sticky_error;
+}
+
+CUresult cuStreamWaitValue32(CUstream stream, CUdeviceptr pinned_word, cuuint32_t least, unsigned /*flags*/) {
+  return resolve(stream).add([=] {
+    const std::atomic_ref word(*reinterpret_cast<uint32_t*>(pinned_word));
+    while (word < least) std::this_thread::sleep_for(std::chrono::microseconds(100));
+  });
+}
+
+CUresult cuMemcpyAsync(CUdeviceptr destination, CUdeviceptr source, size_t length, CUstream stream) {
+  return resolve(stream).add([=] { copy_or_fault(destination, source, length, true); });
+}
+
+// The only kernel there is: tensorferry_copy.
+CUresult cuLaunchKernel(CUfunction, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
+                        CUstream stream, void** arguments, void** /*extra*/) {
+  using tensorferry::detail::CopyEntry;
+  if (fake_cuda::current_device() != stream->context->device) return CUDA_ERROR_INVALID_CONTEXT;
+  const std::span entries(*static_cast<const CopyEntry**>(arguments[0]), *static_cast<unsigned*>(arguments[1]));
+  return stream->add([entries] {
+    for (const CopyEntry& entry : entries) copy_or_fault(entry.destination(), entry.source(), entry.length(), false);
+  });
+}
+
+CUresult cuEventCreate(CUevent* event, unsigned /*flags*/) { return give(event, new CUevent_st); }
+
+CUresult cuEventDestroy(CUevent event) {
+  delete event;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuEventRecord(CUevent event, CUstream stream) {
+  event->reached = std::make_shared<std::atomic<bool>>();
+  return resolve(stream).add([reached = event->reached] { *reached = true; });
+}
+
+CUresult cuEventQuery(CUevent event) { return *event->reached ? sticky_error.load() : CUDA_ERROR_NOT_READY; }

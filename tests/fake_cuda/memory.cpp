@@ -1,0 +1,283 @@
+// The fake driver's memory. VRAM has addresses that fault on the CPU; its bytes live in a hidden mapping of one
+// sparse file, which other processes open through /proc.
+#include "memory.h"
+
+#include <cuda.h>
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstring>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <shared_mutex>
+
+namespace fake_cuda {
+namespace {
+
+constexpr size_t kGranularity = size_t{2} << 20;
+
+// What an IPC handle or an exported descriptor holds.
+struct Origin {
+  pid_t pid;
+  int file;
+  off_t offset;
+  size_t size;
+  int device;
+  bool exportable;
+};
+
+struct Storage {
+  explicit Storage(const Origin& from) : origin(from) {
+    const std::string path = "/proc/" + std::to_string(origin.pid) + "/fd/" + std::to_string(origin.file);
+    const int file = open(path.c_str(), O_RDWR | O_CLOEXEC);
+    bytes = static_cast<char*>(mmap(nullptr, origin.size, PROT_READ | PROT_WRITE, MAP_SHARED, file, origin.offset));
+    close(file);
+  }
+  Storage(const Storage&) = delete;
+  Storage& operator=(const Storage&) = delete;
+  ~Storage() {
+    if (bytes == MAP_FAILED) return;
+    if (origin.pid == getpid()) madvise(bytes, origin.size, MADV_REMOVE);
+    munmap(bytes, origin.size);
+  }
+
+  Origin origin;
+  char* bytes;
+};
+using StorageRef = std::shared_ptr<Storage>;
+
+enum class Kind : uint8_t { Allocation, Chunk, Pinned };
+
+struct Range {
+  Kind kind;
+  size_t size;
+  StorageRef storage;
+  int device;
+  unsigned accessible_to;  // A bit for each device.
+};
+
+struct State {
+  std::shared_mutex mutex;
+  std::map<uint64_t, Range> ranges;
+  int file = memfd_create("fake-vram", MFD_CLOEXEC);
+  off_t file_size = 0;
+};
+
+State& state() {
+  static auto* const instance = new State;
+  return *instance;
+}
+
+StorageRef new_storage(size_t size, int device, bool exportable) {
+  const std::lock_guard lock(state().mutex);
+  const off_t offset = state().file_size;
+  state().file_size += static_cast<off_t>((size / kGranularity + 1) * kGranularity);
+  if (ftruncate(state().file, state().file_size) != 0) return nullptr;
+  return std::make_shared<Storage>(Origin{getpid(), state().file, offset, size, device, exportable});
+}
+
+uint64_t map_anonymous(size_t size, int protection) {
+  return reinterpret_cast<uint64_t>(
+      mmap(nullptr, size, protection, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
+}
+
+CUresult add_range(uint64_t address, Range range) {
+  if (range.device < 0) return CUDA_ERROR_INVALID_CONTEXT;
+  if (range.storage && range.storage->bytes == MAP_FAILED) return CUDA_ERROR_INVALID_HANDLE;
+  const std::lock_guard lock(state().mutex);
+  return state().ranges.emplace(address, std::move(range)).second ? CUDA_SUCCESS : CUDA_ERROR_ALREADY_MAPPED;
+}
+
+CUresult remove_range(uint64_t address) {
+  const std::lock_guard lock(state().mutex);
+  const auto removed = state().ranges.extract(address);
+  if (removed.empty()) return CUDA_ERROR_INVALID_VALUE;
+  if (removed.mapped().kind != Kind::Chunk) munmap(reinterpret_cast<void*>(address), removed.mapped().size);
+  return CUDA_SUCCESS;
+}
+
+std::pair<const uint64_t, Range>* find_range(uint64_t address) {
+  const auto after = state().ranges.upper_bound(address);
+  if (after == state().ranges.begin()) return nullptr;
+  auto& entry = *std::prev(after);
+  return address - entry.first < entry.second.size ? &entry : nullptr;
+}
+
+template <class Visit>
+CUresult with_range(uint64_t address, Visit visit) {
+  const std::lock_guard lock(state().mutex);
+  auto* entry = find_range(address);
+  return entry != nullptr && visit(entry->first, entry->second) ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+}
+
+// Cuts `length` to what lies in one range.
+char* reach(uint64_t address, uint64_t& length, bool reaches_pageable) {
+  const auto* entry = find_range(address);
+  if (entry == nullptr) return reaches_pageable ? reinterpret_cast<char*>(address) : nullptr;
+  const auto& [begin, range] = *entry;
+  if (range.accessible_to == 0) return nullptr;
+  length = std::min(length, begin + range.size - address);
+  return range.storage ? range.storage->bytes + (address - begin) : reinterpret_cast<char*>(address);
+}
+
+StorageRef& from_handle(CUmemGenericAllocationHandle handle) { return *reinterpret_cast<StorageRef*>(handle); }
+
+CUmemGenericAllocationHandle to_handle(StorageRef storage) {
+  return reinterpret_cast<CUmemGenericAllocationHandle>(new StorageRef(std::move(storage)));
+}
+
+}  // namespace
+
+bool copy(uint64_t destination, uint64_t source, uint64_t length, bool reaches_pageable) {
+  const std::shared_lock lock(state().mutex);
+  while (length > 0) {
+    uint64_t step = length;
+    char* to = reach(destination, step, reaches_pageable);
+    const char* from = reach(source, step, reaches_pageable);
+    if (to == nullptr || from == nullptr) return false;
+    std::memcpy(to, from, step);
+    destination += step;
+    source += step;
+    length -= step;
+  }
+  return true;
+}
+
+}  // namespace fake_cuda
+
+using namespace fake_cuda;  // NOLINT(google-build-using-namespace): the entry points must be global.
+
+CUresult cuMemAlloc(CUdeviceptr* address, size_t size) {
+  *address = map_anonymous(size, PROT_NONE);
+  return add_range(*address, {Kind::Allocation, size, new_storage(size, current_device(), true), current_device(), ~0U});
+}
+
+CUresult cuMemHostAlloc(void** address, size_t size, unsigned /*flags*/) {
+  const uint64_t begin = map_anonymous(size, PROT_READ | PROT_WRITE);
+  *address = reinterpret_cast<void*>(begin);
+  return add_range(begin, {Kind::Pinned, size, nullptr, current_device(), ~0U});
+}
+
+CUresult cuMemFree(CUdeviceptr address) { return remove_range(address); }
+CUresult cuMemFreeHost(void* address) { return remove_range(reinterpret_cast<uint64_t>(address)); }
+
+CUresult cuMemGetAddressRange(CUdeviceptr* base, size_t* size, CUdeviceptr address) {
+  return with_range(address, [&](uint64_t begin, const Range& range) {
+    *base = begin;
+    *size = range.size;
+    return true;
+  });
+}
+
+CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute* attributes, void** data, CUdeviceptr address) {
+  with_range(address, [&](uint64_t begin, const Range& range) {
+    for (unsigned i = 0; i < count; ++i) {
+      const auto give = [&](auto value) { std::memcpy(data[i], &value, sizeof value); };
+      const CUpointer_attribute asked = attributes[i];
+      if (asked == CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL) give(range.device);
+      if (asked == CU_POINTER_ATTRIBUTE_DEVICE_POINTER) give(address);
+      if (asked == CU_POINTER_ATTRIBUTE_RANGE_START_ADDR) give(begin);
+      if (asked == CU_POINTER_ATTRIBUTE_RANGE_SIZE) give(range.size);
+      if (asked == CU_POINTER_ATTRIBUTE_MEMORY_TYPE) give(range.storage ? CU_MEMORYTYPE_DEVICE : CU_MEMORYTYPE_HOST);
+    }
+    return true;
+  });
+  return CUDA_SUCCESS;
+}
+
+CUresult cuIpcGetMemHandle(CUipcMemHandle* handle, CUdeviceptr address) {
+  return with_range(address, [&](uint64_t, const Range& range) {
+    if (range.kind == Kind::Allocation) std::memcpy(handle, &range.storage->origin, sizeof(Origin));
+    return range.kind == Kind::Allocation;
+  });
+}
+
+CUresult cuIpcOpenMemHandle(CUdeviceptr* address, CUipcMemHandle handle, unsigned /*flags*/) {
+  Origin origin{};
+  std::memcpy(&origin, &handle, sizeof origin);
+  if (origin.pid == getpid()) return CUDA_ERROR_INVALID_CONTEXT;
+  *address = map_anonymous(origin.size, PROT_NONE);
+  return add_range(*address, {Kind::Allocation, origin.size, std::make_shared<Storage>(origin), current_device(), ~0U});
+}
+
+CUresult cuIpcCloseMemHandle(CUdeviceptr address) { return remove_range(address); }
+
+CUresult cuMemAddressReserve(CUdeviceptr* address, size_t size, size_t, CUdeviceptr, unsigned long long) {
+  *address = map_anonymous(size, PROT_NONE);
+  return size % kGranularity == 0 ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+}
+
+CUresult cuMemAddressFree(CUdeviceptr address, size_t size) {
+  return munmap(reinterpret_cast<void*>(address), size) == 0 ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+}
+
+CUresult cuMemCreate(CUmemGenericAllocationHandle* handle, size_t size, const CUmemAllocationProp* properties,
+                     unsigned long long /*flags*/) {
+  const bool exportable = properties->requestedHandleTypes == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+  *handle = to_handle(new_storage(size, properties->location.id, exportable));
+  return CUDA_SUCCESS;
+}
+
+CUresult cuMemRelease(CUmemGenericAllocationHandle handle) {
+  delete &from_handle(handle);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuMemMap(CUdeviceptr address, size_t size, size_t, CUmemGenericAllocationHandle handle, unsigned long long) {
+  const StorageRef& storage = from_handle(handle);
+  if (size != storage->origin.size) return CUDA_ERROR_INVALID_VALUE;
+  return add_range(address, {Kind::Chunk, size, storage, storage->origin.device, 0});
+}
+
+CUresult cuMemUnmap(CUdeviceptr address, size_t /*size*/) { return remove_range(address); }
+
+CUresult cuMemSetAccess(CUdeviceptr address, size_t size, const CUmemAccessDesc* access, size_t /*count*/) {
+  CUresult result = CUDA_SUCCESS;
+  for (uint64_t at = address; at < address + size && result == CUDA_SUCCESS;) {
+    result = with_range(at, [&](uint64_t, Range& range) {
+      range.accessible_to |= 1U << access->location.id;
+      at += range.size;
+      return true;
+    });
+  }
+  return result;
+}
+
+CUresult cuMemGetAccess(unsigned long long* flags, const CUmemLocation* location, CUdeviceptr address) {
+  return with_range(address, [&](uint64_t, const Range& range) {
+    *flags = (range.accessible_to >> location->id & 1) != 0 ? CU_MEM_ACCESS_FLAGS_PROT_READWRITE : 0;
+    return true;
+  });
+}
+
+CUresult cuMemRetainAllocationHandle(CUmemGenericAllocationHandle* handle, void* address) {
+  return with_range(reinterpret_cast<uint64_t>(address), [&](uint64_t, const Range& range) {
+    if (range.kind == Kind::Chunk) *handle = to_handle(range.storage);
+    return range.kind == Kind::Chunk;
+  });
+}
+
+CUresult cuMemExportToShareableHandle(void* result, CUmemGenericAllocationHandle handle, CUmemAllocationHandleType,
+                                      unsigned long long /*flags*/) {
+  const Origin& origin = from_handle(handle)->origin;
+  if (!origin.exportable) return CUDA_ERROR_INVALID_VALUE;
+  const int file = *static_cast<int*>(result) = memfd_create("fake-chunk", 0);
+  return write(file, &origin, sizeof origin) == sizeof origin ? CUDA_SUCCESS : CUDA_ERROR_OPERATING_SYSTEM;
+}
+
+CUresult cuMemImportFromShareableHandle(CUmemGenericAllocationHandle* handle, void* file, CUmemAllocationHandleType) {
+  Origin origin{};
+  if (pread(static_cast<int>(reinterpret_cast<intptr_t>(file)), &origin, sizeof origin, 0) != sizeof origin) {
+    return CUDA_ERROR_INVALID_VALUE;
+  }
+  *handle = to_handle(std::make_shared<Storage>(origin));
+  return CUDA_SUCCESS;
+}
+
+CUresult cuMemGetInfo(size_t* free, size_t* total) {
+  *free = *total = size_t{80} << 30;
+  return CUDA_SUCCESS;
+}

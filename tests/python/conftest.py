@@ -1,0 +1,36 @@
+import contextlib
+import os
+
+import pytest
+from harness import Link, Node
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+for name in [name for name in os.environ if name.startswith("TENSORFERRY_")]:
+    del os.environ[name]
+os.environ["TENSORFERRY_BIND"] = "127.0.0.1"
+
+
+@pytest.fixture
+def cleanup():
+    with contextlib.ExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture
+def new_node(cleanup):
+    """Makes agents in this process, which are closed after the test."""
+
+    def make(name, **options):
+        node = Node(name, options)
+        cleanup.callback(node.close)
+        return node
+
+    return make
+
+
+@pytest.fixture
+def connect(cleanup):
+    return lambda *arguments, **options: Link(cleanup, *arguments, **options)

@@ -1,0 +1,172 @@
+"""Agents with memory, in this process or another, and links between them."""
+
+import contextlib
+import os
+import signal
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+from buffers import HOST_KINDS, KINDS, MIB, VRAM_KINDS, Buffer, noise, require_gpu
+
+import tensorferry
+from tensorferry.cli.worker import Worker
+
+PATIENCE = 60
+
+
+class Route(NamedTuple):
+    path: str
+    local: str
+    remote: str
+
+    def __str__(self):
+        return "-".join(self)
+
+
+def carries(route):
+    return route.path != "cuda_ipc" or (route.remote in VRAM_KINDS and route.local not in HOST_KINDS)
+
+
+EVERY_ROUTE = [
+    route
+    for path in ("local", "cuda_ipc", "shm", "tcp")
+    for local in KINDS
+    for remote in KINDS
+    if carries(route := Route(path, local, remote))
+]
+# One for each mechanism.
+ROUTES = [
+    Route(*text.split())
+    for text in (
+        "local dram dram",
+        "local vram vram",
+        "local dram vram",
+        "cuda_ipc vram vram",
+        "cuda_ipc pinned chunked",
+        "shm dram dram",
+        "shm dram shared",
+        "shm vram vram",
+        "tcp dram dram",
+        "tcp vram vram",
+    )
+]
+REMOTE_ROUTES = [route for route in ROUTES if route.path != "local"]
+
+
+def on(routes):
+    return pytest.mark.parametrize("route", routes, ids=str)
+
+
+@contextlib.contextmanager
+def raises(code, match=None):
+    with pytest.raises(tensorferry.Error, match=match) as caught:
+        yield caught
+    assert caught.value.code.name in code.split("|"), caught.value
+
+
+def eventually(condition):
+    end = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < end, "the condition never came true"
+        time.sleep(0.002)
+
+
+def open_descriptors():
+    return len(os.listdir("/proc/self/fd"))
+
+
+class Node:
+    """An agent and its buffers. Its methods take and give plain values, so they work from another process too."""
+
+    def __init__(self, name, options):
+        self.agent = tensorferry.Agent(name, **options)
+        self.buffers, self.regions = [], []
+
+    def call(self, method, *arguments):
+        return getattr(self, method)(*arguments)
+
+    def add(self, kind, length, seed=None):
+        self.buffers.append(Buffer(kind, length))
+        self.regions.append(self.agent.register_address(self.buffers[-1].address, length))
+        self.fill(seed, -1)
+        return self.regions[-1]
+
+    def fill(self, seed, index=0):
+        length = self.buffers[index].length
+        self.buffers[index].write(np.zeros(length, np.uint8) if seed is None else noise(seed, length))
+
+    def contents(self, index=0):
+        return self.buffers[index].read()
+
+    def contents_when_notified(self):
+        return self.agent.notifications(PATIENCE), self.contents()
+
+    def deregister(self, index=0, timeout=PATIENCE):
+        self.agent.deregister(self.regions[index], timeout)
+
+    def register_again(self, index=0):
+        self.regions[index] = self.agent.register_address(self.buffers[index].address, self.buffers[index].length)
+        return self.regions[index]
+
+    def metadata(self):
+        return self.agent.metadata()
+
+    def messages(self, count):
+        received = []
+        while len(received) < count and (taken := self.agent.notifications(PATIENCE)):
+            received += [notification.message for notification in taken]
+        return received
+
+    def apply(self, function, *arguments):
+        return function(self, *arguments)
+
+    def close(self):
+        self.agent.close(PATIENCE)
+        for buffer in self.buffers:
+            buffer.free()
+
+
+@contextlib.contextmanager
+def frozen(worker):
+    pid = worker.process.pid
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        tasks = Path(f"/proc/{pid}/task")
+        eventually(lambda: all((task / "stat").read_text().rpartition(") ")[2][0] == "T" for task in tasks.iterdir()))
+        yield
+    finally:
+        os.kill(pid, signal.SIGCONT)
+
+
+class Link:
+    """The node `near` in this process and the node `far`, each with one buffer: zeros near, and noise(1) far."""
+
+    def __init__(self, cleanup, route, length=4 * MIB, **options):
+        if not {route.local, route.remote} <= set(HOST_KINDS):
+            require_gpu()
+        self._cleanup, self.route, self.length = cleanup, route, length
+        self.near = Node("near", {"paths": route.path, **options})
+        self.agent = self.near.agent
+        cleanup.callback(self.near.close)
+        self.local_region = self.near.add(route.local, length)
+        self.start_far()
+
+    def start_far(self):
+        if self.route.path == "local":
+            self.far = Node("far", {})
+            self._cleanup.callback(self.far.close)
+        else:
+            self.far = self._cleanup.enter_context(Worker(Node, "far", {}))
+        self.remote_region = self.far.call("add", self.route.remote, self.length, 1)
+        self.peer = self.agent.add_peer(self.far.call("metadata"))
+
+    def lists(self, block=64 * 1024):
+        return self.agent.prepare(self.local_region.blocks(block)), self.peer.prepare(self.remote_region.blocks(block))
+
+    def transfer(self, direction, block=64 * 1024):
+        """Of the whole buffer, in pieces that cannot be joined."""
+        backwards = np.arange(self.length // block)[::-1]
+        return self.agent.make_transfer(direction, *self.lists(block), backwards, backwards)
