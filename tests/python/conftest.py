@@ -1,9 +1,14 @@
 import contextlib
 import os
+import sys
 
 import pytest
 from harness import Link, Node
 from hypothesis import settings
+
+from tensorferry.cli.run import STANDINS
+
+sys.path.insert(0, str(STANDINS))
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")

@@ -28,7 +28,9 @@ def forbid_cross_memory(node):
     libc = ctypes.CDLL(None)
     no_new_privileges, set_filter, on_all_threads = 38, 1, 1
     libc.prctl(no_new_privileges, 1, 0, 0, 0)
-    return libc.syscall(seccomp, set_filter, on_all_threads, struct.pack("HP", len(program), ctypes.addressof(code))) == 0
+    return (
+        libc.syscall(seccomp, set_filter, on_all_threads, struct.pack("HP", len(program), ctypes.addressof(code))) == 0
+    )
 
 
 def add_peer(node, metadata):

@@ -1,0 +1,40 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+from buffers import require_real_gpu
+
+ROOT = Path(__file__).parents[2]
+
+
+def prefill_decode(*arguments):
+    command = [sys.executable, ROOT / "examples/prefill_decode.py", *arguments]
+    return subprocess.run(command, capture_output=True, text=True, check=False)
+
+
+def check_that_the_tokens_depend_on_the_transfer(path, *arguments):
+    whole = prefill_decode(*arguments)
+    assert whole.returncode == 0, whole.stderr
+    assert f"over {path}" in whole.stdout
+    assert "the tokens are equal" in whole.stdout
+    skipped = prefill_decode(*arguments, "--skip-transfer")
+    assert skipped.returncode == 1
+    assert "the tokens differ" in skipped.stderr
+
+
+def test_a_pretrained_model_decodes_from_transferred_kv():
+    check_that_the_tokens_depend_on_the_transfer("shm", "--model", "distilbert/distilgpt2", "--device", "cpu")
+
+
+def test_a_model_on_the_gpu_decodes_from_transferred_kv():
+    require_real_gpu()
+    check_that_the_tokens_depend_on_the_transfer("cuda_ipc", "--random-weights", "--device", "cuda")
+
+
+def test_the_first_transfer_in_the_readme_runs():
+    code = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+    names = {}
+    exec(code, names)
+    assert names["mine"].any()
+    assert (names["mine"][[0, 1, 2]] == names["theirs"][[7, 42, 3]]).all()

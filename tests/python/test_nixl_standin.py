@@ -1,0 +1,248 @@
+"""The stand-in behaves as programs written for NIXL expect."""
+
+import pickle
+import threading
+
+import nixl
+import numpy as np
+import pytest
+from buffers import MIB, noise
+from harness import Node, eventually, frozen
+from nixl import _api, _bindings, _utils
+
+from tensorferry.cli.worker import Worker
+
+BLOCK, BLOCKS = 256, 64
+
+
+class Side:
+    def __init__(self, name, seed, **config):
+        self.agent = nixl.nixl_agent(name, nixl.nixl_agent_config(**config))
+        self.pool = noise(seed, BLOCKS * BLOCK).reshape(BLOCKS, BLOCK)
+        self.address = self.pool.ctypes.data
+        self.registered = self.agent.register_memory([(self.address, self.pool.nbytes, 0, "")], "DRAM")
+        self.tuples = [(self.address + block * BLOCK, BLOCK, 0) for block in range(BLOCKS)]
+
+    def finish(self, handle, message=b""):
+        assert self.agent.transfer(handle, message) in ("DONE", "PROC")
+        eventually(lambda: self.agent.check_xfer_state(handle) == "DONE")
+
+    def messages(self, sender, count):
+        eventually(lambda: len(self.agent.update_notifs().get(sender, [])) >= count)
+        return self.agent.notifs.pop(sender)
+
+    def lists(self, other):
+        local = self.agent.prep_xfer_dlist("NIXL_INIT_AGENT", self.tuples, "DRAM")
+        return local, self.agent.prep_xfer_dlist(other.agent.name, other.tuples, "DRAM")
+
+    def make(self, operation, other, mine, theirs, message=b""):
+        local, remote = self.lists(other)
+        return self.agent.make_prepped_xfer(operation, local, mine, remote, theirs, message)
+
+
+@pytest.fixture
+def far():
+    return Side("far", 1)
+
+
+@pytest.fixture
+def near(far):
+    side = Side("near", 2, capture_telemetry=True)
+    assert side.agent.add_remote_agent(far.agent.get_agent_metadata()) == b"far"
+    return side
+
+
+def test_the_package_has_nixls_names():
+    assert _api.nixlBind is _bindings
+    assert nixl.nixl_thread_sync_t is _bindings.nixl_thread_sync_t is not _api.nixl_thread_sync_t
+    assert (nixl.DEFAULT_COMM_PORT, nixl.NIXL_INIT_AGENT, nixl.nixl_backend_handle) == (8888, "", int)
+    assert nixl.get_logger("_engine").name == "nixl.engine"
+    config = nixl.nixl_agent_config(False, False, 1234)
+    assert (config.enable_pthread, config.enable_listen, config.port, config.backends) == (False, False, 1234, ["UCX"])
+    with pytest.raises(TypeError, match="sync_mode must be a nixl_thread_sync_t"):
+        nixl.nixl_agent_config(sync_mode=1)
+    with pytest.raises(ValueError, match="name"):
+        nixl.nixl_agent("")
+
+
+def test_back_ends():
+    agent = nixl.nixl_agent("a", nixl.nixl_agent_config(backends=["NONESUCH"]))
+    assert (agent.backends, agent.get_backend_params("UCX"), agent.get_plugin_mem_types("NONESUCH")) == ({}, {}, [])
+    with pytest.raises(nixl.nixlNotFoundError):
+        agent.create_backend("NONESUCH")
+    agent.create_backend("UCX", {"num_workers": "2"})
+    assert agent.get_backend_params("UCX")["num_workers"] == "2"
+    assert set(agent.get_backend_mem_types("UCX")) == {"DRAM_SEG", "VRAM_SEG"}
+
+
+@pytest.mark.parametrize("form", [list, np.int32, np.int64, np.uint32])
+def test_prepared_reads_and_writes(near, far, form):
+    def indices(*values):
+        return list(values) if form is list else np.array(values, form)
+
+    sent = near.pool.copy()
+    near.finish(near.make("READ", far, indices(5, 0), indices(63, 1)))
+    near.finish(near.make("WRITE", far, indices(9, 8), indices(2, 3)))
+    assert np.array_equal(near.pool[[5, 0]], far.pool[[63, 1]])
+    assert np.array_equal(far.pool[[2, 3]], sent[[9, 8]])
+
+
+def test_strided_arrays_address_their_flattened_blocks(near, far):
+    halves = np.array([[far.address + half * BLOCK, BLOCK, 0, 2 * BLOCK, BLOCKS // 2] for half in (0, 1)], np.uint64)
+    local = near.agent.prep_xfer_dlist("", np.array(near.tuples, np.int64), "cpu")
+    remote = near.agent.prep_xfer_dlist("far", halves, "DRAM")
+    near.finish(near.agent.make_prepped_xfer("READ", local, [0, 1], remote, [3, BLOCKS // 2 + 3]))
+    assert np.array_equal(near.pool[:2], far.pool[[6, 7]])
+    with pytest.raises(ValueError, match="mem_type"):
+        near.agent.prep_xfer_dlist("far", halves)
+
+
+def test_tensors_and_serialized_lists(near, far):
+    torch = pytest.importorskip("torch")
+    theirs, mine = [torch.arange(10.0), torch.ones(3)], [torch.zeros(10), torch.zeros(3)]
+    blob = far.agent.get_serialized_descs(far.agent.register_memory(theirs).trim())
+    near.agent.register_memory(mine)
+    near.agent.add_remote_agent(far.agent.get_agent_metadata())
+    lists = near.agent.get_xfer_descs(mine), near.agent.deserialize_descs(blob)
+    near.finish(near.agent.initialize_xfer("READ", *lists, b"far", b"tag-17"))
+    assert all(map(torch.equal, mine, theirs))
+    eventually(lambda: far.agent.check_remote_xfer_done("near", b"tag"))
+    assert not far.agent.check_remote_xfer_done("near", b"")
+
+
+def test_serialized_lists_are_never_unpickled(near):
+    blob = near.agent.get_serialized_descs(near.registered)
+    for damaged in (pickle.dumps(near.registered), blob[:-1], blob + b"\0", b""):
+        with pytest.raises(nixl.nixlMismatchError):
+            near.agent.deserialize_descs(damaged)
+
+
+def test_a_repost_keeps_its_message_and_an_empty_one_sends_none(near, far):
+    near.finish(near.make("READ", far, [0], [0]))
+    handle = near.make("WRITE", far, [0], [0], b"first")
+    for message in (b"", "second", b""):
+        near.finish(handle, message)
+    assert far.messages("near", 3) == [b"first", b"second", b"second"]
+
+
+def test_an_agent_can_be_its_own_target(near):
+    near.finish(near.make("WRITE", near, [1], [2], b"copied"))
+    near.agent.send_notif("near", b"direct")
+    assert np.array_equal(near.pool[1], near.pool[2])
+    assert near.messages("near", 2) == [b"copied", b"direct"]
+
+
+def test_telemetry(near, far):
+    handle = near.make("READ", far, [0, 2], [4, 8])
+    near.finish(handle)
+    telemetry = near.agent.get_xfer_telemetry(handle)
+    assert (telemetry.totalBytes, telemetry.descCount) == (2 * BLOCK, 2)
+    assert telemetry.xferDuration >= telemetry.postDuration >= 0
+    assert near.agent.query_xfer_backend(handle) == "UCX"
+    with pytest.raises(nixl.nixlNoTelemetryError):
+        far.agent.get_xfer_telemetry(far.make("READ", far, [0], [1]))
+
+
+def test_bad_input_raises_nixls_exceptions(near, far):
+    before = near.pool.copy()
+    for mine, theirs in (([0, 1], [0]), ([BLOCKS], [0]), ([0], [-1])):
+        with pytest.raises(nixl.nixlInvalidParamError, match="NIXL_ERR_INVALID_PARAM"):
+            near.make("READ", far, mine, theirs)
+    for name, pieces in (("nobody", far.tuples), ("far", near.tuples)):
+        with pytest.raises(nixl.nixlNotFoundError, match="NIXL_ERR_NOT_FOUND"):
+            near.agent.prep_xfer_dlist(name, pieces, "DRAM")
+    with pytest.raises(KeyError):
+        near.make("COPY", far, [0], [0])
+    with pytest.raises(nixl.nixlMismatchError):
+        near.agent.add_remote_agent(far.agent.get_agent_metadata()[:-3])
+    handle = near.make("READ", far, [0], [0])
+    with pytest.raises(nixl.nixlNotPostedError):
+        near.agent.check_xfer_state(handle)
+    handle.release()
+    near.agent.release_xfer_handle(handle)
+    with pytest.raises(nixl.nixlInvalidParamError, match="released"):
+        near.agent.transfer(handle)
+    assert np.array_equal(near.pool, before)
+
+
+def test_a_wrong_form_gives_none(near):
+    assert near.agent.get_xfer_descs(near.tuples) is None
+    assert near.agent.get_xfer_descs(near.registered) is None
+    assert near.agent.get_reg_descs(near.tuples, "DRAM") is None
+    with pytest.raises(IndexError):
+        near.agent.get_xfer_descs([], "DRAM")
+    with pytest.raises(ValueError, match="contiguous"):
+        near.agent.get_xfer_descs(np.asfortranarray(near.tuples), "DRAM")
+
+
+def test_removed_peers_and_regions(near, far):
+    handle = near.make("READ", far, [0], [0])
+    near.agent.remove_remote_agent("far")
+    near.agent.remove_remote_agent("nobody")
+    assert not near.agent.check_remote_metadata("far")
+    near.agent.add_remote_agent(far.agent.get_partial_agent_metadata(far.registered, True))
+    assert near.agent.check_remote_metadata("far", near.agent.get_xfer_descs(far.tuples, "DRAM"))
+    with pytest.raises(nixl.nixlNotFoundError):
+        near.agent.transfer(handle)
+    handle = near.make("READ", far, [0], [0])
+    far.agent.deregister_memory(far.registered)
+    with pytest.raises(nixl.nixlNotFoundError, match="deregistered"):
+        near.finish(handle)
+
+
+def test_a_running_handle_and_a_dead_peer(near, cleanup):
+    other = cleanup.enter_context(Worker(Node, "other", {}))
+    region = other.call("add", "dram", MIB)
+    near.agent.add_remote_agent(other.call("metadata"))
+    pieces = [(region.address + 2 * BLOCK * block, BLOCK, 0) for block in range(BLOCKS)]
+    lists = (near.agent.get_xfer_descs(each, "DRAM") for each in (near.tuples, pieces))
+    handle = near.agent.initialize_xfer("READ", *lists, "other")
+    with frozen(other):
+        assert near.agent.transfer(handle) == "PROC"
+        with pytest.raises(nixl.nixlRepostActiveError):
+            near.agent.transfer(handle)
+        other.process.kill()
+    with pytest.raises(nixl.nixlRemoteDisconnectError, match="other"):
+        eventually(lambda: near.agent.check_xfer_state(handle) == "DONE")
+    assert not near.agent.check_remote_metadata("other")
+    handle.release()
+
+
+def test_threads_share_an_agent(near, far):
+    def read(block):
+        for _ in range(50):
+            near.finish(near.make("READ", far, [block], [block], b"x"))
+
+    threads = [threading.Thread(target=read, args=(block,)) for block in range(6)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert len(far.messages("near", 300)) == 300
+    assert np.array_equal(near.pool[:6], far.pool[:6])
+
+
+def test_descriptor_lists():
+    descs = nixl.nixlRegDList(nixl.DRAM_SEG)
+    for number in range(20):
+        descs.addDesc((number, 8, 0, f"label {number}"))
+    descs.remDesc(3)
+    descs[0] = (99, 1, 2, b"")
+    assert (descs.descCount(), descs[0], descs[3]) == (19, (99, 1, 2, b""), (4, 8, 0, b"label 4"))
+    assert (descs.trim()[3], descs.trim().index((4, 8, 0))) == ((4, 8, 0), 3)
+    assert pickle.loads(pickle.dumps(descs)) == descs
+    assert not hasattr(descs, "__len__")
+    descs.clear()
+    assert descs.isEmpty()
+
+
+def test_raw_memory_helpers():
+    first, second = _utils.malloc_passthru(100), _utils.malloc_passthru(100)
+    assert first % 4096 == 0
+    _utils.ba_buf(first, 100)
+    with pytest.raises(RuntimeError, match="differ"):
+        _utils.verify_transfer(first, second, 100)
+    _utils.ba_buf(second, 100)
+    _utils.verify_transfer(first, second, 100)
+    _utils.free_passthru(first)
+    _utils.free_passthru(second)
