@@ -2,7 +2,7 @@ cmake_minimum_required(VERSION 3.22)
 project(tensorferry VERSION 0.1.0 LANGUAGES CXX)
 
 option(TENSORFERRY_CUDA "Build the GPU support if the CUDA toolkit is found" ON)
-option(TENSORFERRY_PYTHON "Build the Python extension" ${SKBUILD})
+option(TENSORFERRY_PYTHON "Build the Python extension" OFF)
 option(TENSORFERRY_TESTS "Build the C++ tests and make warnings errors" OFF)
 set(TENSORFERRY_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined or thread")
 

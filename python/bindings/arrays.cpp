@@ -1,5 +1,7 @@
 #include "arrays.h"
 
+#include <string_view>
+
 namespace tensorferry::python {
 namespace {
 
@@ -29,8 +31,21 @@ std::vector<Run> read_runs(const RunTable& table, bool fold) {
 }
 
 IndexBuffer::IndexBuffer(nanobind::handle object) {
-  if (object.is_none()) return;
-  if (PyObject_GetBuffer(object.ptr(), &buffer_, PyBUF_C_CONTIGUOUS) != 0) throw nanobind::python_error();
+  if (object.is_none() || view_in_place(object)) return;
+  const nanobind::object converted = nanobind::module_::import_("tensorferry._memory").attr("index_array")(object);
+  if (!view_in_place(converted)) throw nanobind::type_error("the indices cannot be read");
+}
+
+bool IndexBuffer::view_in_place(nanobind::handle object) {
+  if (PyObject_GetBuffer(object.ptr(), &buffer_, PyBUF_C_CONTIGUOUS | PyBUF_FORMAT) != 0) {
+    PyErr_Clear();
+    buffer_ = {};
+    return false;
+  }
+  const std::string_view format = buffer_.format;
+  if (buffer_.ndim == 1 && (format == "i" || format == "l" || format == "q")) return true;
+  PyBuffer_Release(&buffer_);
+  return false;
 }
 
 Indices IndexBuffer::indices() const {

@@ -8,7 +8,7 @@
 
 #include "tensorferry/memory.h"
 
-// Reads the arrays that the Python layer has already brought into shape.
+// Reads the arrays that describe pieces and indices.
 namespace tensorferry::python {
 
 // Rows of (address, length) or (address, length, stride, count).
@@ -17,7 +17,7 @@ using RunTable = nanobind::ndarray<const uint64_t, nanobind::ndim<2>, nanobind::
 // With `fold`, evenly spaced pieces become one run on the way, which saves a copy of millions of rows.
 std::vector<Run> read_runs(const RunTable& table, bool fold);
 
-// None, or a contiguous buffer of 32-bit or 64-bit signed integers.
+// None, or indices. A contiguous row of 32-bit or 64-bit integers is used in place; Python converts all else.
 class IndexBuffer {
  public:
   explicit IndexBuffer(nanobind::handle object);
@@ -28,6 +28,8 @@ class IndexBuffer {
   Indices indices() const;
 
  private:
+  bool view_in_place(nanobind::handle object);
+
   Py_buffer buffer_{};
 };
 

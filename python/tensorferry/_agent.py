@@ -16,7 +16,6 @@ from tensorferry._memory import (
     PieceList,
     Pieces,
     Region,
-    index_array,
     is_vram,
     region_from_native,
     region_to_native,
@@ -147,7 +146,7 @@ class Agent:
         if not (isinstance(local, PieceList) and isinstance(remote, PieceList)):
             raise TypeError("local and remote must be lists from Agent.prepare() or Peer.prepare()")
         native = self._native.make_transfer(
-            direction == "write", local._native, remote._native, index_array(local_indices), index_array(remote_indices)
+            direction == "write", local._native, remote._native, local_indices, remote_indices
         )
         return Transfer(self, native)
 

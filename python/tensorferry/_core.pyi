@@ -1,11 +1,11 @@
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 _Region: TypeAlias = tuple[int, int, bool, int]
-_Indices: TypeAlias = NDArray[np.signedinteger[Any]] | None
+_Indices: TypeAlias = ArrayLike | None
 
 STOP_TIMEOUT: float
 

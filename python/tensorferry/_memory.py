@@ -108,13 +108,9 @@ def _row(piece: Region | Sequence[int]) -> list[int]:
     return [unsigned(value, name) for value, name in zip(Run(*piece), Run._fields, strict=True)]
 
 
-_NATIVE_INDEX_TYPES = (np.dtype(np.int32), np.dtype(np.int64))
-
-
-def index_array(indices: ArrayLike | None) -> NDArray[np.signedinteger[Any]] | None:
-    if indices is None:
-        return None
+def index_array(indices: ArrayLike) -> NDArray[np.int64]:
+    """Called by the extension for indices that it cannot read in place."""
     array = np.asarray(indices)
     if array.ndim != 1 or (array.dtype.kind not in "iu" and array.size):
         raise invalid(f"indices must be one row of integers, not shape {array.shape} of {array.dtype}")
-    return np.ascontiguousarray(array, None if array.dtype in _NATIVE_INDEX_TYPES else np.int64)
+    return np.require(array, np.int64, "CA")

@@ -5,8 +5,10 @@ namespace {
 
 // A blocking wait spins this long after the last sign of life. It covers a GPU copy of some 100 MiB.
 constexpr auto kWaitSpin = 300us;
-// After this many fruitless polls, a spinning caller makes way for threads that have work.
-constexpr unsigned kIdlePollsBeforeYield = 128;
+// A spinning caller stays this long, since it would see an arrival later from its own, slower loop.
+constexpr auto kLinger = 4us;
+// After this long without work, a spinning caller makes way for threads that have some.
+constexpr auto kIdleBeforeYield = 100us;
 
 // For states that other processes change, or that end too rarely to be worth a signal.
 bool nap_until(const std::function<bool()>& done, TimePoint deadline) {
@@ -29,6 +31,7 @@ Contact make_contact(std::string name, const Config& config) {
 
 AgentCore::AgentCore(std::string name, Config agent_config)
     : config(std::move(agent_config)), self(make_contact(std::move(name), config)), log(quote(self.name), config.log) {
+  chores.call([this] { registry.generations().owner().hold(); });
   server_.listen(config, self);
 }
 
@@ -107,7 +110,7 @@ void AgentCore::wait_until_unused(const RegionRef& region, TimePoint deadline) {
 std::vector<Notification> AgentCore::take_notifications(Seconds timeout) {
   require_open();
   if (timeout == Seconds::zero()) {
-    if (inbox.empty()) notification_spin_.help_if_spinning([this] { lend_thread(); });
+    if (inbox.empty()) notification_spin_.help_if_spinning([this] { linger([this] { return !inbox.empty(); }); });
     return inbox.take();
   }
   for (const TimePoint deadline = time_after(timeout);; require_open()) {
@@ -157,13 +160,24 @@ void AgentCore::wait_for_own_work(TimePoint deadline) {
   if (!nap_until(idle, time_after(1s))) fail(ErrorCode::NotStopped, "the agent's links did not close");
 }
 
-bool AgentCore::lend_thread() {
+bool AgentCore::lend_thread(TimePoint now) {
   require_own_process();
-  thread_local unsigned idle_polls = 0;
-  const bool worked = copy_pool.help() || loop.assist() == Activity::Busy;
-  idle_polls = worked ? 0 : idle_polls + 1;
-  if (idle_polls >= kIdlePollsBeforeYield) std::this_thread::yield();
-  return worked;
+  thread_local std::optional<TimePoint> idle_since;
+  if (copy_pool.help() || loop.assist(now) == Activity::Busy) {
+    idle_since.reset();
+    return true;
+  }
+  if (!idle_since) idle_since = now;
+  if (now - *idle_since > kIdleBeforeYield) std::this_thread::yield();
+  return false;
+}
+
+void AgentCore::linger(const std::function<bool()>& done) {
+  TimePoint now = Clock::now();
+  for (const TimePoint end = now + kLinger; now < end; now = Clock::now()) {
+    lend_thread(now);
+    if (done()) return;
+  }
 }
 
 bool AgentCore::help_until(const std::function<bool()>& done, TimePoint deadline) {
@@ -173,7 +187,7 @@ bool AgentCore::help_until(const std::function<bool()>& done, TimePoint deadline
       loop.stop_assisting();
       return false;
     }
-    if (lend_thread()) worked_at = Clock::now();
+    if (lend_thread(now)) worked_at = Clock::now();
   }
   return true;
 }

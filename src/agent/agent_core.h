@@ -32,8 +32,8 @@ class AgentCore : public std::enable_shared_from_this<AgentCore> {
   std::vector<Notification> take_notifications(Seconds timeout);
   void close(Seconds timeout);
 
-  // Does a little of the agent's work on the calling thread. True if there was some.
-  bool lend_thread();
+  // For a caller who polls in a tight loop: works until `done`, for a few microseconds or one portion of a copy.
+  void linger(const std::function<bool()>& done);
   // Works, or spins briefly, until `done`. False means that the caller should sleep instead.
   bool help_until(const std::function<bool()>& done, TimePoint deadline);
 
@@ -56,6 +56,8 @@ class AgentCore : public std::enable_shared_from_this<AgentCore> {
   std::atomic<size_t> running_transfers{0};
 
  private:
+  // Does a little of the agent's work on the calling thread. True if there was some.
+  bool lend_thread(TimePoint now);
   void wait_until_unused(const RegionRef& region, TimePoint deadline);
   void wait_for_own_work(TimePoint deadline);
 

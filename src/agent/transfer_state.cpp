@@ -43,7 +43,8 @@ void TransferState::post(PostOptions options) {
 }
 
 bool TransferState::poll() {
-  if (phase_ == Phase::Running) spin_.help_if_spinning([this] { peer->core->lend_thread(); });
+  const auto ended = [this] { return phase_ != Phase::Running; };
+  if (!ended()) spin_.help_if_spinning([&] { peer->core->linger(ended); });
   return result();
 }
 

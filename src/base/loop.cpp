@@ -51,8 +51,7 @@ void Loop::call(const Task& task) {
   if (const Outcome outcome = result.get()) throw Error(*outcome);
 }
 
-Activity Loop::assist() {
-  const TimePoint now = Clock::now();
+Activity Loop::assist(TimePoint now) {
   assisted_at_.store(now, std::memory_order_relaxed);
   if (!try_take_turn()) return Activity::Waiting;
   const Activity activity = pass(now, active_.empty() || now - descriptors_checked_at_ > kDescriptorInterval);

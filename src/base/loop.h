@@ -69,7 +69,7 @@ class Loop {
   void call(const Task& task);
 
   // Lends the calling thread for one pass. While callers keep doing so, the loop's own thread stays off the CPU.
-  Activity assist();
+  Activity assist(TimePoint now);
   // Tells the loop's own thread to take over at once.
   void stop_assisting();
 

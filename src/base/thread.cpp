@@ -3,6 +3,7 @@
 #include <pthread.h>
 
 #include <csignal>
+#include <future>
 
 namespace tensorferry::detail {
 namespace {
@@ -43,6 +44,13 @@ void SerialWorker::post(Task task) {
   }
   tasks_.push_back(std::move(task));
   changed_.notify_one();
+}
+
+void SerialWorker::call(Task task) {
+  const auto packaged = std::make_shared<std::packaged_task<void()>>(std::move(task));
+  auto finished = packaged->get_future();
+  post([packaged] { (*packaged)(); });
+  finished.get();
 }
 
 void SerialWorker::stop() {

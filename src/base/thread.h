@@ -22,6 +22,9 @@ class SerialWorker {
   // After stop() the task runs on the calling thread.
   void post(Task task);
 
+  // Waits for the task, and throws what it threw.
+  void call(Task task);
+
   // Finishes the queued tasks first.
   void stop();
 

@@ -5,6 +5,7 @@
 
 #include "base/limits.h"
 #include "memory/region.h"
+#include "platform/host.h"
 #include "platform/shared_memory.h"
 
 // Same-host peers copy without the owner taking part, so these tables in shared memory make revocation work. A peer
@@ -28,6 +29,7 @@ class SharedTable {
 };
 
 struct GenerationLayout {
+  LifeSign owner;
   std::atomic<uint64_t> revocations;
   std::array<std::atomic<uint64_t>, kMaxRegions> by_slot;
 };
@@ -36,6 +38,8 @@ struct GenerationLayout {
 class GenerationTable : public SharedTable<GenerationLayout> {
  public:
   using SharedTable::SharedTable;
+
+  LifeSign& owner() const { return table().owner; }
 
   void publish(const RegionInfo& region) const { table().by_slot[region.slot] = region.generation; }
   void revoke(const RegionInfo& region) const {

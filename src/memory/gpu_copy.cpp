@@ -82,18 +82,17 @@ class KernelCopy final : public SteppedCopy {
     return true;
   }
 
-  void add(EntryWriter& shared_writer, const Slice& slice) const {
-    EntryWriter writer = shared_writer;  // Local copies stay in registers while the entries are stored.
+  void add(EntryWriter& writer, const Slice& slice) const {
     const Plan::Piece offsets = copy_->offsets(slice);
-    const uint64_t length = slice.length;
     if (copy_->plan.is_read()) {
-      for (const auto [local, remote] : slice.pieces)
-        writer.add(local + offsets.local, remote + offsets.remote, length);
+      writer.add_each(slice.pieces, slice.length, [offsets](const Plan::Piece& piece) {
+        return std::pair(piece.local + offsets.local, piece.remote + offsets.remote);
+      });
     } else {
-      for (const auto [local, remote] : slice.pieces)
-        writer.add(remote + offsets.remote, local + offsets.local, length);
+      writer.add_each(slice.pieces, slice.length, [offsets](const Plan::Piece& piece) {
+        return std::pair(piece.remote + offsets.remote, piece.local + offsets.local);
+      });
     }
-    shared_writer = writer;
   }
 };
 

@@ -17,10 +17,25 @@ class EntryWriter {
       : begin_(reinterpret_cast<CopyEntry*>(memory)), end_(begin_), tile_(tile) {}
 
   void add(uint64_t destination, uint64_t source, uint64_t length) {
-    for (; length > tile_; length -= tile_, destination += tile_, source += tile_) {
-      *end_++ = CopyEntry::make(destination, source, tile_);
+    const uint64_t tile = tile_;  // Members would be read again after each store.
+    CopyEntry* entry = end_;
+    for (; length > tile; length -= tile, destination += tile, source += tile) {
+      *entry++ = CopyEntry::make(destination, source, tile);
     }
-    *end_++ = CopyEntry::make(destination, source, length);
+    *entry = CopyEntry::make(destination, source, length);
+    end_ = entry + 1;
+  }
+
+  // For pieces of one length. `locate` gives a piece's destination and source. The last loop vectorises.
+  template <class Piece, class Locate>
+  void add_each(std::span<const Piece> pieces, uint64_t length, Locate locate) {
+    if (length > tile_) {
+      for (const Piece& piece : pieces) add(locate(piece).first, locate(piece).second, length);
+      return;
+    }
+    CopyEntry* __restrict entry = end_;
+    for (const Piece& piece : pieces) *entry++ = CopyEntry::make(locate(piece).first, locate(piece).second, length);
+    end_ = entry;
   }
 
   std::span<const CopyEntry> entries() const { return {begin_, end_}; }

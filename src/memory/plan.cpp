@@ -4,9 +4,13 @@
 
 #include "base/error.h"
 #include "base/limits.h"
+#include "memory/resolve_blocks.h"
 
 namespace tensorferry::detail {
 namespace {
+
+// Once this many pieces in a row have come from the same two runs, more probably follow.
+constexpr size_t kLeastStretch = 4;
 
 struct EveryIndex {
   int64_t operator[](size_t position) const { return static_cast<int64_t>(position); }
@@ -48,7 +52,8 @@ class PlanBuilder {
       : direction_(direction), local_(local), remote_(remote), count_(count), pieces_(new Plan::Piece[count]) {}
 
   template <class LocalIndices, class RemoteIndices>
-  void resolve(LocalIndices local_indices, RemoteIndices remote_indices) {
+  void resolve(const Indices& local_view, LocalIndices local_indices, const Indices& remote_view,
+               RemoteIndices remote_indices) {
     Plan::Piece* const pieces = pieces_.get();
     for (size_t position = 0; position < count_;) {
       // Each index is read once, so that a caller who changes the arrays meanwhile cannot get past the checks.
@@ -60,7 +65,10 @@ class PlanBuilder {
       const size_t count = count_;
       do {
         pieces[position] = {local.address_of(local_index), remote.address_of(remote_index)};
-        if (++position == count) break;
+        if (++position - first == kLeastStretch) {
+          position = resolve_blocks({local, local_view}, {remote, remote_view}, {pieces, count}, position);
+        }
+        if (position == count) break;
         local_index = local_indices[position];
         remote_index = remote_indices[position];
       } while (local.has(local_index) && remote.has(remote_index));
@@ -148,7 +156,9 @@ std::vector<PlanRef> make_plans(Direction direction, const PreparedList& local, 
   }
   PlanBuilder builder(direction, local, remote, count);
   with_indices(local_indices, [&](auto local_values) {
-    with_indices(remote_indices, [&](auto remote_values) { builder.resolve(local_values, remote_values); });
+    with_indices(remote_indices, [&](auto remote_values) {
+      builder.resolve(local_indices, local_values, remote_indices, remote_values);
+    });
   });
   return builder.finish();
 }

@@ -59,6 +59,20 @@ bool ProcessHandle::has_exited() const {
   return pidfd_ && ::poll(&exited, 1, 0) > 0;
 }
 
+void LifeSign::hold() {
+  pthread_mutexattr_t attributes;
+  pthread_mutexattr_init(&attributes);
+  pthread_mutexattr_setpshared(&attributes, PTHREAD_PROCESS_SHARED);
+  pthread_mutexattr_setrobust(&attributes, PTHREAD_MUTEX_ROBUST);
+  errno = pthread_mutex_init(&robust_mutex_, &attributes);
+  if (errno == 0) errno = pthread_mutex_lock(&robust_mutex_);
+  if (errno != 0) fail(ErrorCode::System, "cannot create a robust mutex: {}", errno_text());
+}
+
+bool LifeSign::holder_ended() const {
+  return (__atomic_load_n(&robust_mutex_.__data.__lock, __ATOMIC_SEQ_CST) & FUTEX_OWNER_DIED) != 0;
+}
+
 uint64_t fork_count() {
   static std::atomic<uint64_t> count{0};
   [[maybe_unused]] static const int registered = pthread_atfork(nullptr, nullptr, [] { ++count; });

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <pthread.h>
+
 #include <array>
 #include <cstdint>
 
@@ -33,6 +35,18 @@ class ProcessHandle {
 
  private:
   UniqueFd pidfd_;
+};
+
+// Lies in shared memory, where the kernel marks it when its holder dies. Reading it takes no system call, and the
+// mark comes before the dying process's memory, VRAM and PID are given away.
+class LifeSign {
+ public:
+  // The calling thread holds it until it ends; the memory must stay mapped that long.
+  void hold();
+  bool holder_ended() const;
+
+ private:
+  pthread_mutex_t robust_mutex_;
 };
 
 // For a peer's ProcessHandle. Empty where the kernel or a sandbox refuses pidfd_open.

@@ -152,7 +152,8 @@ using namespace fake_cuda;  // NOLINT(google-build-using-namespace): the entry p
 
 CUresult cuMemAlloc(CUdeviceptr* address, size_t size) {
   *address = map_anonymous(size, PROT_NONE);
-  return add_range(*address, {Kind::Allocation, size, new_storage(size, current_device(), true), current_device(), ~0U});
+  return add_range(*address,
+                   {Kind::Allocation, size, new_storage(size, current_device(), true), current_device(), ~0U});
 }
 
 CUresult cuMemHostAlloc(void** address, size_t size, unsigned /*flags*/) {

@@ -46,8 +46,7 @@ HostLink::HostLink(const Services& link_services, const std::shared_ptr<Requeste
   WireReader reader(welcome.bytes);
   probe_address = reader.get<uint64_t>();
   probe_value = reader.get<uint64_t>();
-  access =
-      std::make_shared<PeerAccess>(GenerationTable(welcome.files[Generations]), PinTable(welcome.files[Pins]), process);
+  access = std::make_shared<PeerAccess>(GenerationTable(welcome.files[Generations]), PinTable(welcome.files[Pins]));
 
   auto stream =
       std::make_unique<RingStream>(services.loop, RingStream::Side::Dialer, std::move(socket),

@@ -3,7 +3,7 @@
 namespace tensorferry::detail {
 
 void PeerAccess::require_alive() const {
-  if (lost || pins.is_closed() || process->has_exited()) {
+  if (lost || pins.is_closed() || generations.owner().holder_ended()) {
     fail(ErrorCode::PeerLost, "the peer exited or closed the connection");
   }
 }

@@ -7,18 +7,16 @@
 #include "memory/access_tables.h"
 #include "memory/job.h"
 #include "platform/exported_memory.h"
-#include "platform/host.h"
 
 namespace tensorferry::detail {
 
 // The right to touch a same-host peer's registered memory without the peer taking part. Thread-safe.
 struct PeerAccess {
-  PeerAccess(GenerationTable peer_generations, PinTable link_pins, std::shared_ptr<const ProcessHandle> peer_process)
-      : generations(std::move(peer_generations)), pins(std::move(link_pins)), process(std::move(peer_process)) {}
+  PeerAccess(GenerationTable peer_generations, PinTable link_pins)
+      : generations(std::move(peer_generations)), pins(std::move(link_pins)) {}
 
   GenerationTable generations;
   PinTable pins;
-  std::shared_ptr<const ProcessHandle> process;
   std::atomic<bool> lost{false};
 
   // These throw ErrorCode::PeerLost and ErrorCode::Stale.

@@ -9,58 +9,54 @@ using tensorferry::detail::kCopyKernelThreads;
 // Loads that each thread has in flight before its first store; they hide the latency of HBM, NVLink and PCIe.
 constexpr unsigned kLoadsInFlight = 8;
 
-// Streaming loads and stores keep the model's data in L2.
+// A team of kTeam threads copies one entry at a time. Streaming loads and stores keep the model's data in L2.
 template <unsigned kTeam, class Word>
-__device__ __forceinline__ void copy_words(char* destination, const char* source, unsigned count, unsigned lane) {
-  auto* to = reinterpret_cast<Word*>(destination);
-  const auto* from = reinterpret_cast<const Word*>(source);
+__device__ __forceinline__ void copy_words(uint64_t destination, uint64_t source, unsigned count) {
+  const unsigned lane = threadIdx.x % kTeam;
+  auto* to = reinterpret_cast<Word*>(destination) + lane;
+  const auto* from = reinterpret_cast<const Word*>(source) + lane;
+  constexpr int kRound = kLoadsInFlight * kTeam;
 #pragma unroll 1
-  for (unsigned first = lane; first < count; first += kLoadsInFlight * kTeam) {
-    Word words[kLoadsInFlight];
+  for (int left = static_cast<int>(count - lane); left > 0; left -= kRound, to += kRound, from += kRound) {
+    Word words[kLoadsInFlight] = {};
 #pragma unroll
-    for (unsigned k = 0; k < kLoadsInFlight; ++k) {
-      if (first + k * kTeam < count) words[k] = __ldcs(from + first + k * kTeam);
+    for (int k = 0; k < kRound; k += kTeam) {
+      if (k < left) words[k / kTeam] = __ldcs(from + k);
     }
 #pragma unroll
-    for (unsigned k = 0; k < kLoadsInFlight; ++k) {
-      if (first + k * kTeam < count) __stcs(to + first + k * kTeam, words[k]);
+    for (int k = 0; k < kRound; k += kTeam) {
+      if (k < left) __stcs(to + k, words[k / kTeam]);
     }
   }
 }
 
 // Both addresses must have the same remainder modulo the word size.
 template <unsigned kTeam, class Word>
-__device__ __forceinline__ void copy_as(char* destination, const char* source, unsigned length, unsigned lane) {
+__device__ __forceinline__ void copy_with_ragged_ends(uint64_t destination, uint64_t source, unsigned length) {
   constexpr unsigned kSize = sizeof(Word);
-  const unsigned head = min(length, static_cast<unsigned>(-reinterpret_cast<uintptr_t>(destination) % kSize));
+  const unsigned head = min(length, static_cast<unsigned>(-destination % kSize));
   const unsigned words = (length - head) / kSize;
-  copy_words<kTeam, Word>(destination + head, source + head, words, lane);
 #pragma unroll 1
-  for (unsigned i = lane; i < length - words * kSize; i += kTeam) {
+  for (unsigned i = threadIdx.x % kTeam; i < length - words * kSize; i += kTeam) {
     const unsigned at = i < head ? i : i + words * kSize;
-    destination[at] = source[at];
+    reinterpret_cast<char*>(destination)[at] = reinterpret_cast<const char*>(source)[at];
   }
+  copy_words<kTeam, Word>(destination + head, source + head, words);
 }
 
-template <unsigned kTeam>
-__device__ __forceinline__ void copy_entry(CopyEntry entry, unsigned lane) {
-  auto* destination = reinterpret_cast<char*>(entry.destination());
-  const auto* source = reinterpret_cast<const char*>(entry.source());
-  const auto mismatch = static_cast<unsigned>(entry.destination() ^ entry.source());
-  if (mismatch % sizeof(uint4) == 0) {
-    copy_as<kTeam, uint4>(destination, source, entry.length(), lane);
-  } else if (mismatch % sizeof(unsigned) == 0) {
-    copy_as<kTeam, unsigned>(destination, source, entry.length(), lane);
-  } else {
-    copy_as<kTeam, char>(destination, source, entry.length(), lane);
-  }
-}
-
-// A team of kTeam threads copies one entry at a time.
 template <unsigned kTeam>
 __device__ __forceinline__ void copy_window(const CopyEntry* window, unsigned size) {
+#pragma unroll 1
   for (unsigned i = threadIdx.x / kTeam; i < size; i += kCopyKernelThreads / kTeam) {
-    copy_entry<kTeam>(window[i], threadIdx.x % kTeam);
+    const CopyEntry entry = window[i];
+    const auto mismatch = static_cast<unsigned>(entry.destination() ^ entry.source());
+    if (mismatch % sizeof(uint4) == 0) {
+      copy_with_ragged_ends<kTeam, uint4>(entry.destination(), entry.source(), entry.length());
+    } else if (mismatch % sizeof(unsigned) == 0) {
+      copy_with_ragged_ends<kTeam, unsigned>(entry.destination(), entry.source(), entry.length());
+    } else {
+      copy_words<kTeam, char>(entry.destination(), entry.source(), entry.length());
+    }
   }
 }
 

@@ -17,7 +17,8 @@ import tensorferry
 from nixl import _types as types
 from nixl._failures import failure, translated
 from nixl._lists import as_bytes, as_text, checked_table, nixlRegDList, nixlXferDList
-from nixl._types import NIXL_IN_PROG, NIXL_SUCCESS, nixl_mem_t, nixl_status_t, nixl_xfer_op_t
+from nixl._types import NIXL_IN_PROG, NIXL_SUCCESS, NIXL_WRITE, nixl_mem_t, nixl_status_t, nixl_xfer_op_t
+from tensorferry import _core
 from tensorferry._memory import Memory
 
 _Value = TypeVar("_Value")
@@ -30,15 +31,16 @@ _MEMORIES: dict[nixl_mem_t, Memory] = {types.DRAM_SEG: "dram", types.VRAM_SEG: "
 _handles = itertools.count(0x1000)
 
 
+# What an engine does for each transfer goes straight to the extension: on a GPU, each microsecond is a percent.
 class _Side(NamedTuple):
-    pieces: tensorferry.PieceList
+    pieces: _core.PieceList
     is_local: bool
     peer: tensorferry.Peer | None  # None for the agent's own memory.
 
 
 @dataclass(slots=True)
 class _Request:
-    transfer: tensorferry.Transfer
+    transfer: _core.Transfer
     peer: tensorferry.Peer | None
     message: bytes | None
 
@@ -49,11 +51,9 @@ def _memory(mem_type: nixl_mem_t) -> Memory:
     return _MEMORIES[mem_type]
 
 
-def _look_up(table: Mapping[int, _Value], handle: int) -> _Value:
-    try:
-        return table[handle]
-    except KeyError:
-        raise failure("INVALID_PARAM", "the handle was released or belongs to another agent") from None
+class _ByHandle(dict[int, _Value]):
+    def __missing__(self, handle: int) -> NoReturn:
+        raise failure("INVALID_PARAM", "the handle was released or belongs to another agent")
 
 
 def _telemetry_is_on(config: types.nixlAgentConfig) -> bool:
@@ -76,14 +76,15 @@ class nixlAgent:
             raise ValueError("Agent needs a name")
         with self._translating():
             self._agent = tensorferry.Agent(self._name)
+        self._native = self._agent._native
         self._telemetry = _telemetry_is_on(config)
         self._backend: int | None = None
         self._backend_params: dict[str, str] = {}
         self._lock = threading.Lock()
         self._regions: dict[tuple[int, int], list[tensorferry.Region]] = {}
         self._peers: dict[str, tensorferry.Peer] = {}
-        self._sides: dict[int, _Side] = {}
-        self._requests: dict[int, _Request] = {}
+        self._sides: _ByHandle[_Side] = _ByHandle()
+        self._requests: _ByHandle[_Request] = _ByHandle()
 
     def _failure(self, error: tensorferry.Error, peer: tensorferry.Peer | None = None) -> Exception:
         # Engines repeat their handshake only if a lost peer's metadata has been dropped.
@@ -96,6 +97,7 @@ class nixlAgent:
 
     @staticmethod
     def _is_current(peer: tensorferry.Peer) -> bool:
+        """A later start of the peer may have taken the name meanwhile. A stale one refuses even an empty list."""
         try:
             peer.prepare([])
         except tensorferry.Error:
@@ -229,7 +231,7 @@ class nixlAgent:
         is_local = name == types.NIXL_INIT_AGENT
         peer = None if is_local else self._peer(name)
         try:
-            return _Side((peer or self._agent).prepare(rows, memory=_memory(mem_type)), is_local, peer)
+            return _Side((peer or self._agent).prepare(rows, memory=_memory(mem_type))._native, is_local, peer)
         except tensorferry.Error as error:
             raise self._failure(error) from None
 
@@ -253,17 +255,17 @@ class nixlAgent:
     def _make(
         self,
         operation: nixl_xfer_op_t,
-        sides: tuple[_Side, _Side],
-        indices: tuple[ArrayLike | None, ArrayLike | None],
+        local: _Side,
+        local_indices: ArrayLike | None,
+        remote: _Side,
+        remote_indices: ArrayLike | None,
         message: str | bytes,
     ) -> int:
-        local, remote = sides
         if not local.is_local or remote.is_local:
             raise failure("INVALID_PARAM", 'the local side must be prepared for "" and the remote one for an agent')
         try:
-            transfer = self._agent.make_transfer(
-                "write" if operation == types.NIXL_WRITE else "read", local.pieces, remote.pieces, *indices
-            )
+            write = operation == NIXL_WRITE
+            transfer = self._native.make_transfer(write, local.pieces, remote.pieces, local_indices, remote_indices)
         except tensorferry.Error as error:
             raise self._failure(error) from None
         handle = next(_handles)
@@ -283,8 +285,8 @@ class nixlAgent:
     ) -> int:
         if local_indices is None or remote_indices is None:
             raise TypeError("indices must be a list or an array, not None")
-        sides = _look_up(self._sides, local_side), _look_up(self._sides, remote_side)
-        return self._make(operation, sides, (local_indices, remote_indices), notif_msg)
+        local, remote = self._sides[local_side], self._sides[remote_side]
+        return self._make(operation, local, local_indices, remote, remote_indices, notif_msg)
 
     def createXferReq(
         self,
@@ -298,20 +300,20 @@ class nixlAgent:
         local_rows, remote_rows = _rows(local_descs, nixlXferDList), _rows(remote_descs, nixlXferDList)
         local = self._prepare(types.NIXL_INIT_AGENT, local_descs.getType(), local_rows)
         remote = self._prepare(as_text(remote_agent), remote_descs.getType(), remote_rows)
-        return self._make(operation, (local, remote), (None, None), notif_msg)
+        return self._make(operation, local, None, remote, None, notif_msg)
 
     def postXferReq(self, reqh: int, notif_msg: str | bytes = "") -> nixl_status_t:
-        request = _look_up(self._requests, reqh)
-        message = as_bytes(notif_msg) if notif_msg else request.message
+        request = self._requests[reqh]
+        message = (notif_msg if type(notif_msg) is bytes else as_bytes(notif_msg)) if notif_msg else request.message
         try:
-            request.transfer.post(notify=message)
+            request.transfer.post(message, None, None)
             request.message = message
             return NIXL_SUCCESS if request.transfer.poll() else NIXL_IN_PROG
         except tensorferry.Error as error:
             raise self._failure(error, request.peer) from None
 
     def getXferStatus(self, reqh: int) -> nixl_status_t:
-        request = _look_up(self._requests, reqh)
+        request = self._requests[reqh]
         try:
             return NIXL_SUCCESS if request.transfer.poll() else NIXL_IN_PROG
         except tensorferry.Error as error:
@@ -319,7 +321,7 @@ class nixlAgent:
 
     def releaseXferReq(self, reqh: int) -> nixl_status_t:
         try:
-            _look_up(self._requests, reqh).transfer.release()
+            self._requests[reqh].transfer.release(_core.STOP_TIMEOUT)
         except tensorferry.Error as error:
             raise self._failure(error) from None
         self._requests.pop(reqh, None)
@@ -329,16 +331,19 @@ class nixlAgent:
         if not self._telemetry:
             raise failure("NO_TELEMETRY", "capture_telemetry is off")
         self.getXferStatus(reqh)
-        stats = self._requests[reqh].transfer.stats
+        stats = tensorferry.TransferStats(*self._requests[reqh].transfer.stats())
         start, post, duration = (round(1e6 * each) for each in (stats.posted_at, stats.post_time, stats.duration))
         return types.nixlXferTelemetry(start, post, max(duration, post), stats.bytes, stats.pieces)
 
+    def _require_request(self, handle: int) -> _Request:
+        return self._requests[handle]
+
     def estimateXferCost(self, req_handle: int) -> tuple[int, int, int]:
-        _look_up(self._requests, req_handle)
+        self._require_request(req_handle)
         return 0, 0, -1  # No estimate, as with NIXL's method "UNKNOWN".
 
     def queryXferBackend(self, reqh: int) -> int:
-        _look_up(self._requests, reqh)
+        self._require_request(reqh)
         return self._require_backend()
 
     def genNotif(self, remote_agent: str | bytes, msg: str | bytes, backends: Sequence[int] = ()) -> nixl_status_t:
@@ -354,7 +359,7 @@ class nixlAgent:
     ) -> dict[str, list[bytes]]:
         merged = {sender: list(messages) for sender, messages in notif_map.items()} if notif_map else {}
         try:
-            for sender, message in self._agent.notifications():
+            for sender, message in self._native.notifications(0.0):
                 merged.setdefault(sender, []).append(message)
         except tensorferry.Error as error:
             raise self._failure(error) from None

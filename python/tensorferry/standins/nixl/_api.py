@@ -215,8 +215,15 @@ class nixl_agent:
         backends: Sequence[str] = (),
         skip_desc_merge: bool = False,
     ) -> nixl_xfer_handle:
-        sides = local_xfer_side._handle, local_indices, remote_xfer_side._handle, remote_indices
-        handle = self.agent.makeXferReq(self.nixl_ops[operation], *sides, notif_msg, self._handles(backends))
+        handle = self.agent.makeXferReq(
+            self.nixl_ops[operation],
+            local_xfer_side._handle,
+            local_indices,
+            remote_xfer_side._handle,
+            remote_indices,
+            notif_msg,
+            self._handles(backends) if backends else (),
+        )
         return nixl_xfer_handle(self.agent, handle)
 
     def initialize_xfer(
@@ -260,7 +267,7 @@ class nixl_agent:
         self.agent.genNotif(remote_agent_name, notif_msg, self._handles([backend] if backend else ()))
 
     def get_new_notifs(self, backends: Sequence[str] = ()) -> dict[str, list[bytes]]:
-        return self.agent.getNotifs({}, self._handles(backends))
+        return self.agent.getNotifs({}, self._handles(backends) if backends else ())
 
     def update_notifs(self, backends: Sequence[str] = ()) -> dict[str, list[bytes]]:
         with self._notifs_lock:

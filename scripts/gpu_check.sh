@@ -1,0 +1,41 @@
+#!/usr/bin/env bash
+# Builds, tests and times TensorFerry on a machine with a GPU, from the packages installed there and with no network.
+# Usage: scripts/gpu_check.sh RESULTS_FOLDER [build] [test] [bench]     With no step named, it runs all three.
+set -uo pipefail
+results=$(realpath -m "${1:?name a folder for the results}")
+shift
+cd "$(dirname "$0")/.."
+mkdir -p "$results"
+export PYTHONPATH=$PWD/build/gpu/site${PYTHONPATH:+:$PYTHONPATH} PYTHONUNBUFFERED=1 OPENBLAS_NUM_THREADS=1
+
+step_build() {
+  python3 -m pip install --quiet --no-index --no-build-isolation --no-deps --upgrade --target build/gpu/site \
+    --config-settings build-dir=build/gpu/cmake . || exit
+}
+
+step_test() {
+  local parallel=() not_offline='not pretrained'
+  python3 -c 'import xdist' 2>/dev/null && parallel=(--numprocesses 8)
+  # Those that read the GPU's free memory must have it to themselves.
+  local alone='40_gib or comes_back'
+  python3 -m pytest -q --tb=short "${parallel[@]}" -k "$not_offline and not ($alone)" || status=1
+  python3 -m pytest -q --tb=short -k "$alone" || status=1
+}
+
+step_bench() {
+  local against=() bench=(python3 -m tensorferry bench --seconds 0.5)
+  python3 -m pip show --quiet nixl 2>/dev/null && against=(--against nixl)
+  python3 -m tensorferry demo || status=1
+  "${bench[@]}" --memory vram --paths cuda_ipc --sm-budget all --json "$results/whole_gpu.json" || status=1
+  "${bench[@]}" --memory vram,dram --paths cuda_ipc,shm "${against[@]}" --json "$results/one_host.json" || status=1
+  "${bench[@]}" --memory pinned --paths local --json "$results/pinned.json" || status=1
+  "${bench[@]}" --memory vram --paths tcp --json "$results/tcp.json" || status=1
+  python3 bench/interference.py || status=1
+  python3 bench/overheads.py || status=1
+}
+
+status=0
+for step in ${*:-build test bench}; do
+  "step_$step" > >(tee "$results/$step.log") 2>&1
+done
+exit $status
