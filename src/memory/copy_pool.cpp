@@ -25,10 +25,10 @@ Outcome move_portion(Copy& copy, const PortionMover& mover, const Portion& porti
 
 void copy_portion(const Copy& copy, const Portion& portion) {
   const bool read = copy.plan.is_read();
-  portion.for_each_slice([&](const Slice& slice) {
-    const Plan::Piece offsets = copy.offsets(slice);
-    const auto local = [&](size_t i) { return reinterpret_cast<void*>(slice.pieces[i].local + offsets.local); };
-    const auto remote = [&](size_t i) { return reinterpret_cast<void*>(slice.pieces[i].remote + offsets.remote); };
+  portion.for_each_slice([&](const Slice& unmapped) {
+    const Slice slice = copy.mapped(unmapped);
+    const auto local = [&](size_t i) { return reinterpret_cast<void*>(slice.local(slice.pieces[i])); };
+    const auto remote = [&](size_t i) { return reinterpret_cast<void*>(slice.remote(slice.pieces[i])); };
     for (size_t i = 0; i < slice.pieces.size(); ++i) {
       if (i + kPrefetchAhead < slice.pieces.size()) {
         prefetch_piece(local(i + kPrefetchAhead), slice.length);

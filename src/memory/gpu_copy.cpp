@@ -1,6 +1,7 @@
 #include "memory/gpu_copy.h"
 
 #include "base/scatter.h"
+#include "memory/entry_writer.h"
 #include "memory/payload.h"
 #include "memory/pinned_block.h"
 
@@ -74,25 +75,20 @@ class KernelCopy final : public SteppedCopy {
     PinnedBlock borrowed = borrow_pinned_block(gpu_, BlockUse::CopyList);
     if (!borrowed) return false;
     const std::shared_ptr<std::byte> block = std::move(borrowed);
-    EntryWriter writer(block.get(), copy_->plan.bytes < 16 * kMiB ? kSmallCopyTile : kTile);
-    const uint64_t bytes = cursor_.take(kStepBytes, kStepPieces, [&](const Slice& slice) { add(writer, slice); });
-    queue_.launch(gpu_, writer, bytes);
+    const uint64_t tile = copy_->plan.bytes < 16 * kMiB ? kSmallCopyTile : kTile;
+    auto narrow = NarrowEntryWriter::if_suited(block.get(), tile, *copy_);
+    const uint64_t bytes = narrow ? launch(*narrow) : launch(EntryWriter(block.get(), tile));
     auto event = gpu_.mark();
     queue_.when_reached(std::move(event), [block, done = begin_step(bytes)](const Outcome& outcome) { done(outcome); });
     return true;
   }
 
-  void add(EntryWriter& writer, const Slice& slice) const {
-    const Plan::Piece offsets = copy_->offsets(slice);
-    if (copy_->plan.is_read()) {
-      writer.add_each(slice.pieces, slice.length, [offsets](const Plan::Piece& piece) {
-        return std::pair(piece.local + offsets.local, piece.remote + offsets.remote);
-      });
-    } else {
-      writer.add_each(slice.pieces, slice.length, [offsets](const Plan::Piece& piece) {
-        return std::pair(piece.remote + offsets.remote, piece.local + offsets.local);
-      });
-    }
+  template <class Writer>
+  uint64_t launch(Writer writer) {
+    const uint64_t bytes = cursor_.take(
+        kStepBytes, kStepPieces, [&](const Slice& slice) { writer.add(copy_->mapped(slice), copy_->plan.direction); });
+    queue_.launch(gpu_, writer.list(bytes));
+    return bytes;
   }
 };
 
@@ -106,7 +102,8 @@ class EngineCopy final : public SteppedCopy {
     const Place& local = plan.local_place();
     const Place& remote = plan.remote_place();
     if (local.is_vram() && remote.is_vram() && local.gpu == remote.gpu) return false;
-    const uint64_t least_piece = local.is_vram() && remote.is_vram() ? 16 * kMiB : kMiB;
+    // The engine pauses between pieces; over PCIe that costs 15% at 2 MiB.
+    const uint64_t least_piece = local.is_vram() && remote.is_vram() ? 64 * kMiB : 8 * kMiB;
     return plan.bytes / plan.piece_count >= least_piece;
   }
 
@@ -120,11 +117,11 @@ class EngineCopy final : public SteppedCopy {
     return true;
   }
 
-  void issue(const Slice& slice) {
-    const Plan::Piece offsets = copy_->offsets(slice);
+  void issue(const Slice& unmapped) {
+    const Slice slice = copy_->mapped(unmapped);
     for (const Plan::Piece& piece : slice.pieces) {
-      const uint64_t local = piece.local + offsets.local;
-      const uint64_t remote = piece.remote + offsets.remote;
+      const uint64_t local = slice.local(piece);
+      const uint64_t remote = slice.remote(piece);
       gpu_.copy_with_engine(copy_->plan.is_read() ? local : remote, copy_->plan.is_read() ? remote : local,
                             slice.length);
     }
@@ -144,8 +141,8 @@ class StagedCopy final : public SteppedCopy {
     PlanCursor after = cursor_;
     const uint64_t bytes = after.take(kSegmentBytes, kSegmentPieces, [&](const Slice& slice) {
       for (const Plan::Piece& piece : slice.pieces) {
-        (local_is_vram ? vram : dram).add(piece.local + slice.offset, slice.length);
-        (local_is_vram ? dram : vram).add(piece.remote + slice.offset, slice.length);
+        (local_is_vram ? vram : dram).add(slice.local(piece), slice.length);
+        (local_is_vram ? dram : vram).add(slice.remote(piece), slice.length);
       }
     });
     const auto payload = std::make_shared<Payload>(std::move(vram), &gpu_, nullptr);

@@ -6,8 +6,8 @@ namespace {
 constexpr size_t kRetriesPerPoll = 16;
 }  // namespace
 
-void GpuQueue::launch(Gpu& gpu, const EntryWriter& writer, uint64_t bytes) const {
-  gpu.launch_copy(writer.entries(), bytes, sm_budget_ == 0 ? gpu.sm_count() : std::min(sm_budget_, gpu.sm_count()));
+void GpuQueue::launch(Gpu& gpu, const CopyList& list) const {
+  gpu.launch_copy(list, sm_budget_ == 0 ? gpu.sm_count() : std::min(sm_budget_, gpu.sm_count()));
 }
 
 void GpuQueue::when_reached(std::unique_ptr<GpuEvent> event, Completion done) {

@@ -51,9 +51,12 @@ class Copy {
   // Called once, in the loop, after the last access.
   virtual void finish(const Outcome& outcome) = 0;
 
-  // What to add to a piece's addresses to get the slice's addresses in this process.
-  Plan::Piece offsets(const Slice& slice) const {
-    return {slice.offset, slice.offset + (remote_shifts.empty() ? 0 : remote_shifts[slice.batch.remote_region])};
+  // Added to an address in one of the plan's remote regions, this gives its address in this process.
+  uint64_t shift_of(size_t remote_region) const { return remote_shifts.empty() ? 0 : remote_shifts[remote_region]; }
+
+  Slice mapped(Slice slice) const {
+    slice.remote_scale.base += shift_of(slice.batch.remote_region);
+    return slice;
   }
 
   const JobRef job;

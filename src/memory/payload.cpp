@@ -1,6 +1,7 @@
 #include "memory/payload.h"
 
 #include "base/scatter.h"
+#include "memory/entry_writer.h"
 
 namespace tensorferry::detail {
 namespace {
@@ -28,7 +29,7 @@ void Payload::run_kernel(GpuQueue& queue, bool gathering, Completion done) {
   }
   std::unique_ptr<GpuEvent> event;
   const Outcome failure = attempt([&] {
-    queue.launch(*gpu_, writer, size_);
+    queue.launch(*gpu_, writer.list(size_));
     event = gpu_->mark();
   });
   if (failure) return done(failure);

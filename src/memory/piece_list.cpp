@@ -10,6 +10,9 @@
 namespace tensorferry::detail {
 namespace {
 
+// 32 bits of such units span any address space.
+constexpr unsigned kLargestUnit = 24;
+
 void check_shape(const Run& run, size_t row) {
   if (run.count == 1 && run.address + run.length >= run.address) return;
   if (run.count > 1 && run.stride < run.length) {
@@ -63,6 +66,11 @@ PreparedList::PreparedList(std::span<const Run> input, std::optional<MemoryType>
     }
   }
   build_directory();
+  uint64_t offset_bits = uint64_t{1} << kLargestUnit;
+  for (const IndexedRun& run : runs) {
+    offset_bits |= (run.address - regions[run.region]->address) | (run.count > 1 ? run.stride : 0);
+  }
+  unit = std::countr_zero(offset_bits);
 }
 
 void PreparedList::append(const Run& run, uint32_t region) {

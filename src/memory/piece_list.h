@@ -38,6 +38,8 @@ struct PreparedList {
   std::vector<IndexedRun> runs;
   std::vector<RegionRef> regions;
   uint64_t size = 0;
+  // Every piece starts a multiple of (1 << unit) bytes into its region.
+  unsigned unit = 0;
 
   // Filled in by the agent: whose list this is. `peer` is null for the agent's own memory.
   uint64_t agent_incarnation = 0;

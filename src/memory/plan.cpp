@@ -4,7 +4,7 @@
 
 #include "base/error.h"
 #include "base/limits.h"
-#include "memory/resolve_blocks.h"
+#include "memory/stretch.h"
 
 namespace tensorferry::detail {
 namespace {
@@ -23,12 +23,12 @@ void with_indices(const Indices& indices, Visit&& visit) {
   visit(static_cast<const int64_t*>(indices.data()));
 }
 
-const IndexedRun& checked_run(const PreparedList& list, int64_t index, size_t position, const char* side) {
+uint64_t checked(const PreparedList& list, int64_t index, size_t position, const char* side) {
   if (static_cast<uint64_t>(index) >= list.size) {
     fail(ErrorCode::InvalidArgument, "{} index {} at position {} is out of range for a list of {} pieces", side, index,
          position, list.size);
   }
-  return list.run_of(index);
+  return index;
 }
 
 // Gives a plan its own numbers for the regions of a list that it really uses.
@@ -52,21 +52,20 @@ class PlanBuilder {
       : direction_(direction), local_(local), remote_(remote), count_(count), pieces_(new Plan::Piece[count]) {}
 
   template <class LocalIndices, class RemoteIndices>
-  void resolve(const Indices& local_view, LocalIndices local_indices, const Indices& remote_view,
-               RemoteIndices remote_indices) {
+  void resolve(LocalIndices local_indices, RemoteIndices remote_indices) {
     Plan::Piece* const pieces = pieces_.get();
-    for (size_t position = 0; position < count_;) {
+    const size_t count = count_;
+    for (size_t position = 0; position < count;) {
       // Each index is read once, so that a caller who changes the arrays meanwhile cannot get past the checks.
       int64_t local_index = local_indices[position];
       int64_t remote_index = remote_indices[position];
-      const IndexedRun local = checked_run(local_, local_index, position, "local");
-      const IndexedRun remote = checked_run(remote_, remote_index, position, "remote");
+      const Stretch local = Stretch::around(checked(local_, local_index, position, "local"), local_);
+      const Stretch remote = Stretch::around(checked(remote_, remote_index, position, "remote"), remote_);
       const size_t first = position;
-      const size_t count = count_;
       do {
-        pieces[position] = {local.address_of(local_index), remote.address_of(remote_index)};
+        pieces[position] = {local.units_of(local_index), remote.units_of(remote_index)};
         if (++position - first == kLeastStretch) {
-          position = resolve_blocks({local, local_view}, {remote, remote_view}, {pieces, count}, position);
+          position = resolve_blocks(local, local_indices, remote, remote_indices, {pieces, count}, position);
         }
         if (position == count) break;
         local_index = local_indices[position];
@@ -84,6 +83,8 @@ class PlanBuilder {
       }
       leg.plan.direction = direction_;
       leg.plan.pieces = pieces_;
+      leg.plan.local_unit = local_.unit;
+      leg.plan.remote_unit = remote_.unit;
       plans.push_back(std::make_shared<Plan>(std::move(leg.plan)));
     }
     return plans;
@@ -96,7 +97,7 @@ class PlanBuilder {
     RegionNumbers remote_numbers;
   };
 
-  void add_batch(const IndexedRun& local, const IndexedRun& remote, size_t first, size_t count) {
+  void add_batch(const Stretch& local, const Stretch& remote, size_t first, size_t count) {
     if (local.length != remote.length) {
       fail(ErrorCode::InvalidArgument, "the pieces at position {} differ in length: {} bytes local, {} remote", first,
            local.length, remote.length);
@@ -114,7 +115,10 @@ class PlanBuilder {
     plan.bytes += count * local.length;
     Plan::Batch* last = plan.batches.empty() ? nullptr : &plan.batches.back();
     if (last == nullptr || last->length != local.length || last->first + last->count != first ||
-        last->local_region != next_.local_region || last->remote_region != next_.remote_region) {
+        last->local_region != next_.local_region || last->remote_region != next_.remote_region ||
+        last->local_base != local.base || last->remote_base != remote.base) {
+      next_.local_base = local.base;
+      next_.remote_base = remote.base;
       next_.length = local.length;
       next_.first = static_cast<uint32_t>(first);
       last = &plan.batches.emplace_back(next_);
@@ -156,9 +160,7 @@ std::vector<PlanRef> make_plans(Direction direction, const PreparedList& local, 
   }
   PlanBuilder builder(direction, local, remote, count);
   with_indices(local_indices, [&](auto local_values) {
-    with_indices(remote_indices, [&](auto remote_values) {
-      builder.resolve(local_indices, local_values, remote_indices, remote_values);
-    });
+    with_indices(remote_indices, [&](auto remote_values) { builder.resolve(local_values, remote_values); });
   });
   return builder.finish();
 }

@@ -6,20 +6,25 @@
 #include <vector>
 
 #include "memory/piece_list.h"
+#include "platform/copy_entry.h"
 #include "tensorferry/transfer.h"
 
 namespace tensorferry::detail {
 
 // The resolved pieces of a transfer between one local and one remote place. None is empty.
 struct Plan {
+  // Where a piece starts, in units from its batch's bases. At 512 B a piece, writing 64-bit addresses would take the
+  // CPU longer than the GPU takes for the copy.
   struct Piece {
-    uint64_t local;
-    uint64_t remote;
+    uint32_t local;
+    uint32_t remote;
   };
 
-  // Consecutive pieces with the same length and regions, which paths handle in one tight loop.
+  // Consecutive pieces with the same length, regions and bases, which paths handle in one tight loop.
   struct Batch {
     uint64_t length = 0;
+    uint64_t local_base = 0;
+    uint64_t remote_base = 0;
     uint32_t first = 0;
     uint32_t count = 0;
     uint32_t local_region = 0;
@@ -31,6 +36,8 @@ struct Plan {
   std::vector<RegionRef> remote_regions;
   std::vector<Batch> batches;
   std::shared_ptr<Piece[]> pieces;  // NOLINT(modernize-avoid-c-arrays): a vector would zero them first.
+  unsigned local_unit = 0;          // As powers of two.
+  unsigned remote_unit = 0;
   uint64_t piece_count = 0;
   uint64_t bytes = 0;
 
@@ -50,8 +57,12 @@ std::vector<PlanRef> make_plans(Direction direction, const PreparedList& local, 
 struct Slice {
   const Plan::Batch& batch;
   std::span<const Plan::Piece> pieces;
-  uint64_t offset;
   uint64_t length;
+  AddressScale local_scale;
+  AddressScale remote_scale;
+
+  uint64_t local(const Plan::Piece& piece) const { return local_scale.address(piece.local); }
+  uint64_t remote(const Plan::Piece& piece) const { return remote_scale.address(piece.remote); }
 };
 
 // Cuts a plan into portions of bounded size.
@@ -72,7 +83,11 @@ class PlanCursor {
       // Only a piece that no portion can hold is split.
       if (length < batch.length && bytes > 0 && batch.length <= max_bytes) break;
       const uint64_t count = length < batch.length ? 1 : std::min({room / length, batch.count - piece_, max_pieces});
-      visit(Slice{batch, {plan_->pieces.get() + batch.first + piece_, count}, offset_, length});
+      visit(Slice{batch,
+                  {plan_->pieces.get() + batch.first + piece_, count},
+                  length,
+                  {batch.local_base + offset_, plan_->local_unit},
+                  {batch.remote_base + offset_, plan_->remote_unit}});
       bytes += count * length;
       max_pieces -= count;
       offset_ += length;

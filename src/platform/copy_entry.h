@@ -28,4 +28,34 @@ struct alignas(16) CopyEntry {
   }
 };
 
+// Turns 32-bit offsets into addresses.
+struct AddressScale {
+  uint64_t base = 0;
+  unsigned unit = 0;  // As a power of two.
+
+  constexpr uint64_t address(uint32_t offset) const { return base + (uint64_t{offset} << unit); }
+};
+
+// Half the size, for lists whose pieces all have one length.
+struct alignas(8) NarrowCopyEntry {
+  uint32_t destination;
+  uint32_t source;
+};
+
+// The kernel's argument.
+struct CopyList {
+  const void* entries = nullptr;  // In pinned memory.
+  uint32_t count = 0;
+  uint32_t mean_length = 0;
+  bool narrow = false;
+  AddressScale destinations = {};  // For narrow entries.
+  AddressScale sources = {};
+
+  constexpr CopyEntry operator[](uint32_t index) const {
+    if (!narrow) return static_cast<const CopyEntry*>(entries)[index];
+    const NarrowCopyEntry entry = static_cast<const NarrowCopyEntry*>(entries)[index];
+    return CopyEntry::make(destinations.address(entry.destination), sources.address(entry.source), mean_length);
+  }
+};
+
 }  // namespace tensorferry::detail

@@ -4,7 +4,6 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
-#include <span>
 #include <string>
 
 #include "platform/copy_entry.h"
@@ -40,8 +39,8 @@ class Gpu {
   // Never freed, because freeing pinned memory synchronises the device.
   virtual std::byte* allocate_pinned(size_t length) = 0;
 
-  // These three queue work on the stream. `entries` lie in pinned memory.
-  virtual void launch_copy(std::span<const CopyEntry> entries, uint64_t bytes, unsigned sms) = 0;
+  // These three queue work on the stream.
+  virtual void launch_copy(const CopyList& list, unsigned sms) = 0;
   virtual void copy_with_engine(uint64_t destination, uint64_t source, uint64_t length) = 0;
   virtual std::unique_ptr<GpuEvent> mark() = 0;
 

@@ -11,7 +11,6 @@
 #include <functional>
 #include <memory>
 #include <mutex>
-#include <span>
 #include <thread>
 #include <vector>
 
@@ -145,11 +144,10 @@ CUresult cuMemcpyAsync(CUdeviceptr destination, CUdeviceptr source, size_t lengt
 // The only kernel there is: tensorferry_copy.
 CUresult cuLaunchKernel(CUfunction, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
                         CUstream stream, void** arguments, void** /*extra*/) {
-  using tensorferry::detail::CopyEntry;
   if (fake_cuda::current_device() != stream->context->device) return CUDA_ERROR_INVALID_CONTEXT;
-  const std::span entries(*static_cast<const CopyEntry**>(arguments[0]), *static_cast<unsigned*>(arguments[1]));
-  return stream->add([entries] {
-    for (const CopyEntry& entry : entries) copy_or_fault(entry.destination(), entry.source(), entry.length(), false);
+  return stream->add([list = *static_cast<const tensorferry::detail::CopyList*>(arguments[0])] {
+    for (uint32_t i = 0; i < list.count; ++i)
+      copy_or_fault(list[i].destination(), list[i].source(), list[i].length(), false);
   });
 }
 

@@ -56,8 +56,8 @@ bool Requester::request_segment(const FlowRef& flow) {
     control.put(PieceGroup{plan.remote_regions[slice.batch.remote_region]->generation,
                            static_cast<uint32_t>(slice.length), static_cast<uint32_t>(slice.pieces.size())});
     for (const Plan::Piece& piece : slice.pieces) {
-      control.put(piece.remote + slice.offset);
-      local.add(piece.local + slice.offset, slice.length);
+      control.put(slice.remote(piece));
+      local.add(slice.local(piece), slice.length);
     }
   });
   Gpu* gpu = plan.local_place().is_vram() ? plan.local_gpu() : nullptr;

@@ -25,8 +25,8 @@ void move_across(pid_t pid, const Copy& copy, const Portion& portion) {
   remote.clear();
   portion.for_each_slice([](const Slice& slice) {
     for (const Plan::Piece& piece : slice.pieces) {
-      local.add(piece.local + slice.offset, slice.length);
-      remote.add(piece.remote + slice.offset, slice.length);
+      local.add(slice.local(piece), slice.length);
+      remote.add(slice.remote(piece), slice.length);
     }
   });
   const bool read = copy.plan.is_read();

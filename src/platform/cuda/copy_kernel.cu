@@ -62,17 +62,17 @@ __device__ __forceinline__ void copy_window(const CopyEntry* window, unsigned si
 
 }  // namespace
 
-// A thread moves 128 bytes at once, so a whole warp would be mostly idle on small pieces.
 extern "C" __global__ void __launch_bounds__(kCopyKernelThreads, 1)
-    tensorferry_copy(const CopyEntry* entries, unsigned count, bool small_pieces) {
+    tensorferry_copy(const tensorferry::detail::CopyList list) {
   __shared__ CopyEntry window[kCopyKernelThreads];
-  const unsigned end = count * (blockIdx.x + 1) / gridDim.x;
-  for (unsigned first = count * blockIdx.x / gridDim.x; first < end; first += kCopyKernelThreads) {
+  const unsigned end = list.count * (blockIdx.x + 1) / gridDim.x;
+  for (unsigned first = list.count * blockIdx.x / gridDim.x; first < end; first += kCopyKernelThreads) {
     // The list is in host memory: fetching a window at once pays the PCIe latency once.
     const unsigned size = min(end - first, kCopyKernelThreads);
-    if (threadIdx.x < size) window[threadIdx.x] = entries[first + threadIdx.x];
+    if (threadIdx.x < size) window[threadIdx.x] = list[first + threadIdx.x];
     __syncthreads();
-    if (small_pieces) {
+    // A thread moves 128 bytes at once, so a whole warp would be mostly idle on small pieces.
+    if (list.mean_length < 2048) {
       copy_window<8>(window, size);
     } else {
       copy_window<32>(window, size);

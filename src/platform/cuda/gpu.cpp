@@ -84,13 +84,10 @@ class CudaGpu final : public Gpu {
     return static_cast<std::byte*>(memory);
   }
 
-  void launch_copy(std::span<const CopyEntry> entries, uint64_t bytes, unsigned sms) override {
-    const CopyEntry* list = entries.data();
-    auto count = static_cast<unsigned>(entries.size());
-    bool small_pieces = bytes / count < 2048;
+  void launch_copy(const CopyList& list, unsigned sms) override {
     constexpr unsigned kLeastEntriesPerBlock = 4;
-    const unsigned blocks = std::clamp(count / kLeastEntriesPerBlock, 1U, sms);
-    std::array<void*, 3> arguments{&list, &count, &small_pieces};
+    const unsigned blocks = std::clamp(list.count / kLeastEntriesPerBlock, 1U, sms);
+    std::array<void*, 1> arguments{const_cast<CopyList*>(&list)};
     const ContextScope scope(context_);
     check_cuda(
         cuda().cuLaunchKernel(kernel_, blocks, 1, 1, kCopyKernelThreads, 1, 1, 0, stream_, arguments.data(), nullptr),

@@ -1,0 +1,86 @@
+#include "memory/entry_writer.h"
+
+#include <bit>
+
+namespace tensorferry::detail {
+namespace {
+
+// One scale for pieces that lie on multiples of `unit` in any of the regions. `start_of` gives a region's address here.
+template <class StartOf>
+std::optional<AddressScale> common_scale(const std::vector<RegionRef>& regions, unsigned unit, StartOf start_of) {
+  uint64_t low = UINT64_MAX;
+  uint64_t high = 0;
+  uint64_t offset_bits = uint64_t{1} << unit;
+  for (size_t i = 0; i < regions.size(); ++i) {
+    low = std::min(low, start_of(i));
+    high = std::max(high, start_of(i) + regions[i]->length);
+    offset_bits |= start_of(i) - start_of(0);
+  }
+  const AddressScale scale{low, static_cast<unsigned>(std::countr_zero(offset_bits))};
+  return (high - low) >> scale.unit <= UINT32_MAX ? std::optional(scale) : std::nullopt;
+}
+
+// Takes offsets from a slice's scale to a finer one that holds it.
+class Rescale {
+ public:
+  Rescale(const AddressScale& from, const AddressScale& to)
+      : start_(static_cast<uint32_t>((from.base - to.base) >> to.unit)), shift_(from.unit - to.unit) {}
+
+  uint32_t operator()(uint32_t offset) const { return start_ + (offset << shift_); }
+
+ private:
+  uint32_t start_;
+  unsigned shift_;
+};
+
+}  // namespace
+
+void EntryWriter::add(const Slice slice, Direction direction) {
+  EntryWriter writer = *this;  // Local copies stay in registers while the entries are stored.
+  if (direction == Direction::Read) {
+    for (const Plan::Piece piece : slice.pieces) writer.add(slice.local(piece), slice.remote(piece), slice.length);
+  } else {
+    for (const Plan::Piece piece : slice.pieces) writer.add(slice.remote(piece), slice.local(piece), slice.length);
+  }
+  *this = writer;
+}
+
+CopyList EntryWriter::list(uint64_t bytes) const {
+  const auto count = static_cast<uint32_t>(end_ - begin_);
+  return {begin_, count, static_cast<uint32_t>(bytes / count)};
+}
+
+std::optional<NarrowEntryWriter> NarrowEntryWriter::if_suited(std::byte* memory, uint64_t tile, const Copy& copy) {
+  // Looking at all batches before each step must cost less than it saves.
+  constexpr size_t kMostBatches = 1024;
+  const Plan& plan = copy.plan;
+  const uint64_t length = plan.batches.front().length;
+  const auto differs = [length](const Plan::Batch& batch) { return batch.length != length; };
+  if (length > tile || plan.batches.size() > kMostBatches ||
+      std::any_of(plan.batches.begin(), plan.batches.end(), differs)) {
+    return std::nullopt;
+  }
+  const auto local =
+      common_scale(plan.local_regions, plan.local_unit, [&](size_t i) { return plan.local_regions[i]->address; });
+  const auto remote = common_scale(plan.remote_regions, plan.remote_unit,
+                                   [&](size_t i) { return plan.remote_regions[i]->address + copy.shift_of(i); });
+  if (!local || !remote) return std::nullopt;
+  const bool read = plan.is_read();
+  return NarrowEntryWriter(
+      memory, {memory, 0, static_cast<uint32_t>(length), true, read ? *local : *remote, read ? *remote : *local});
+}
+
+void NarrowEntryWriter::add(const Slice& slice, Direction direction) {
+  const bool read = direction == Direction::Read;
+  const Rescale destination(read ? slice.local_scale : slice.remote_scale, list_.destinations);
+  const Rescale source(read ? slice.remote_scale : slice.local_scale, list_.sources);
+  NarrowCopyEntry* __restrict entry = entries_ + list_.count;
+  list_.count += static_cast<uint32_t>(slice.pieces.size());
+  if (read) {
+    for (const Plan::Piece& piece : slice.pieces) *entry++ = {destination(piece.local), source(piece.remote)};
+  } else {
+    for (const Plan::Piece& piece : slice.pieces) *entry++ = {destination(piece.remote), source(piece.local)};
+  }
+}
+
+}  // namespace tensorferry::detail

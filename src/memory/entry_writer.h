@@ -1,0 +1,50 @@
+#pragma once
+
+#include <optional>
+
+#include "memory/job.h"
+#include "platform/copy_entry.h"
+
+// Write the copy kernel's list into pinned memory.
+namespace tensorferry::detail {
+
+// Cuts pieces into tiles, so that every warp gets work.
+class EntryWriter {
+ public:
+  EntryWriter(std::byte* memory, uint64_t tile)
+      : begin_(reinterpret_cast<CopyEntry*>(memory)), end_(begin_), tile_(tile) {}
+
+  void add(uint64_t destination, uint64_t source, uint64_t length) {
+    for (; length > tile_; length -= tile_, destination += tile_, source += tile_) {
+      *end_++ = CopyEntry::make(destination, source, tile_);
+    }
+    *end_++ = CopyEntry::make(destination, source, length);
+  }
+  void add(Slice slice, Direction direction);
+
+  CopyList list(uint64_t bytes) const;
+
+ private:
+  CopyEntry* begin_;
+  CopyEntry* end_;
+  uint64_t tile_;
+};
+
+class NarrowEntryWriter {
+ public:
+  // Empty unless the copy's pieces have one length that fits a tile, and 32 bits can count its memory on each side.
+  static std::optional<NarrowEntryWriter> if_suited(std::byte* memory, uint64_t tile, const Copy& copy);
+
+  void add(const Slice& slice, Direction direction);
+
+  CopyList list(uint64_t /*bytes*/) const { return list_; }
+
+ private:
+  NarrowEntryWriter(std::byte* memory, const CopyList& list)
+      : entries_(reinterpret_cast<NarrowCopyEntry*>(memory)), list_(list) {}
+
+  NarrowCopyEntry* entries_;
+  CopyList list_;
+};
+
+}  // namespace tensorferry::detail
