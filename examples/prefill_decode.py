@@ -26,6 +26,7 @@ PROMPT = (
 
 def load(options: argparse.Namespace) -> tuple[Any, Any]:
     """Gives the model and its tokenizer, which is None for random weights."""
+    torch.set_grad_enabled(False)
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     if options.random_weights:
@@ -73,7 +74,6 @@ def allocate(tokens: int, seed: int) -> list[int]:
     return [int(block) for block in shuffled[: -(-tokens // BLOCK_TOKENS)]]
 
 
-@torch.no_grad()
 def prefill(options: argparse.Namespace, requests: Connection) -> None:
     model, _ = load(options)
     with tensorferry.Agent("prefill") as agent:
@@ -94,7 +94,6 @@ def prefill(options: argparse.Namespace, requests: Connection) -> None:
         print(f"prefill wrote {stats.bytes} bytes of KV in {stats.pieces} pieces over {stats.path}", flush=True)
 
 
-@torch.no_grad()
 def decode(options: argparse.Namespace, model: Any, prompt: list[int]) -> list[int]:
     context = multiprocessing.get_context("spawn")
     theirs, requests = context.Pipe(duplex=False)

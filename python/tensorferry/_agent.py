@@ -129,7 +129,7 @@ class Agent:
         self._native.remove_peer(peer._native)
 
     def prepare(self, pieces: Pieces, *, memory: Memory | None = None) -> PieceList:
-        """Checks pieces of this agent's memory once: a Region or Run, a sequence of them, or an N x 4 or N x 2 array."""
+        """Checks pieces of this agent's memory once: a Region or Run, a sequence of them, or an Nx4 or Nx2 array."""
         return PieceList(self._native.prepare(run_table(pieces), is_vram(memory)))
 
     def make_transfer(
@@ -198,6 +198,6 @@ class Agent:
         return self._native.notification_descriptor()
 
     def close(self, timeout: float = _core.STOP_TIMEOUT) -> None:
-        """Cancels all transfers, sends queued notifications and deregisters everything. Call again after NOT_STOPPED."""
+        """Cancels all transfers, sends queued notifications and deregisters everything. Repeat after NOT_STOPPED."""
         self._native.close(timeout)
         self._owners.clear()

@@ -113,4 +113,4 @@ def index_array(indices: ArrayLike) -> NDArray[np.int64]:
     array = np.asarray(indices)
     if array.ndim != 1 or (array.dtype.kind not in "iu" and array.size):
         raise invalid(f"indices must be one row of integers, not shape {array.shape} of {array.dtype}")
-    return np.require(array, np.int64, "CA")
+    return np.require(array, np.int64, ("C", "A"))

@@ -3,9 +3,9 @@ import os
 import sys
 
 import pytest
-from harness import Link, Node
 from hypothesis import settings
 
+from harness import Link, Node
 from tensorferry.cli.run import STANDINS
 
 sys.path.insert(0, str(STANDINS))

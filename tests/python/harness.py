@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
-from buffers import HOST_KINDS, KINDS, MIB, VRAM_KINDS, Buffer, noise, require_gpu
 
 import tensorferry
+from buffers import HOST_KINDS, KINDS, MIB, VRAM_KINDS, Buffer, noise, require_gpu
 from tensorferry.cli.worker import Worker
 
 PATIENCE = 60

@@ -13,10 +13,10 @@ import weakref
 
 import numpy as np
 import pytest
-from buffers import MIB, noise
-from harness import PATIENCE, Route, eventually, frozen, raises
 
 import tensorferry
+from buffers import MIB, noise
+from harness import PATIENCE, Route, eventually, frozen, raises
 from tensorferry import Agent, Run
 
 LOCAL, TCP = Route("local", "dram", "dram"), Route("tcp", "dram", "dram")

@@ -5,12 +5,12 @@ import socket
 
 import numpy as np
 import pytest
-from buffers import MIB, Buffer, noise, require_gpu
-from harness import Route, raises
 from hypothesis import given
 from hypothesis import strategies as st
 
 import tensorferry
+from buffers import MIB, Buffer, noise, require_gpu
+from harness import Route, raises
 from tensorferry import Agent, Run
 
 TOP = (1 << 64) - 1

@@ -7,8 +7,8 @@ import sys
 
 import numpy as np
 import pytest
-from buffers import MIB, require_gpu
 
+from buffers import MIB, require_gpu
 from tensorferry.cli.pool import Pool
 
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+
 from buffers import KIB, MIB, noise
 from harness import EVERY_ROUTE, ROUTES, on
 

@@ -8,10 +8,10 @@ import time
 
 import numpy as np
 import pytest
-from buffers import KIB, MIB, noise
-from harness import PATIENCE, REMOTE_ROUTES, ROUTES, Route, eventually, frozen, on, open_descriptors, raises
 
 import tensorferry
+from buffers import KIB, MIB, noise
+from harness import PATIENCE, REMOTE_ROUTES, ROUTES, Route, eventually, frozen, on, open_descriptors, raises
 
 both_directions = pytest.mark.parametrize("direction", ["read", "write"])
 # On these the peer's threads take part, so a frozen peer holds a transfer up.

@@ -4,9 +4,9 @@ import threading
 
 import numpy as np
 import pytest
+
 from buffers import MIB, Buffer, noise, require_real_gpu
 from harness import PATIENCE, Node, Route, eventually
-
 from tensorferry.cli.worker import Worker
 
 LENGTH = 96 * MIB

@@ -6,10 +6,10 @@ import threading
 import nixl
 import numpy as np
 import pytest
-from buffers import MIB, noise
-from harness import Node, eventually, frozen
 from nixl import _api, _bindings, _utils
 
+from buffers import MIB, noise
+from harness import Node, eventually, frozen
 from tensorferry.cli.worker import Worker
 
 BLOCK, BLOCKS = 256, 64

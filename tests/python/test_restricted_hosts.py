@@ -8,9 +8,9 @@ import struct
 
 import numpy as np
 import pytest
+
 from buffers import KIB, MIB, Buffer, noise, require_gpu
 from harness import Node
-
 from tensorferry.cli.worker import Worker
 
 # The numbers of seccomp, process_vm_readv, process_vm_writev and pidfd_open.

@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
+
 from buffers import Buffer, HeldStream, noise
 from harness import PATIENCE, Route, on, raises
-
 from tensorferry.cli.gpu import first_gpu
 
 

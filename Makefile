@@ -1,0 +1,70 @@
+# Each target does its own set-up on a fresh Debian or Ubuntu.
+PYTHON ?= python3
+BIN := .venv/bin
+SOURCES := pyproject.toml CMakeLists.txt $(shell find cmake include src python -type f -not -path '*/__pycache__/*')
+CXX_FILES := $(shell find include src python tests -name '*.cpp' -o -name '*.h' -o -name '*.cu')
+CONFIGURE := cmake -S . -G Ninja -DTENSORFERRY_TESTS=ON --log-level=WARNING
+INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --config-settings build-dir=build/wheel
+
+.PHONY: demo test test-cpp test-python lint format clean build-packages test-packages
+.NOTPARALLEL:
+
+demo: .venv/installed
+	$(BIN)/tensorferry demo
+
+test: test-cpp test-python
+
+# setarch: the sanitizers of GCC 12 and 13 cannot cope with the address randomisation of recent kernels.
+test-cpp: test-packages
+	$(CONFIGURE) -B build/asan -DTENSORFERRY_SANITIZE=address,undefined
+	$(CONFIGURE) -B build/tsan -DTENSORFERRY_SANITIZE=thread
+	set -e; fixed_addresses=$$(setarch -R true 2>/dev/null && echo setarch -R || true); \
+	for build in build/asan build/tsan; do \
+	  cmake --build $$build --target tensorferry_tests; \
+	  $$fixed_addresses $$build/tests/tensorferry_tests --gtest_brief=1; \
+	done
+
+# Without a GPU the tests of VRAM run on the fake driver, which can be built wherever there is a CUDA toolkit.
+test-python: build/check/build.ninja
+	set -e; if ! nvidia-smi -L >/dev/null 2>&1 && grep -q fake_cuda build/check/build.ninja; then \
+	  cmake --build build/check --target fake_cuda; \
+	  export LD_LIBRARY_PATH="$(CURDIR)/build/check/fake_cuda$${LD_LIBRARY_PATH:+:$$LD_LIBRARY_PATH}"; \
+	fi; $(BIN)/pytest -q
+
+lint: build/check/build.ninja
+	scripts/install_packages.sh clang-format clang-tidy
+	clang-format --dry-run --Werror $(CXX_FILES)
+	$(BIN)/ruff format --check
+	$(BIN)/ruff check
+	$(BIN)/mypy
+	$(BIN)/python scripts/check_layers.py
+	run-clang-tidy -quiet -p build/check '^$(CURDIR)/(src|python|tests)/' >build/check/tidy.log 2>&1 \
+	  || { grep -A3 -E 'error|warning:' build/check/tidy.log; exit 1; }
+
+format: .venv/installed-dev
+	clang-format -i $(CXX_FILES)
+	$(BIN)/ruff format
+
+clean:
+	rm -rf build .venv
+
+build-packages:
+	@scripts/install_packages.sh g++ cmake ninja-build libfmt-dev libssl-dev python3-dev python3-venv
+
+test-packages: build-packages
+	@scripts/install_packages.sh libgtest-dev
+
+$(BIN)/pip: | build-packages
+	$(PYTHON) -m venv .venv
+
+.venv/installed: $(SOURCES) | $(BIN)/pip
+	@echo "Building and installing TensorFerry, which takes a minute or two"
+	$(INSTALL) .
+	@touch $@
+
+.venv/installed-dev: $(SOURCES) | $(BIN)/pip
+	$(INSTALL) '.[dev]'
+	@touch $@ .venv/installed
+
+build/check/build.ninja: .venv/installed-dev tests/CMakeLists.txt | test-packages
+	$(CONFIGURE) -B build/check -DTENSORFERRY_PYTHON=ON -DPython_EXECUTABLE="$(CURDIR)/$(BIN)/python"

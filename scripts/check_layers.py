@@ -1,0 +1,45 @@
+"""Checks that includes point one way, and that no path knows another."""
+
+from __future__ import annotations
+
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+# A folder may include its own headers and those of a lower rank. The public headers are the lowest of all.
+RANKS = {"tensorferry": 0, "base": 1, "platform": 2, "net": 3, "memory": 3, "paths/common": 4, "paths": 5, "agent": 6}
+INCLUDE = re.compile(r'^\s*#\s*include\s*(["<])([^">]+)', re.MULTILINE)
+
+
+def layer_of(header: str) -> str:
+    folders = header.split("/")
+    return "/".join(folders[: 2 if folders[0] == "paths" else 1])
+
+
+def rank_of(layer: str) -> int | None:
+    return RANKS.get(layer, RANKS.get(layer.split("/")[0]))
+
+
+def objection(file: str, bracket: str, header: str) -> str | None:
+    own, theirs = layer_of(file), layer_of(header)
+    if header.startswith(("cuda", "platform/cuda/")) and not file.startswith("platform/cuda/"):
+        return "only platform/cuda may know CUDA"
+    if bracket == "<":
+        return "public headers use the standard library alone" if own == "tensorferry" and "." in header else None
+    own_rank, their_rank = rank_of(own), rank_of(theirs)
+    if own_rank is None or their_rank is None:
+        return "each folder needs a rank in this script"
+    return None if own == theirs or their_rank < own_rank else f"{theirs} is not below {own}"
+
+
+def violations(root: Path) -> Iterator[str]:
+    for top in (root / "include", root / "src"):
+        for file in sorted(each for each in top.rglob("*") if each.suffix in (".h", ".cpp", ".cu")):
+            for bracket, header in INCLUDE.findall(file.read_text()):
+                if reason := objection(file.relative_to(top).as_posix(), bracket, header):
+                    yield f"{file.relative_to(root)} includes {header}: {reason}"
+
+
+if __name__ == "__main__":
+    sys.exit("\n".join(violations(Path(sys.argv[1]) if sys.argv[1:] else Path(__file__).parent.parent)) or 0)

@@ -1,0 +1,188 @@
+// What an agent does with callers that are silent, garbled or faulty. The callers are this test's own sockets.
+#include <poll.h>
+#include <sys/socket.h>
+
+#include <future>
+
+#include "agent/metadata.h"
+#include "paths/common/frames.h"
+#include "support.h"
+
+namespace tensorferry::detail {
+namespace {
+
+using test::Bytes;
+
+void await(int fd, short event) {
+  pollfd wanted{fd, event, 0};
+  ASSERT_EQ(poll(&wanted, 1, static_cast<int>(test::kPatience.count()) * 1000), 1);
+}
+
+void send_all(const UniqueFd& socket, std::string_view bytes) {
+  while (!bytes.empty()) {
+    await(socket.get(), POLLOUT);
+    const ssize_t sent = send(socket.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL);
+    if (sent < 0) return;
+    bytes.remove_prefix(sent);
+  }
+}
+
+// Fewer bytes mean that the agent has hung up.
+std::string receive(const UniqueFd& socket, size_t length) {
+  std::string bytes(length, '\0');
+  for (size_t have = 0; have < length;) {
+    await(socket.get(), POLLIN);
+    const ssize_t received = recv(socket.get(), bytes.data() + have, length - have, 0);
+    if (received <= 0) return bytes.substr(0, have);
+    have += received;
+  }
+  return bytes;
+}
+
+std::string frame(FrameType type, std::string_view control, size_t payload_bytes) {
+  const FrameHeader header{type, static_cast<uint32_t>(control.size()), static_cast<uint32_t>(payload_bytes)};
+  return WireWriter().put(header).put_raw(control).put_raw(std::string(payload_bytes, 'x')).take();
+}
+
+class WireTest : public testing::Test {
+ protected:
+  static constexpr size_t kGuard = 4096;
+  static constexpr size_t kLength = 4096;
+
+  // Nothing was written, and a real peer is still served.
+  void TearDown() override {
+    Bytes copy(kLength);
+    Agent guest("guest", test::config_for({Path::Tcp}));
+    const Region mine = guest.register_memory(copy.data(), kLength);
+    const Peer peer = guest.add_peer(owner_.metadata());
+    const Transfer transfer =
+        guest.make_transfer(Direction::Read, test::blocks_of(guest, mine, 64), test::blocks_of(peer, region_, 64));
+    transfer.post();
+    transfer.wait();
+    owner_.close();
+    EXPECT_TRUE(memory_ == test::noise(1, memory_.size()));
+    EXPECT_TRUE(std::equal(copy.begin(), copy.end(), memory_.begin() + kGuard));
+  }
+
+  UniqueFd call() const { return connect_tcp(contact_.loopback); }
+
+  UniqueFd call_with_the_secret(uint64_t notice_sequence = 1) const {
+    const Log log("test", LogLevel::Off);
+    Loop loop(log);
+    std::promise<UniqueFd> connected;
+    std::optional<Dialer> dialer;
+    loop.call([&] {
+      dialer.emplace(loop, call(), contact_.credentials, Message{Greeting{"faulty", notice_sequence}.encode(), {}},
+                     test::kPatience,
+                     Dialer::Callbacks{
+                         [&](MessageSocket socket, const Message&) { connected.set_value(socket.release()); },
+                         [&](const Error& error, bool) { connected.set_exception(std::make_exception_ptr(error)); }});
+    });
+    auto result = connected.get_future();
+    result.wait();
+    loop.call([&] { dialer.reset(); });
+    return result.get();
+  }
+
+  static std::optional<ErrorCode> reply_to(const UniqueFd& socket, const std::string& request) {
+    send_all(socket, request);
+    const auto header = WireReader(receive(socket, sizeof(FrameHeader))).get<FrameHeader>();
+    const Outcome outcome = WireReader(receive(socket, header.control_bytes)).get_outcome();
+    EXPECT_EQ(receive(socket, header.payload_bytes).size(), header.payload_bytes);
+    return outcome ? std::optional(outcome->code()) : std::nullopt;
+  }
+
+  // A good piece first: a request is refused whole.
+  std::string pieces(uint64_t generation, uint64_t address) const {
+    WireWriter writer;
+    writer.put(PieceGroup{region_.generation, 8, 1}).put(region_.address);
+    return writer.put(PieceGroup{generation, 8, 1}).put(address).take();
+  }
+
+  Bytes memory_ = test::noise(1, kLength + 2 * kGuard);
+  Agent owner_{"owner", test::config_for({Path::Tcp})};
+  Region region_ = owner_.register_memory(memory_.data() + kGuard, kLength);
+  Contact contact_ = Metadata::decode(owner_.metadata()).contact;
+};
+
+TEST_F(WireTest, TheOwnerChecksEveryRange) {
+  const UniqueFd socket = call_with_the_secret();
+  const uint64_t end = region_.address + kLength;
+  EXPECT_EQ(reply_to(socket, frame(FrameType::Read, pieces(region_.generation, end - 8), 0)), std::nullopt);
+  for (const auto& [type, payload] : {std::pair(FrameType::Read, 0), std::pair(FrameType::Write, 16)}) {
+    for (const uint64_t address : {region_.address - 1, end - 7, end + 8, uint64_t{0}, UINT64_MAX - 3}) {
+      EXPECT_EQ(reply_to(socket, frame(type, pieces(region_.generation, address), payload)), ErrorCode::NotRegistered);
+    }
+    EXPECT_EQ(reply_to(socket, frame(type, pieces(region_.generation + 99, region_.address), payload)),
+              ErrorCode::Stale);
+    const std::string huge = WireWriter().put(PieceGroup{region_.generation, UINT32_MAX, UINT32_MAX}).take();
+    EXPECT_EQ(reply_to(socket, frame(type, huge, payload)), ErrorCode::Refused);
+  }
+}
+
+TEST_F(WireTest, TheOwnerGuardsReadOnlyMemory) {
+  const Region guarded = owner_.register_memory(memory_.data(), kGuard, {.read_only = true});
+  EXPECT_EQ(reply_to(call_with_the_secret(), frame(FrameType::Write, pieces(guarded.generation, guarded.address), 16)),
+            ErrorCode::InvalidArgument);
+}
+
+TEST_F(WireTest, ABrokenFrameEndsItsLink) {
+  for (const std::string& broken : {
+           frame(FrameType{99}, "", 0),
+           frame(FrameType::Reply, "", 0),
+           frame(FrameType::Notice, "cut", 0),
+           frame(FrameType::Write, pieces(region_.generation, region_.address), 17),
+           WireWriter().put(FrameHeader{FrameType::Write, UINT32_MAX, 0}).take(),
+           WireWriter().put(FrameHeader{FrameType::Write, 0, UINT32_MAX}).take(),
+       }) {
+    const UniqueFd socket = call_with_the_secret();
+    send_all(socket, broken);
+    EXPECT_EQ(receive(socket, 1), "");
+  }
+}
+
+TEST_F(WireTest, ANoticeThatIsSentAgainAfterAReconnectionArrivesOnce) {
+  const auto notice = [](uint64_t number) {
+    return frame(FrameType::Notice, WireWriter().put(number).put_raw(std::to_string(number)).bytes(), 0);
+  };
+  std::string received;
+  for (const std::string& notices : {notice(1), notice(1) + notice(2)}) {
+    const UniqueFd socket = call_with_the_secret(7);
+    send_all(socket, notices);
+    for (const Notification& each : owner_.notifications(test::kPatience)) received += each.message;
+  }
+  EXPECT_EQ(received, "12");
+}
+
+TEST_F(WireTest, CallersWithoutTheSecretAreDropped) {
+  const UniqueFd silent = call();
+  for (unsigned seed = 0; seed < 50; ++seed) {
+    const Bytes junk = test::noise(seed, 60);
+    const UniqueFd socket = call();
+    send_all(socket, WireWriter().put_string({reinterpret_cast<const char*>(junk.data()), seed}).bytes());
+    send_all(socket, frame(FrameType::Write, pieces(region_.generation, region_.address), 16));
+    EXPECT_LT(receive(socket, 4096).size(), 4096);
+  }
+  contact_.credentials.secret[0] ^= 1;
+  EXPECT_EQ(test::error_of([this] { call_with_the_secret(); }), ErrorCode::Refused);
+}
+
+TEST(Metadata, DamageBehindAValidChecksumIsSurvived) {
+  Bytes memory(64);
+  Agent agent("agent", test::config_for({}));
+  agent.register_memory(memory.data(), memory.size());
+  const std::string blob = agent.metadata();
+  std::minstd_rand random(1);
+  unsigned refused = 0;
+  for (unsigned round = 0; round < 5000; ++round) {
+    std::string body = blob.substr(0, blob.size() - sizeof(Digest) - (round % 4 == 0 ? random() % 100 : 0));
+    body[random() % body.size()] = static_cast<char>(random());
+    const auto error = test::error_of([&] { Metadata::decode(WireWriter().put_raw(body).put(sha256(body)).bytes()); });
+    EXPECT_EQ(error.value_or(ErrorCode::BadMetadata), ErrorCode::BadMetadata);
+    refused += error ? 1 : 0;
+  }
+  EXPECT_GT(refused, 1000);
+}
+
+}  // namespace
+}  // namespace tensorferry::detail

@@ -1,0 +1,26 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+SCRIPT = Path(__file__).parents[2] / "scripts/check_layers.py"
+
+
+@pytest.mark.parametrize(
+    ("file", "header", "allowed"),
+    [
+        ("src/paths/shm/a.cpp", '"paths/common/route.h"', True),
+        ("src/paths/shm/a.cpp", '"paths/tcp/tcp_route.h"', False),
+        ("src/paths/shm/a.cpp", '"agent/server.h"', False),
+        ("src/net/a.h", '"memory/plan.h"', False),
+        ("src/memory/a.h", "<cuda.h>", False),
+        ("include/tensorferry/a.h", "<fmt/core.h>", False),
+        ("src/unranked/a.h", '"base/log.h"', False),
+    ],
+)
+def test_the_layer_check(tmp_path, file, header, allowed):
+    (tmp_path / file).parent.mkdir(parents=True)
+    (tmp_path / file).write_text(f"#include {header}\n")
+    result = subprocess.run([sys.executable, SCRIPT, tmp_path], capture_output=True, text=True, check=False)
+    assert (result.returncode == 0, file in result.stderr) == (allowed, not allowed)
