@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 SOURCES := pyproject.toml CMakeLists.txt $(shell find cmake include src python -type f -not -path '*/__pycache__/*')
-CXX_FILES := $(shell find include src python tests -name '*.cpp' -o -name '*.h' -o -name '*.cu')
+CXX_FILES := $(shell find examples include src python tests -name '*.cpp' -o -name '*.h' -o -name '*.cu')
 CONFIGURE := cmake -S . -G Ninja -DTENSORFERRY_TESTS=ON --log-level=WARNING
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --config-settings build-dir=build/wheel
 
@@ -20,8 +20,8 @@ test-cpp: test-packages
 	$(CONFIGURE) -B build/tsan -DTENSORFERRY_SANITIZE=thread
 	set -e; fixed_addresses=$$(setarch -R true 2>/dev/null && echo setarch -R || true); \
 	for build in build/asan build/tsan; do \
-	  cmake --build $$build --target tensorferry_tests; \
-	  $$fixed_addresses $$build/tests/tensorferry_tests --gtest_brief=1; \
+	  cmake --build $$build; \
+	  $$fixed_addresses ctest --test-dir $$build --output-on-failure; \
 	done
 
 # Without a GPU the tests of VRAM run on the fake driver, which can be built wherever there is a CUDA toolkit.
@@ -38,7 +38,7 @@ lint: build/check/build.ninja
 	$(BIN)/ruff check
 	$(BIN)/mypy
 	$(BIN)/python scripts/check_layers.py
-	run-clang-tidy -quiet -p build/check '^$(CURDIR)/(src|python|tests)/' >build/check/tidy.log 2>&1 \
+	run-clang-tidy -quiet -p build/check '^$(CURDIR)/(examples|src|python|tests)/' >build/check/tidy.log 2>&1 \
 	  || { grep -A3 -E 'error|warning:' build/check/tidy.log; exit 1; }
 
 format: .venv/installed-dev
@@ -52,7 +52,7 @@ build-packages:
 	@scripts/install_packages.sh g++ cmake ninja-build libfmt-dev libssl-dev python3-dev python3-venv
 
 test-packages: build-packages
-	@scripts/install_packages.sh libgtest-dev
+	@scripts/install_packages.sh libgtest-dev iproute2
 
 $(BIN)/pip: | build-packages
 	$(PYTHON) -m venv .venv
