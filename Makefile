@@ -39,7 +39,7 @@ lint: build/check/build.ninja
 	$(BIN)/mypy
 	$(BIN)/python scripts/check_layers.py
 	run-clang-tidy -quiet -p build/check '^$(CURDIR)/(examples|src|python|tests)/' >build/check/tidy.log 2>&1 \
-	  || { grep -A3 -E 'error|warning:' build/check/tidy.log; exit 1; }
+	  || { grep -A2 'error: ' build/check/tidy.log; exit 1; }
 
 format: .venv/installed-dev
 	clang-format -i $(CXX_FILES)

@@ -60,7 +60,7 @@ void Connection::open() {
 
 void Connection::dial(const std::function<UniqueFd()>& connect, Message greeting,
                       std::function<void(MessageSocket, Message)> connected,
-                      std::function<void(const Error&, bool)> failed) {
+                      const std::function<void(const Error&, bool)>& failed) {
   const auto open_link = [connected = std::move(connected), failed](MessageSocket socket, Message welcome) {
     if (const Outcome failure = attempt([&] { connected(std::move(socket), std::move(welcome)); })) {
       failed(*failure, false);

@@ -54,7 +54,8 @@ class Connection : public std::enable_shared_from_this<Connection> {
   void reject(std::span<const Path> paths, const Error& reason);
 
   void dial(const std::function<UniqueFd()>& connect, Message greeting,
-            std::function<void(MessageSocket, Message)> connected, std::function<void(const Error&, bool)> failed);
+            std::function<void(MessageSocket, Message)> connected,
+            const std::function<void(const Error&, bool)>& failed);
   void dial_host();
   void open_host_routes(MessageSocket socket, Message welcome);
   void dial_tcp();

@@ -162,8 +162,8 @@ Config Config::from_environment() {
   }
   static std::once_flag warned;
   std::call_once(warned, [&] {
-    const detail::Log log("settings", config.log);
-    for (const std::string_view name : unknown) log(LogLevel::Warning, "{}", unknown_setting(name));
+    const detail::Log settings_log("settings", config.log);
+    for (const std::string_view name : unknown) settings_log(LogLevel::Warning, "{}", unknown_setting(name));
   });
   return config;
 }

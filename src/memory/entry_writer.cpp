@@ -1,6 +1,11 @@
 #include "memory/entry_writer.h"
 
+#include <array>
 #include <bit>
+
+#ifdef __x86_64__
+#include <emmintrin.h>
+#endif
 
 namespace tensorferry::detail {
 namespace {
@@ -32,6 +37,22 @@ class Rescale {
   uint32_t start_;
   unsigned shift_;
 };
+
+// Only the GPU reads the list. An ordinary store would first fetch each line, which is slower.
+void store_past_cache(NarrowCopyEntry* place, std::span<const NarrowCopyEntry> entries) {
+#ifdef __x86_64__
+  for (const NarrowCopyEntry entry : entries)
+    _mm_stream_si64(reinterpret_cast<long long*>(place++), std::bit_cast<long long>(entry));
+#else
+  std::copy(entries.begin(), entries.end(), place);
+#endif
+}
+
+void finish_stores() {
+#ifdef __x86_64__
+  _mm_sfence();
+#endif
+}
 
 }  // namespace
 
@@ -74,13 +95,23 @@ void NarrowEntryWriter::add(const Slice& slice, Direction direction) {
   const bool read = direction == Direction::Read;
   const Rescale destination(read ? slice.local_scale : slice.remote_scale, list_.destinations);
   const Rescale source(read ? slice.remote_scale : slice.local_scale, list_.sources);
-  NarrowCopyEntry* __restrict entry = entries_ + list_.count;
-  list_.count += static_cast<uint32_t>(slice.pieces.size());
-  if (read) {
-    for (const Plan::Piece& piece : slice.pieces) *entry++ = {destination(piece.local), source(piece.remote)};
-  } else {
-    for (const Plan::Piece& piece : slice.pieces) *entry++ = {destination(piece.remote), source(piece.local)};
+  std::array<NarrowCopyEntry, 128> staged;  // Lets the arithmetic vectorise.
+  for (size_t first = 0; first < slice.pieces.size(); first += staged.size()) {
+    const auto part = slice.pieces.subspan(first, std::min(staged.size(), slice.pieces.size() - first));
+    NarrowCopyEntry* entry = staged.data();
+    if (read) {
+      for (const Plan::Piece& piece : part) *entry++ = {destination(piece.local), source(piece.remote)};
+    } else {
+      for (const Plan::Piece& piece : part) *entry++ = {destination(piece.remote), source(piece.local)};
+    }
+    store_past_cache(entries_ + list_.count, {staged.data(), part.size()});
+    list_.count += static_cast<uint32_t>(part.size());
   }
+}
+
+CopyList NarrowEntryWriter::list(uint64_t /*bytes*/) const {
+  finish_stores();
+  return list_;
 }
 
 }  // namespace tensorferry::detail

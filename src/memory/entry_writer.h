@@ -37,7 +37,7 @@ class NarrowEntryWriter {
 
   void add(const Slice& slice, Direction direction);
 
-  CopyList list(uint64_t /*bytes*/) const { return list_; }
+  CopyList list(uint64_t bytes) const;
 
  private:
   NarrowEntryWriter(std::byte* memory, const CopyList& list)
