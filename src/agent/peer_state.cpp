@@ -13,8 +13,12 @@ constexpr auto kRetryDelay = 50ms;
 
 void PeerState::require_current() const {
   core->require_open();
+  if (const Outcome reason = retirement()) throw Error(*reason);
+}
+
+Outcome PeerState::retirement() const {
   const std::lock_guard lock(mutex_);
-  if (retired_) throw Error(*retired_);
+  return retired_;
 }
 
 void PeerState::notify(std::string message) {

@@ -21,6 +21,7 @@ class PeerState : public std::enable_shared_from_this<PeerState> {
 
   // From any thread.
   void require_current() const;
+  Outcome retirement() const;
   void require_notice_room(size_t bytes) const { outbox_.require_room(bytes, contact.name); }
   void notify(std::string message);
   std::vector<PathReport> paths();

@@ -36,8 +36,8 @@ void Posting::start() {
   AgentCore& core = *peer().core;
   place_in_list_ = core.postings.insert(core.postings.end(), shared_from_this());
   peer().posting_started();
-  // Again, because a removal may have passed through the loop since the post.
-  const Outcome stale = attempt([this] { peer().require_current(); });
+  // Again, because a removal or a close may have passed through the loop since the post.
+  const Outcome stale = peer().retirement();
   if (gate_ && !stale) {
     core.gpu_queue->when_reached(std::move(gate_), [weak = weak_from_this()](const Outcome& outcome) {
       if (const auto self = weak.lock()) self->advance(outcome);

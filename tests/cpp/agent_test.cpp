@@ -92,8 +92,7 @@ TEST_P(AgentTest, MemoryIsFreedInTheMiddleOfTransfers) {
       std::this_thread::sleep_for(std::chrono::microseconds(random() % 1500));
       if (round % 3 == 0) transfer.cancel(kPatience);
       (random() % 2 == 0 ? mine : theirs).reset();
-      const auto error = error_of([&] { transfer.wait(); });
-      EXPECT_TRUE(!error || error == ErrorCode::Stale || error == ErrorCode::Cancelled);
+      EXPECT_TRUE(succeeds_or_fails_with({ErrorCode::Stale, ErrorCode::Cancelled}, transfer));
     }
   });
 }
@@ -116,9 +115,7 @@ TEST_P(AgentTest, EitherAgentMayCloseInTheMiddleOfTransfers) {
     agents.at(round % 2).reset();
     memory.at(round % 2) = Bytes();
     ASSERT_EQ(ended.get_future().wait_for(kPatience), std::future_status::ready);
-    const auto error = error_of([&] { transfer.wait(); });
-    EXPECT_TRUE(!error || error == (round % 2 == 0 ? ErrorCode::Cancelled : ErrorCode::PeerLost) ||
-                error == ErrorCode::Stale);
+    EXPECT_TRUE(succeeds_or_fails_with({round % 2 == 0 ? ErrorCode::Cancelled : ErrorCode::PeerLost}, transfer));
   }
 }
 

@@ -41,6 +41,16 @@ std::optional<ErrorCode> error_of(Action action) {
   }
 }
 
+inline testing::AssertionResult succeeds_or_fails_with(std::initializer_list<ErrorCode> codes,
+                                                       const Transfer& transfer) {
+  try {
+    transfer.wait();
+  } catch (const Error& error) {
+    if (std::count(codes.begin(), codes.end(), error.code()) == 0) return testing::AssertionFailure() << error.what();
+  }
+  return testing::AssertionSuccess();
+}
+
 template <class Owner>
 PieceList blocks_of(const Owner& owner, const Region& region, uint64_t block_length) {
   return owner.prepare(std::vector{region.blocks(block_length)});

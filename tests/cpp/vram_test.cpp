@@ -79,8 +79,7 @@ TEST_P(VramTest, VramIsFreedInTheMiddleOfTransfers) {
     const Transfer transfer = post(round % 4 < 2 ? Direction::Read : Direction::Write, *mine, *theirs);
     std::this_thread::sleep_for(std::chrono::microseconds(random() % 4000));
     (round % 2 == 0 ? mine : theirs).reset();
-    const auto error = error_of([&] { transfer.wait(); });
-    EXPECT_TRUE(!error || error == ErrorCode::Stale);
+    EXPECT_TRUE(succeeds_or_fails_with({ErrorCode::Stale}, transfer));
     transfer.cancel(kPatience);
     EXPECT_TRUE((mine ? mine : theirs)->contents() == sent_);
   }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import os
 import statistics
 import time
 
@@ -74,6 +75,8 @@ def execute(options: argparse.Namespace) -> None:
     seconds = statistics.median(times)
     print(f"Path        {stats.path}, from the prefill process to the decode process")
     print(f"Rate        {total / seconds / 1e9:.1f} GB/s ({seconds * 1e3:.2f} ms, median of {ROUNDS} hand-offs)")
+    if memory == "vram" and not os.environ.get("TENSORFERRY_SM_BUDGET"):
+        print("            Most SMs are left to the model; TENSORFERRY_SM_BUDGET=all allows the whole GPU")
     wrong = decode.pool.count_wrong_bytes(BLOCK_BYTES, mine, theirs, salt=1)
     copy_rate = plain_copy_rate(decode.pool, decode.pool, POOL_BYTES // 2)
     how = "cudaMemcpy on the whole GPU" if memory == "vram" else "memcpy on one core"
