@@ -31,7 +31,7 @@ macro(require_package name debian_package)
   endif()
 endmacro()
 require_package(Threads libc6-dev)
-require_package(fmt libfmt-dev 9)
+require_package(fmt libfmt-dev 8)
 require_package(OpenSSL libssl-dev)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)

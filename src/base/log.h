@@ -10,7 +10,7 @@
 
 namespace tensorferry::detail {
 
-// Quotes text that a user or a peer chose, so that it cannot forge a log line or break UTF-8.
+// Quotes text that a user or a peer chose, so that it cannot forge a log line.
 std::string quote(std::string_view text);
 
 // Writes an agent's messages to standard error.

@@ -128,7 +128,7 @@ TYPED_TEST(PlanTest, KernelEntriesAreThePickedPieces) {
 TYPED_TEST(PlanTest, ABadIndexIsFoundAtEveryPosition) {
   RegionIndex index;
   index.insert(std::make_shared<RegionRecord>(RegionInfo{1, 0, 4096, 4096, {}, false}));
-  const PreparedList list(std::vector{tensorferry::Run{4096, 8, 8, 10}}, {}, index, "the test");
+  const PreparedList list(std::vector<tensorferry::Run>{{4096, 8, 8, 10}}, {}, index, "the test");
   const std::vector<TypeParam> good(110, 9);
   using Limits = std::numeric_limits<TypeParam>;
   for (const TypeParam value : {TypeParam{10}, TypeParam{-1}, Limits::min(), Limits::max(), Limits::max() / 2 + 1}) {
@@ -147,7 +147,7 @@ TEST(Plan, IndicesBeyond32BitsPickTheirOwnPieces) {
   constexpr int64_t kCount = int64_t{1} << 34;
   RegionIndex index;
   index.insert(std::make_shared<RegionRecord>(RegionInfo{1, 0, 4096, 8 * kCount, {}, false}));
-  const PreparedList list(std::vector{tensorferry::Run{4096, 8, 8, kCount}}, {}, index, "the test");
+  const PreparedList list(std::vector<tensorferry::Run>{{4096, 8, 8, kCount}}, {}, index, "the test");
   const std::vector<int64_t> picked{kCount - 1, 5, (int64_t{1} << 32) + 5};
   std::vector<int64_t> found;
   PlanCursor(*make_plans(Direction::Read, list, picked, list, picked).at(0)).take(64, 64, [&](const Slice& slice) {

@@ -230,3 +230,11 @@ def test_settings_ignore_case_and_blanks_and_a_misspelt_one_warns(monkeypatch):
     result = run_python(code)
     assert result.stdout == "shm\n"
     assert "TENSORFERRY_STRIKT" in result.stderr
+
+
+def test_a_name_cannot_forge_a_line_of_an_error():
+    agent = Agent('ferry ⛴\n"x"')
+    agent.close()
+    with raises("RELEASED") as caught:
+        agent.metadata()
+    assert str(caught.value) == r'the agent "ferry ⛴\x0a\"x\"" is closed'
