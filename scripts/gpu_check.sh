@@ -29,7 +29,7 @@ step_bench() {
   "${bench[@]}" --memory vram --paths cuda_ipc --sm-budget all --json "$results/whole_gpu.json" || status=1
   "${bench[@]}" --memory vram,dram --paths cuda_ipc,shm "${against[@]}" --json "$results/one_host.json" || status=1
   "${bench[@]}" --memory pinned --paths local --json "$results/pinned.json" || status=1
-  "${bench[@]}" --memory vram --paths tcp --json "$results/tcp.json" || status=1
+  "${bench[@]}" --memory vram --paths tcp "${against[@]}" --json "$results/tcp.json" || status=1
   python3 bench/interference.py || status=1
   python3 bench/overheads.py || status=1
 }
