@@ -30,7 +30,7 @@ RegionRef RegionIndex::covering(uint64_t address, uint64_t length) const {
     for (auto entry = std::reverse_iterator(regions.upper_bound({address, UINT64_MAX})); entry != regions.rend();
          ++entry) {
       const RegionRef& region = entry->second;
-      if (std::bit_width(address - region->address) > bits) break;
+      if (std::cmp_greater(std::bit_width(address - region->address), bits)) break;
       if (!region->holds(address, length)) continue;
       if (newest == nullptr || region->generation > (*newest)->generation) newest = &region;
     }
