@@ -182,9 +182,11 @@ class Agent:
 
     def notifications(self, timeout: float | None = 0) -> list[Notification]:
         """Takes the notifications that have arrived, waiting up to `timeout` (None: for ever) for the first."""
-        for seconds in (0,) if timeout == 0 else wait_slices(timeout):
-            if taken := self._native.notifications(seconds):
-                return [Notification(*values) for values in taken]
+        if timeout == 0:
+            return self._native.notifications(0.0, Notification)
+        for seconds in wait_slices(timeout):
+            if taken := self._native.notifications(seconds, Notification):
+                return taken
         return []
 
     async def next_notifications(self) -> list[Notification]:

@@ -1,11 +1,12 @@
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 _Region: TypeAlias = tuple[int, int, bool, int]
 _Indices: TypeAlias = ArrayLike | None
+_Record = TypeVar("_Record", bound=tuple[Any, ...])
 
 STOP_TIMEOUT: float
 
@@ -44,7 +45,7 @@ class Agent:
     def make_transfer(
         self, write: bool, local: PieceList, remote: PieceList, local_indices: _Indices, remote_indices: _Indices, /
     ) -> Transfer: ...
-    def notifications(self, timeout: float, /) -> list[tuple[str, bytes]]: ...
+    def notifications(self, timeout: float, record: type[_Record], /) -> list[_Record]: ...
     def notification_descriptor(self) -> int: ...
     def close(self, timeout: float, /) -> None: ...
 

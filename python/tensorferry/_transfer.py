@@ -40,9 +40,8 @@ class Transfer:
         `notify` reaches the peer after the last byte. `after` is a CUDA stream whose present work must finish first.
         `deadline` is in seconds from now; without it the transfer fails only if it stalls for the agent's timeout.
         """
-        self._native.post(
-            None if notify is None else message_bytes(notify), None if after is None else stream_handle(after), deadline
-        )
+        message = notify if notify is None or type(notify) is bytes else message_bytes(notify)
+        self._native.post(message, None if after is None else stream_handle(after), deadline)
         return self
 
     def poll(self) -> bool:

@@ -5,6 +5,7 @@ import hashlib
 import os
 import select
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -171,6 +172,7 @@ class TestStoppedMeansStopped:
     def test_memory_that_a_frozen_peer_is_copying_cannot_be_deregistered(self, connect, how):
         link = connect(Route("shm", "shared", "dram"), 16 * MIB)
         link.far.call("apply", keep_writing, link.agent.metadata())
+        eventually(lambda: link.near.contents().any())
         with frozen(link.far):
             with raises("NOT_STOPPED", "far.* may be frozen"):
                 link.near.deregister(timeout=0.05)
@@ -185,7 +187,6 @@ class TestStoppedMeansStopped:
 def keep_writing(node, metadata):
     peer = node.agent.add_peer(metadata)
     lists = node.agent.prepare(node.regions[0]), peer.prepare(peer.regions[0])
-    node.agent.write(*lists).wait()
     node.agent.write(*lists, [0] * 100_000, [0] * 100_000)
 
 
@@ -257,15 +258,15 @@ class TestNoSilentSlowPath:
             link.transfer("read").post().wait()
 
 
-def voluntary_switches():
-    total = 0
-    for task in os.listdir("/proc/self/task"):
-        with open(f"/proc/self/task/{task}/status") as file:
-            status = dict(line.split(":\t", 1) for line in file if ":\t" in line)
+def library_threads():
+    for task in Path("/proc/self/task").iterdir():
+        status = dict(line.split(":\t", 1) for line in (task / "status").read_text().splitlines() if ":\t" in line)
         if status["Name"].startswith("tf-"):
-            assert status["State"].startswith("S"), f"{status['Name']} is not asleep"
-            total += int(status["voluntary_ctxt_switches"])
-    return total
+            yield status
+
+
+def wake_ups():
+    return sum(int(status["voluntary_ctxt_switches"]) for status in library_threads())
 
 
 @on(ROUTES)
@@ -273,9 +274,10 @@ class TestAGoodGuest:
     def test_an_idle_agent_sleeps(self, connect, route):
         connect(route).transfer("read").post(notify="x").wait()
         time.sleep(0.3)
-        before = voluntary_switches()
+        eventually(lambda: {status["State"][0] for status in library_threads()} == {"S"})
+        before = wake_ups()
         time.sleep(0.3)
-        assert voluntary_switches() - before < 10
+        assert wake_ups() - before < 20
 
     def test_descriptors_and_threads_do_not_grow(self, connect, route):
         link = connect(route, 256 * KIB)

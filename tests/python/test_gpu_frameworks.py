@@ -123,10 +123,6 @@ def test_transfers_do_not_break_a_graph_capture_on_another_thread(torch, connect
     assert paths == ["cuda_ipc", "tcp"]
 
 
-def mapped_vram(link):
-    return link.agent.prepare(link.local_region), link.peer.prepare([(link.remote_region.address, MIB)])
-
-
 def release_memory(node):
     node.deregister(1)
     node.buffers[1].free()
@@ -139,7 +135,9 @@ def test_a_peers_vram_comes_back_while_the_importer_lives(torch, connect, kind, 
     link = connect(Route("cuda_ipc", "vram", "vram"), MIB)
     link.remote_region = link.far.call("apply", add_untouched, kind, pool)
     link.agent.add_peer(link.far.call("metadata"))
-    link.agent.read(*mapped_vram(link)).wait()
+    link.agent.read(
+        link.agent.prepare(link.local_region), link.peer.prepare([(link.remote_region.address, MIB)])
+    ).wait()
     free = torch.cuda.mem_get_info()[0]
     link.far.call("apply", release_memory) if end == "freed" else link.far.kill()
     eventually(lambda: torch.cuda.mem_get_info()[0] > free + pool // 2)

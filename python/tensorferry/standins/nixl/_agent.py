@@ -359,7 +359,7 @@ class nixlAgent:
     ) -> dict[str, list[bytes]]:
         merged = {sender: list(messages) for sender, messages in notif_map.items()} if notif_map else {}
         try:
-            for sender, message in self._native.notifications(0.0):
+            for sender, message in self._native.notifications(0.0, tuple):
                 merged.setdefault(sender, []).append(message)
         except tensorferry.Error as error:
             raise self._failure(error) from None
