@@ -6,9 +6,9 @@ import subprocess
 
 import numpy as np
 import pytest
+
 from buffers import MIB, noise
 from harness import Node, raises
-
 from tensorferry.cli.worker import Worker
 
 CLONE_NEWNET = 0x40000000
