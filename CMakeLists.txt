@@ -35,7 +35,7 @@ require_package(fmt libfmt-dev 8)
 require_package(OpenSSL libssl-dev)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
-list(FILTER sources EXCLUDE REGEX "/src/platform/(cuda/|gpu_absent)")
+list(FILTER sources EXCLUDE REGEX "/src/(platform|moe)/(cuda/|gpu_absent)")
 add_library(tensorferry_objects OBJECT ${sources})
 target_include_directories(tensorferry_objects PUBLIC include src)
 target_link_libraries(tensorferry_objects PUBLIC fmt::fmt OpenSSL::Crypto Threads::Threads ${CMAKE_DL_LIBS})

@@ -2,8 +2,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 SOURCES := pyproject.toml CMakeLists.txt $(shell find cmake include src python -type f -not -path '*/__pycache__/*')
-CXX_FILES := $(shell find examples include src python tests -name '*.cpp' -o -name '*.h' -o -name '*.cu')
-CONFIGURE := cmake -S . -G Ninja -DTENSORFERRY_TESTS=ON --log-level=WARNING
+CXX_FILES := $(shell find examples include src python tests -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
+CONFIGURE := cmake -S . -G Ninja -DTENSORFERRY_TESTS=ON -DTENSORFERRY_CUDA_ARCHITECTURES= --log-level=WARNING
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --config-settings build-dir=build/wheel
 
 .PHONY: demo test test-cpp test-python lint format clean build-packages test-packages

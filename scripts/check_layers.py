@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 # A folder may include its own headers and those of a lower rank. The public headers are the lowest of all.
-RANKS = {"tensorferry": 0, "base": 1, "platform": 2, "net": 3, "memory": 3, "paths/common": 4, "paths": 5, "agent": 6}
+LAYERS = ("tensorferry", "base", "platform", "net memory", "paths/common", "paths", "agent", "moe")
+RANKS = {folder: rank for rank, layer in enumerate(LAYERS) for folder in layer.split()}
 INCLUDE = re.compile(r'^\s*#\s*include\s*(["<])([^">]+)', re.MULTILINE)
 
 
@@ -35,7 +36,7 @@ def objection(file: str, bracket: str, header: str) -> str | None:
 
 def violations(root: Path) -> Iterator[str]:
     for top in (root / "include", root / "src"):
-        for file in sorted(each for each in top.rglob("*") if each.suffix in (".h", ".cpp", ".cu")):
+        for file in sorted(each for each in top.rglob("*") if each.suffix in (".h", ".cpp", ".cu", ".cuh")):
             for bracket, header in INCLUDE.findall(file.read_text()):
                 if reason := objection(file.relative_to(top).as_posix(), bracket, header):
                     yield f"{file.relative_to(root)} includes {header}: {reason}"

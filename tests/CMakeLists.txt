@@ -16,10 +16,12 @@ add_test(NAME example COMMAND first_transfer)
 set_tests_properties(cpp example PROPERTIES TIMEOUT 600 ENVIRONMENT "TENSORFERRY_BIND=127.0.0.1;GTEST_BRIEF=1")
 
 if(TENSORFERRY_HAS_CUDA)
-  add_library(fake_cuda SHARED fake_cuda/execution.cpp fake_cuda/memory.cpp)
+  add_library(fake_cuda SHARED fake_cuda/execution.cpp fake_cuda/kernels.cpp fake_cuda/memory.cpp fake_cuda/simt.cpp)
   target_include_directories(fake_cuda SYSTEM PUBLIC ${TENSORFERRY_CUDA_INCLUDE})
-  target_include_directories(fake_cuda PRIVATE ${PROJECT_SOURCE_DIR}/src)
-  target_link_libraries(fake_cuda PRIVATE Threads::Threads)
+  target_include_directories(fake_cuda PRIVATE fake_cuda ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/include)
+  set_source_files_properties(fake_cuda/kernels.cpp PROPERTIES
+    COMPILE_OPTIONS "-O1;-fno-sanitize=all;-fno-strict-aliasing;-Wno-unknown-pragmas")
+  target_link_libraries(fake_cuda PRIVATE fmt::fmt Threads::Threads)
   target_compile_options(fake_cuda PRIVATE ${TENSORFERRY_WARNINGS})
   set_target_properties(fake_cuda PROPERTIES OUTPUT_NAME cuda SOVERSION 1 CXX_VISIBILITY_PRESET default
                                              LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/fake_cuda)

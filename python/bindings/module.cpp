@@ -6,44 +6,16 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
-#include <unistd.h>
 
 #include "arrays.h"
+#include "common.h"
 #include "end_queue.h"
 #include "platform/gpu.h"
 #include "tensorferry/tensorferry.h"
 
-namespace nb = nanobind;
-
 namespace tensorferry::python {
 namespace {
 
-class WithoutGil {
- public:
-  WithoutGil() : state_(PyEval_SaveThread()) {}
-  WithoutGil(const WithoutGil&) = delete;
-  WithoutGil& operator=(const WithoutGil&) = delete;
-
-  ~WithoutGil() {
-    try {
-      PyEval_RestoreThread(state_);
-    } catch (...) {
-      // At exit Python ends daemon threads by unwinding them, which in a destructor would abort the process.
-      for (;;) pause();
-    }
-  }
-
- private:
-  PyThreadState* state_;
-};
-
-template <class Action>
-auto without_gil(Action&& action) {
-  const WithoutGil released;
-  return action();
-}
-
-using ReleaseGil = nb::call_guard<WithoutGil>;
 using RegionTuple = std::tuple<uint64_t, uint64_t, bool, uint64_t>;
 
 RegionTuple to_tuple(const Region& region) {
@@ -59,14 +31,6 @@ std::optional<MemoryType> memory_type(std::optional<bool> vram) {
 Region from_tuple(const RegionTuple& tuple) {
   const auto [address, length, vram, generation] = tuple;
   return {address, length, memory_type(vram), generation};
-}
-
-nb::bytes to_bytes(std::string_view text) { return nb::bytes(text.data(), text.size()); }
-std::string_view view(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
-
-// A peer written in C++ may have a name that is not UTF-8.
-nb::object to_text(std::string_view text) {
-  return nb::steal(PyUnicode_DecodeUTF8(text.data(), static_cast<Py_ssize_t>(text.size()), "backslashreplace"));
 }
 
 void raise_as_python_error(const std::exception_ptr& thrown, void* /*payload*/) {
@@ -158,8 +122,7 @@ void bind_peer(nb::module_& module) {
 }
 
 void construct_agent(Agent* storage, std::string name, const std::map<std::string, std::string>& settings) {
-  Config config = Config::from_environment();  // With the GIL, which keeps os.environ still.
-  for (const auto& [setting, value] : settings) config.set(setting, value);
+  const Config config = config_with(settings);
   const WithoutGil released;
   new (storage) Agent(std::move(name), config);
 }
@@ -240,13 +203,16 @@ auto describe_dlpack(const nb::ndarray<>& array) {
 
 NB_MODULE(_core, module) {
   namespace python = tensorferry::python;
+  namespace nb = nanobind;
   nb::set_leak_warnings(false);  // An agent that could not stop is kept on purpose.
   nb::register_exception_translator(python::raise_as_python_error);
   python::bind_transfer(module);
   python::bind_peer(module);
   python::bind_agent(module);
+  python::bind_moe(module);
   module.def("allocate_shared", python::allocate_shared);
   module.def("describe_dlpack", python::describe_dlpack, nb::arg().noconvert());
   module.def("built_with_cuda", tensorferry::detail::built_with_cuda);
+  module.def("default_gpu", tensorferry::detail::default_gpu);
   module.attr("STOP_TIMEOUT") = tensorferry::kDefaultStopTimeout.count();
 }

@@ -3,7 +3,7 @@ from __future__ import annotations
 import os
 import warnings
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal, NamedTuple
 
 from numpy.typing import ArrayLike
@@ -45,6 +45,15 @@ def _close_forgotten(native: _core.Agent, owners: dict[int, object]) -> None:
             warnings.warn(f"an agent's memory is kept because it did not close: {error}", RuntimeWarning, stacklevel=1)
 
 
+def spell_settings(settings: Mapping[str, Any]) -> dict[str, str]:
+    """As their TENSORFERRY_* variables would hold them."""
+    return {
+        key: ",".join(value) if key == "paths" and not isinstance(value, str) else str(value)
+        for key, value in settings.items()
+        if value is not None
+    }
+
+
 class Agent:
     """Owns registrations and connections. Everything is thread-safe and releases the GIL.
 
@@ -65,7 +74,7 @@ class Agent:
         log: str | None = None,
     ) -> None:
         settings = {
-            "paths": paths if paths is None or isinstance(paths, str) else ",".join(paths),
+            "paths": paths,
             "bind": bind,
             "port": port,
             "strict": strict,
@@ -75,9 +84,7 @@ class Agent:
             "log": log,
         }
         self._name = f"agent-{os.urandom(6).hex()}" if name is None else name
-        self._native = _core.Agent(
-            self._name, {key: str(value) for key, value in settings.items() if value is not None}
-        )
+        self._native = _core.Agent(self._name, spell_settings(settings))
         self._owners: dict[int, object] = {}
         weakref.finalize(self, _close_forgotten, self._native, self._owners)
 

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "platform/copy_entry.h"
@@ -28,6 +29,30 @@ class GpuEvent {
   virtual uintptr_t stream() const = 0;
 };
 
+struct GpuKernel {
+  void* function = nullptr;
+  unsigned most_threads = 0;
+  bool starts_early = false;  // It may be launched before its predecessor has ended, and waits for that itself.
+};
+
+// Launches on the application's streams, and keeps the launches in order when the stream changes. One thread at a time.
+class GpuLauncher {
+ public:
+  virtual ~GpuLauncher() = default;
+
+  // From sm_90 on, the kernel must begin with griddepcontrol.wait.
+  virtual GpuKernel load(const void* image, const char* name) = 0;
+  virtual void launch(const GpuKernel& kernel, unsigned blocks, unsigned threads, const void* argument,
+                      uintptr_t stream) = 0;
+
+  // Waits for the launches so far, unless they were captured.
+  virtual void wait() = 0;
+  virtual bool is_capturing(uintptr_t stream) const = 0;
+
+  // Whether this is the GPU's own VRAM, or pinned DRAM.
+  virtual bool reaches(const void* address) const = 0;
+};
+
 // One GPU and the library's high-priority stream on it. Lives as long as the process.
 class Gpu {
  public:
@@ -35,6 +60,7 @@ class Gpu {
 
   virtual const GpuUuid& uuid() const = 0;
   virtual unsigned sm_count() const = 0;
+  virtual uintptr_t stream() const = 0;
 
   // Never freed, because freeing pinned memory synchronises the device.
   virtual std::byte* allocate_pinned(size_t length) = 0;
@@ -50,6 +76,11 @@ class Gpu {
   // The step that starts at `from`, of the steps that hand over [address, address + length).
   virtual ExportedMemory export_memory(uint64_t address, uint64_t length, uint64_t from) = 0;
   virtual std::unique_ptr<ImportedMemory> import_memory(const ExportedMemory& first_step) = 0;
+
+  // One chunk, whose address is its shift(). It lasts as long as any process maps it.
+  virtual std::unique_ptr<ImportedMemory> allocate_shareable(uint64_t length) = 0;
+
+  virtual std::unique_ptr<GpuLauncher> make_launcher() = 0;
 };
 
 struct GpuPlacement {
@@ -60,6 +91,10 @@ struct GpuPlacement {
 // Never initialises CUDA: a process that has not done so has no VRAM.
 GpuPlacement locate_on_gpu(uint64_t address, uint64_t length);
 
+// These two load and initialise CUDA. The first gives the device of the thread's context, else 0, else nothing.
+std::optional<int> default_gpu();
+Gpu& start_gpu(int ordinal);
+
 // A GPU that locate_on_gpu() has returned in this process, or null.
 Gpu* find_gpu(const GpuUuid& uuid);
 
@@ -67,6 +102,7 @@ Gpu* find_gpu(const GpuUuid& uuid);
 // else to `fallback`.
 std::unique_ptr<GpuEvent> mark_application_stream(uintptr_t stream, Gpu* fallback);
 
+bool has_loaded_cuda();
 bool built_with_cuda();
 
 }  // namespace tensorferry::detail

@@ -6,11 +6,15 @@ namespace tensorferry::detail {
 
 GpuPlacement locate_on_gpu(uint64_t /*address*/, uint64_t /*length*/) { return {}; }
 
+std::optional<int> default_gpu() { return std::nullopt; }
+
 Gpu* find_gpu(const GpuUuid& /*uuid*/) { return nullptr; }
 
 std::unique_ptr<GpuEvent> mark_application_stream(uintptr_t /*stream*/, Gpu* /*fallback*/) {
   fail(ErrorCode::Gpu, "cannot wait for a CUDA stream: this build of TensorFerry has no CUDA support");
 }
+
+bool has_loaded_cuda() { return false; }
 
 bool built_with_cuda() { return false; }
 

@@ -1,5 +1,5 @@
 // A libcuda.so.1 for machines without a GPU, so that the library's logic for VRAM is tested there too. It shows
-// nothing about the kernel, the real driver or speed. This file has its two devices, streams and events.
+// nothing about the copy kernel, the real driver or speed. This file has its two devices, streams, events and graphs.
 #include <cuda.h>
 
 #include <array>
@@ -16,9 +16,14 @@
 
 #include "memory.h"
 #include "platform/copy_entry.h"
+#include "simt.h"
 
 struct CUctx_st {
   int device;
+};
+
+struct CUgraph_st {
+  std::vector<std::function<void()>> tasks;
 };
 
 // Runs its work later, on a thread of its own, as a real stream would. Never destroyed.
@@ -29,6 +34,10 @@ struct CUstream_st {
 
   CUresult add(std::function<void()> task) {
     const std::lock_guard lock(mutex);
+    if (capture) {
+      capture->tasks.push_back(std::move(task));
+      return CUDA_SUCCESS;
+    }
     tasks.push_back(std::move(task));
     changed.notify_all();
     return CUDA_SUCCESS;
@@ -48,6 +57,7 @@ struct CUstream_st {
   std::mutex mutex;
   std::condition_variable changed;
   std::deque<std::function<void()>> tasks;
+  std::unique_ptr<CUgraph_st> capture;
 };
 
 struct CUevent_st {
@@ -114,14 +124,42 @@ CUresult cuCtxEnablePeerAccess(CUcontext, unsigned /*flags*/) { return CUDA_SUCC
 CUresult cuCtxGetStreamPriorityRange(int* lowest, int* highest) { return give(lowest, *highest = 0); }
 CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode*) { return CUDA_SUCCESS; }
 CUresult cuModuleLoadData(CUmodule* module, const void* /*image*/) { return give(module, nullptr); }
-CUresult cuModuleGetFunction(CUfunction* function, CUmodule, const char* /*name*/) { return give(function, nullptr); }
+
+// A function is its name, which the library keeps in static memory.
+CUresult cuModuleGetFunction(CUfunction* function, CUmodule, const char* name) {
+  return give(function, reinterpret_cast<CUfunction>(const_cast<char*>(name)));
+}
+
+CUresult cuFuncGetAttribute(int* value, CUfunction_attribute attribute, CUfunction) {
+  return give(value, attribute == CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK ? fake_cuda::kMostThreads : 0);
+}
+
+CUresult cuCtxGetDevice(CUdevice* device) {
+  return context_stack.empty() ? CUDA_ERROR_INVALID_CONTEXT : give(device, fake_cuda::current_device());
+}
 
 CUresult cuStreamCreateWithPriority(CUstream* stream, unsigned /*flags*/, int /*priority*/) {
   return context_stack.empty() ? CUDA_ERROR_INVALID_CONTEXT : give(stream, new CUstream_st(context_stack.back()));
 }
 
 CUresult cuStreamGetCtx(CUstream stream, CUcontext* context) { return give(context, resolve(stream).context); }
-CUresult cuStreamIsCapturing(CUstream, CUstreamCaptureStatus* status) { return give(status, {}); }
+
+CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) {
+  return give(status, resolve(stream).capture ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE);
+}
+
+CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode) {
+  stream->capture = std::make_unique<CUgraph_st>();
+  return CUDA_SUCCESS;
+}
+
+CUresult cuStreamEndCapture(CUstream stream, CUgraph* graph) { return give(graph, stream->capture.release()); }
+
+// A graph needs no instantiation here.
+CUresult cuGraphLaunch(CUgraphExec graph, CUstream stream) {
+  for (const auto& task : reinterpret_cast<CUgraph>(graph)->tasks) stream->add(task);
+  return CUDA_SUCCESS;
+}
 
 CUresult cuStreamSynchronize(CUstream handle) {
   CUstream_st& stream = resolve(handle);
@@ -141,7 +179,18 @@ CUresult cuMemcpyAsync(CUdeviceptr destination, CUdeviceptr source, size_t lengt
   return resolve(stream).add([=] { copy_or_fault(destination, source, length, true); });
 }
 
-// The only kernel there is: tensorferry_copy.
+// The MoE kernels. Like a GPU with 99 KiB of shared memory, it has none to add to their static 48 KiB at most.
+CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, void** arguments, void** /*extra*/) {
+  const auto kernel = fake_cuda::bind_kernel(reinterpret_cast<const char*>(function), arguments[0]);
+  const unsigned blocks = config->gridDimX;
+  const unsigned threads = config->blockDimX;
+  if (!kernel || blocks == 0 || threads > fake_cuda::kMostThreads || config->sharedMemBytes > (99 - 48) * 1024) {
+    return CUDA_ERROR_INVALID_VALUE;
+  }
+  return resolve(config->hStream).add([=] { fake_cuda::run_grid(blocks, threads, kernel); });
+}
+
+// The copy kernel.
 CUresult cuLaunchKernel(CUfunction, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
                         CUstream stream, void** arguments, void** /*extra*/) {
   if (fake_cuda::current_device() != stream->context->device) return CUDA_ERROR_INVALID_CONTEXT;
@@ -160,7 +209,19 @@ CUresult cuEventDestroy(CUevent event) {
 
 CUresult cuEventRecord(CUevent event, CUstream stream) {
   event->reached = std::make_shared<std::atomic<bool>>();
-  return resolve(stream).add([reached = event->reached] { *reached = true; });
+  return resolve(stream).add([reached = event->reached] {
+    *reached = true;
+    reached->notify_all();
+  });
+}
+
+CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned /*flags*/) {
+  return resolve(stream).add([reached = event->reached] { reached->wait(false); });
+}
+
+CUresult cuEventSynchronize(CUevent event) {
+  event->reached->wait(false);
+  return sticky_error;
 }
 
 CUresult cuEventQuery(CUevent event) { return *event->reached ? sticky_error.load() : CUDA_ERROR_NOT_READY; }

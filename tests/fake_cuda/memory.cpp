@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cstring>
 #include <map>
 #include <memory>
@@ -18,6 +19,8 @@ namespace fake_cuda {
 namespace {
 
 constexpr size_t kGranularity = size_t{2} << 20;
+
+std::atomic<bool> has_one_memory{false};
 
 // What an IPC handle or an exported descriptor holds.
 struct Origin {
@@ -30,7 +33,7 @@ struct Origin {
 };
 
 struct Storage {
-  explicit Storage(const Origin& from) : origin(from) {
+  explicit Storage(const Origin& from, bool original = false) : origin(from), is_original(original) {
     const std::string path = "/proc/" + std::to_string(origin.pid) + "/fd/" + std::to_string(origin.file);
     const int file = open(path.c_str(), O_RDWR | O_CLOEXEC);
     bytes = static_cast<char*>(mmap(nullptr, origin.size, PROT_READ | PROT_WRITE, MAP_SHARED, file, origin.offset));
@@ -40,11 +43,12 @@ struct Storage {
   Storage& operator=(const Storage&) = delete;
   ~Storage() {
     if (bytes == MAP_FAILED) return;
-    if (origin.pid == getpid()) madvise(bytes, origin.size, MADV_REMOVE);
+    if (is_original && !has_one_memory) madvise(bytes, origin.size, MADV_REMOVE);
     munmap(bytes, origin.size);
   }
 
   Origin origin;
+  bool is_original;
   char* bytes;
 };
 using StorageRef = std::shared_ptr<Storage>;
@@ -76,7 +80,7 @@ StorageRef new_storage(size_t size, int device, bool exportable) {
   const off_t offset = state().file_size;
   state().file_size += static_cast<off_t>((size / kGranularity + 1) * kGranularity);
   if (ftruncate(state().file, state().file_size) != 0) return nullptr;
-  return std::make_shared<Storage>(Origin{getpid(), state().file, offset, size, device, exportable});
+  return std::make_shared<Storage>(Origin{getpid(), state().file, offset, size, device, exportable}, true);
 }
 
 uint64_t map_anonymous(size_t size, int protection) {
@@ -150,6 +154,9 @@ bool copy(uint64_t destination, uint64_t source, uint64_t length, bool reaches_p
 
 using namespace fake_cuda;  // NOLINT(google-build-using-namespace): the entry points must be global.
 
+// For kernels that run as CPU code: new chunks can be touched at their addresses, and all DRAM passes for pinned.
+extern "C" void fake_cuda_unify_memory(bool unify) { has_one_memory = unify; }
+
 CUresult cuMemAlloc(CUdeviceptr* address, size_t size) {
   *address = map_anonymous(size, PROT_NONE);
   return add_range(*address,
@@ -174,6 +181,9 @@ CUresult cuMemGetAddressRange(CUdeviceptr* base, size_t* size, CUdeviceptr addre
 }
 
 CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute* attributes, void** data, CUdeviceptr address) {
+  for (unsigned i = 0; i < count && has_one_memory; ++i) {
+    if (attributes[i] == CU_POINTER_ATTRIBUTE_MEMORY_TYPE) *static_cast<unsigned*>(data[i]) = CU_MEMORYTYPE_HOST;
+  }
   with_range(address, [&](uint64_t begin, const Range& range) {
     for (unsigned i = 0; i < count; ++i) {
       const auto give = [&](auto value) { std::memcpy(data[i], &value, sizeof value); };
@@ -230,6 +240,7 @@ CUresult cuMemRelease(CUmemGenericAllocationHandle handle) {
 CUresult cuMemMap(CUdeviceptr address, size_t size, size_t, CUmemGenericAllocationHandle handle, unsigned long long) {
   const StorageRef& storage = from_handle(handle);
   if (size != storage->origin.size) return CUDA_ERROR_INVALID_VALUE;
+  if (has_one_memory) mremap(storage->bytes, 0, size, MREMAP_MAYMOVE | MREMAP_FIXED, reinterpret_cast<void*>(address));
   return add_range(address, {Kind::Chunk, size, storage, storage->origin.device, 0});
 }
 

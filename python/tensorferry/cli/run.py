@@ -1,4 +1,4 @@
-"""Run a program, and its children, with TensorFerry in place of the nixl package."""
+"""Run a program, and its children, with TensorFerry in place of the packages nixl, nixl_ep and deep_ep."""
 
 from __future__ import annotations
 

@@ -36,6 +36,11 @@ const Driver* loaded_driver() {
   return &driver;
 }
 
+bool start_driver() {
+  static const bool is_installed = dlopen("libcuda.so.1", RTLD_NOW) != nullptr;
+  return is_installed && loaded_driver()->cuInit(0) == CUDA_SUCCESS;
+}
+
 const Driver& cuda() { return driver; }
 
 void check_cuda(CUresult result, const char* action) {

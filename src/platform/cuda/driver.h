@@ -7,24 +7,31 @@ namespace tensorferry::detail {
 #define TENSORFERRY_DRIVER_CALLS(CALL) \
   CALL(cuCtxEnablePeerAccess)          \
   CALL(cuCtxGetCurrent)                \
+  CALL(cuCtxGetDevice)                 \
   CALL(cuCtxGetStreamPriorityRange)    \
   CALL(cuCtxPopCurrent)                \
   CALL(cuCtxPushCurrent)               \
   CALL(cuDeviceGet)                    \
   CALL(cuDeviceGetAttribute)           \
+  CALL(cuDeviceGetCount)               \
   CALL(cuDeviceGetUuid)                \
   CALL(cuDevicePrimaryCtxRetain)       \
   CALL(cuEventCreate)                  \
   CALL(cuEventDestroy)                 \
   CALL(cuEventQuery)                   \
   CALL(cuEventRecord)                  \
+  CALL(cuEventSynchronize)             \
+  CALL(cuFuncGetAttribute)             \
   CALL(cuGetErrorName)                 \
+  CALL(cuInit)                         \
   CALL(cuIpcCloseMemHandle)            \
   CALL(cuIpcGetMemHandle)              \
   CALL(cuIpcOpenMemHandle)             \
   CALL(cuLaunchKernel)                 \
+  CALL(cuLaunchKernelEx)               \
   CALL(cuMemAddressFree)               \
   CALL(cuMemAddressReserve)            \
+  CALL(cuMemCreate)                    \
   CALL(cuMemExportToShareableHandle)   \
   CALL(cuMemGetAccess)                 \
   CALL(cuMemGetAddressRange)           \
@@ -42,6 +49,7 @@ namespace tensorferry::detail {
   CALL(cuStreamCreateWithPriority)     \
   CALL(cuStreamGetCtx)                 \
   CALL(cuStreamIsCapturing)            \
+  CALL(cuStreamWaitEvent)              \
   CALL(cuThreadExchangeStreamCaptureMode)
 
 // The driver's entry points, looked up at run time so that one build works with or without a GPU.
@@ -53,6 +61,9 @@ struct Driver {
 
 // Null until the application has loaded the driver.
 const Driver* loaded_driver();
+
+// Loads and initialises the driver. False where there is none, or no GPU.
+bool start_driver();
 
 // Only after loaded_driver() has returned one.
 const Driver& cuda();

@@ -7,10 +7,11 @@
 
 #include "base/error.h"
 #include "platform/cuda/driver.h"
+#include "platform/cuda/launcher.h"
 #include "platform/cuda/sharing.h"
 
-// From kernel_image.cpp.
-extern "C" const unsigned char tensorferry_copy_kernel[];
+// Embedded by the build.
+extern "C" const unsigned char tensorferry_copy_kernel_image[];
 
 namespace tensorferry::detail {
 namespace {
@@ -68,13 +69,14 @@ class CudaGpu final : public Gpu {
     check_cuda(cuda().cuCtxGetStreamPriorityRange(&lowest, &highest), "read the stream priorities");
     check_cuda(cuda().cuStreamCreateWithPriority(&stream_, CU_STREAM_NON_BLOCKING, highest), "create a CUDA stream");
     CUmodule module = nullptr;
-    check_cuda(cuda().cuModuleLoadData(&module, tensorferry_copy_kernel), "load the copy kernel");
+    check_cuda(cuda().cuModuleLoadData(&module, tensorferry_copy_kernel_image), "load the copy kernel");
     check_cuda(cuda().cuModuleGetFunction(&kernel_, module, "tensorferry_copy"), "find the copy kernel");
   }
 
   CUcontext context() const { return context_; }
   const GpuUuid& uuid() const override { return uuid_; }
   unsigned sm_count() const override { return sm_count_; }
+  uintptr_t stream() const override { return reinterpret_cast<uintptr_t>(stream_); }
 
   std::byte* allocate_pinned(size_t length) override {
     const ContextScope scope(context_);
@@ -118,6 +120,13 @@ class CudaGpu final : public Gpu {
     const ContextScope scope(context_);
     return import_vram(context_, device_, first_step);
   }
+
+  std::unique_ptr<ImportedMemory> allocate_shareable(uint64_t length) override {
+    const ContextScope scope(context_);
+    return allocate_chunk(context_, device_, length);
+  }
+
+  std::unique_ptr<GpuLauncher> make_launcher() override { return make_cuda_launcher(context_, device_); }
 
  private:
   // Access to chunks is their allocator's to grant.
@@ -205,6 +214,20 @@ GpuPlacement locate_on_gpu(uint64_t address, uint64_t length) {
   return {&gpu, true};
 }
 
+std::optional<int> default_gpu() {
+  if (!start_driver()) return std::nullopt;
+  CUdevice device = 0;
+  return cuda().cuCtxGetDevice(&device) == CUDA_SUCCESS ? device : 0;
+}
+
+Gpu& start_gpu(int ordinal) {
+  if (!start_driver()) fail(ErrorCode::Gpu, "cannot use GPU {}: there is no CUDA driver, or no GPU", ordinal);
+  int count = 0;
+  check_cuda(cuda().cuDeviceGetCount(&count), "count the GPUs");
+  if (ordinal < 0 || ordinal >= count) fail(ErrorCode::InvalidArgument, "there is no GPU {} among {}", ordinal, count);
+  return open_gpu(ordinal);
+}
+
 Gpu* find_gpu(const GpuUuid& uuid) {
   const std::lock_guard lock(open_gpus().mutex);
   for (auto& entry : open_gpus().by_ordinal) {
@@ -234,6 +257,8 @@ std::unique_ptr<GpuEvent> mark_application_stream(uintptr_t stream, Gpu* fallbac
   }
   return std::make_unique<CudaEvent>(context, handle);
 }
+
+bool has_loaded_cuda() { return loaded_driver() != nullptr; }
 
 bool built_with_cuda() { return true; }
 

@@ -47,7 +47,7 @@ class ImportedChunks final : public ImportedMemory {
  public:
   ImportedChunks(CUcontext context, CUdevice device, const ExportedMemory& step)
       : context_(context), device_(device), size_(step.end - step.begin) {
-    check_cuda(cuda().cuMemAddressReserve(&begin_, size_, 0, 0, 0), "reserve addresses for the peer's VRAM");
+    check_cuda(cuda().cuMemAddressReserve(&begin_, size_, 0, 0, 0), "reserve addresses for VRAM");
     end_ = begin_;
     set_addresses(step.begin, begin_);
   }
@@ -63,11 +63,21 @@ class ImportedChunks final : public ImportedMemory {
     const ContextScope scope(context_);
     const CUdeviceptr first = end_;
     for (const ExportedMemory::Chunk& chunk : step.chunks) map(chunk);
-    CUmemAccessDesc access{};
-    access.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
-    access.location.id = device_;
-    access.flags = CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
-    check_cuda(cuda().cuMemSetAccess(first, end_ - first, &access, 1), "give this GPU access to the peer's VRAM");
+    grant_access(first);
+  }
+
+  // Fills the whole range with new memory.
+  void create() {
+    CUmemAllocationProp properties{};
+    properties.type = CU_MEM_ALLOCATION_TYPE_PINNED;
+    properties.requestedHandleTypes = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+    properties.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
+    properties.location.id = device_;
+    CUmemGenericAllocationHandle handle = 0;
+    check_cuda(cuda().cuMemCreate(&handle, size_, &properties, 0),
+               fmt::format("allocate {} bytes of VRAM", size_).c_str());
+    append(handle, size_);
+    grant_access(begin_);
   }
 
  private:
@@ -79,11 +89,23 @@ class ImportedChunks final : public ImportedMemory {
     check_cuda(cuda().cuMemImportFromShareableHandle(&handle, reinterpret_cast<void*>(intptr_t{chunk.file.get()}),
                                                      CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR),
                "import a chunk of the peer's VRAM");
-    const CUresult result = cuda().cuMemMap(end_, chunk.length, 0, handle, 0);
+    append(handle, chunk.length);
+  }
+
+  void append(CUmemGenericAllocationHandle handle, uint64_t length) {
+    const CUresult result = cuda().cuMemMap(end_, length, 0, handle, 0);
     cuda().cuMemRelease(handle);  // The mapping keeps the chunk alive.
-    check_cuda(result, "map a chunk of the peer's VRAM");
-    mapped_lengths_.push_back(chunk.length);
-    end_ += chunk.length;
+    check_cuda(result, "map a chunk of VRAM");
+    mapped_lengths_.push_back(length);
+    end_ += length;
+  }
+
+  void grant_access(CUdeviceptr first) const {
+    CUmemAccessDesc access{};
+    access.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
+    access.location.id = device_;
+    access.flags = CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
+    check_cuda(cuda().cuMemSetAccess(first, end_ - first, &access, 1), "give this GPU access to the VRAM");
   }
 
   CUcontext context_;
@@ -143,6 +165,14 @@ std::unique_ptr<ImportedMemory> import_vram(CUcontext context, CUdevice device, 
   auto chunks = std::make_unique<ImportedChunks>(context, device, first_step);
   chunks->extend(first_step);
   return chunks;
+}
+
+std::unique_ptr<ImportedMemory> allocate_chunk(CUcontext context, CUdevice device, uint64_t length) {
+  ExportedMemory whole;
+  whole.end = length;
+  auto chunk = std::make_unique<ImportedChunks>(context, device, whole);
+  chunk->create();
+  return chunk;
 }
 
 }  // namespace tensorferry::detail

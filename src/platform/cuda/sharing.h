@@ -23,4 +23,6 @@ ExportedMemory export_vram(uint64_t address, uint64_t length, uint64_t from);
 
 std::unique_ptr<ImportedMemory> import_vram(CUcontext context, CUdevice device, const ExportedMemory& first_step);
 
+std::unique_ptr<ImportedMemory> allocate_chunk(CUcontext context, CUdevice device, uint64_t length);
+
 }  // namespace tensorferry::detail

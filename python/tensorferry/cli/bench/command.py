@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import argparse
 import importlib.util
-import os
 import re
 from collections.abc import Callable, Collection
 from pathlib import Path
 
+from tensorferry.cli import arguments
 from tensorferry.cli.bench import sweep
 from tensorferry.cli.bench.endpoints import forget_standins
 from tensorferry.cli.bench.side import TRANSFER_BYTES
@@ -17,7 +17,6 @@ from tensorferry.cli.gpu import first_gpu, why_no_gpu
 
 _PATHS = sweep.MEMORIES["vram"].paths
 _UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20}
-_LONGEST_SECONDS = 600
 
 
 def _words(text: str) -> list[str]:
@@ -46,24 +45,10 @@ def _sizes(text: str) -> list[int]:
     return sorted({_size(word) for word in _words(text)})
 
 
-def _seconds(text: str) -> float:
-    if not re.fullmatch(r"[0-9]*\.?[0-9]+", text) or not 0 < float(text) <= _LONGEST_SECONDS:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0 and up to {_LONGEST_SECONDS}")
-    return float(text)
-
-
-def _output_file(text: str) -> Path:
-    """Checked before the sweep, so that its results are not lost afterwards."""
-    path = Path(text)
-    if path.is_dir() or not path.parent.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
-        raise argparse.ArgumentTypeError(f"cannot write a file at {text!r}")
-    return path
-
-
 def _picture_file(text: str) -> Path:
     if Path(text).suffix.lower() not in (".png", ".svg", ".pdf"):
         raise argparse.ArgumentTypeError(f"{text!r} does not end in .png, .svg or .pdf")
-    return _output_file(text)
+    return arguments.output_file(text)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -76,10 +61,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "default: dram, and with a GPU also vram and pinned",
     )
     add("--paths", type=_names(_PATHS), default=_PATHS, help=f"a list of {', '.join(_PATHS)} (default: all)")
-    add("--seconds", type=_seconds, default=1.0, help="time for each figure (default: %(default)s)")
+    add("--seconds", type=arguments.seconds, default=1.0, help="time for each figure (default: %(default)s)")
     add("--sm-budget", help="the most SMs for the copy kernel, or all (default: the agent's setting)")
     add("--against", choices=["nixl"], type=str.lower, help="add NIXL, in its default and its fastest setting")
-    add("--json", type=_output_file, metavar="FILE", help="write all figures to a file")
+    add("--json", type=arguments.output_file, metavar="FILE", help="write all figures to a file")
     add("--plot", type=_picture_file, metavar="FILE", help="draw the rates into a .png, .svg or .pdf file")
 
 

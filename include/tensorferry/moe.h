@@ -1,0 +1,6 @@
+#pragma once
+
+#include "tensorferry/error.h"
+#include "tensorferry/moe/exchange.h"
+#include "tensorferry/moe/shape.h"
+#include "tensorferry/moe/store.h"

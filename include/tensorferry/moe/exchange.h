@@ -1,0 +1,155 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "tensorferry/config.h"
+#include "tensorferry/export.h"
+#include "tensorferry/moe/shape.h"
+#include "tensorferry/moe/store.h"
+
+namespace tensorferry::detail::moe {
+class Rank;
+struct Operation;
+}  // namespace tensorferry::detail::moe
+
+namespace tensorferry::moe {
+
+// A cudaStream_t. The CPU back end ignores it, and has finished when a call returns.
+using Stream = uintptr_t;
+
+inline constexpr int kCpu = -1;
+
+enum class Link : uint8_t { Mapped, Proxy };
+
+struct TENSORFERRY_API ExchangeOptions {
+  uint32_t rank = 0;
+  // The buffers are sized for this shape, whose `ranks` is the most that can join. A call may use any that fits.
+  Shape shape = {};
+  // Room for larger messages than the shape's.
+  uint64_t message_bytes = 0;
+  // How many operations may be between their two halves: 1 or 2. The buffers grow with it.
+  unsigned in_flight = 2;
+
+  // A CUDA device or kCpu. Empty takes the thread's current GPU, and the CPU where there is none.
+  std::optional<int> device = {};
+  unsigned sm_budget = 0;  // 0 allows the whole GPU.
+  Seconds timeout{30};     // After which a rank that is waited for is masked.
+
+  std::shared_ptr<Store> store = {};
+  std::string name = "moe";  // Tells apart groups that share a store.
+  // Empty maps each peer that can be mapped, and reaches the others through the proxy.
+  std::optional<Link> link = {};
+  // For the proxy's agent. `strict`, `log` and `copy_threads` also apply to the exchange itself.
+  Config config = Config::from_environment();
+
+  // What the exchange will allocate on its device.
+  uint64_t buffer_bytes() const;
+};
+
+// All arrays are dense and lie on the exchange's device; rows start at multiples of 16 bytes.
+struct Tokens {
+  uint64_t count = 0;
+  const void* rows = nullptr;    // [count, hidden] in BF16, or in `format` if there are scales.
+  const void* scales = nullptr;  // [count, scale words], for rows that are FP8 already.
+  const void* ids = nullptr;     // [count, top_k] experts, or -1.
+  bool wide_ids = false;         // 64 bits instead of 32.
+  // [count, top_k]. Delivered in the layouts with a row for each token, and applied by a packed combine.
+  const float* weights = nullptr;
+  Format format = Format::Bf16;
+};
+
+// Where a dispatch delivers. Whatever is null is left out. Rows that no token fills keep their bytes.
+struct Arrivals {
+  uint64_t capacity = 0;  // In rows. Flat and packed outputs may have fewer than Shape::max_rows(), at their own risk.
+  void* rows = nullptr;
+  void* scales = nullptr;            // [capacity, words], but [experts_per_rank, words, rows] if expert-major.
+  int32_t* expert_counts = nullptr;  // [experts_per_rank]
+  int32_t* rank_counts = nullptr;    // [ranks]: the tokens that came from each.
+  int32_t* source_tokens = nullptr;  // [capacity]: each row's index at its source.
+  // With a row for each token and expert. [experts_per_rank, ranks]: first row in the expert << 32 | rows.
+  int64_t* ranges = nullptr;
+  // With a row for each token. [capacity, top_k]: local experts and their weights; -1 and 0 in all other places.
+  int32_t* ids = nullptr;
+  float* weights = nullptr;
+};
+
+// The experts' BF16 output, in the layout and with the capacity of the arrivals.
+struct Results {
+  const void* rows = nullptr;
+  uint32_t hidden = 0;  // 0 means that of the dispatch.
+};
+
+// Where a combine delivers.
+struct Sums {
+  void* rows = nullptr;            // [tokens, hidden] in BF16.
+  const float* weights = nullptr;  // [tokens, top_k], for the expert-major layout.
+};
+
+// One dispatch or combine.
+class Handle {
+ private:
+  friend class Exchange;
+  explicit Handle(std::shared_ptr<detail::moe::Operation> operation) : operation_(std::move(operation)) {}
+  std::shared_ptr<detail::moe::Operation> operation_;
+};
+
+struct RankReport {
+  RankState state = RankState::Unconnected;
+  std::optional<Link> link;  // Empty for this rank and for one that is not connected.
+  std::string reason;        // Why the proxy is used.
+};
+
+// One rank of a group that exchanges tokens. Ranks that are active for each other must make the same sequence of
+// dispatches and combines. Calls take effect in the order they are made, also across streams. All but connect,
+// disconnect and close can be captured into a CUDA graph, whose launches the caller orders with the other calls.
+class TENSORFERRY_API Exchange {
+ public:
+  explicit Exchange(const ExchangeOptions& options);
+  Exchange(const Exchange&) = delete;
+  Exchange& operator=(const Exchange&) = delete;
+  ~Exchange();
+
+  int device() const;
+
+  // Makes a new link to each of the ranks, which must name this one too. Waits for them and for the stream. If some
+  // fail, the others are connected and the error names those that are not.
+  void connect(std::span<const uint32_t> ranks, Stream stream, bool active = true, Seconds timeout = Seconds{300});
+  void disconnect(std::span<const uint32_t> ranks, Stream stream);
+
+  // Two ranks must mask and unmask each other between the same two operations.
+  void set_masked(std::span<const uint32_t> ranks, bool masked, Stream stream);
+  void set_timeout(Seconds timeout, Stream stream);
+  // Writes 0 for each active rank and 1 for each other to device memory.
+  void read_mask(int32_t* mask, Stream stream);
+
+  // These two speak of the operations that have finished, and do not wait for others.
+  std::vector<RankReport> ranks() const;
+  // Throws for the ranks that were dropped, and the bad input that the device met, since the last call.
+  void check();
+
+  // `routing` is Shape::routing_bytes() of device memory, which must last until the dispatch's last combine.
+  Handle dispatch(const Shape& shape, const Tokens& tokens, void* routing, const Arrivals& arrivals, Stream stream);
+  void combine(const Handle& dispatch, const Results& results, const Sums& sums, Stream stream);
+
+  // The same in halves. The input may be reused after a send half, unless `rows_stay` promises to leave the rows
+  // alone until the receive half, which saves a copy of this rank's own.
+  Handle send_dispatch(const Shape& shape, const Tokens& tokens, void* routing, Stream stream, bool rows_stay = false);
+  // Delivers the two kinds of counts alone, so that the caller can size the rest.
+  void count_dispatch(const Handle& dispatch, int32_t* expert_counts, int32_t* rank_counts, Stream stream);
+  void receive_dispatch(const Handle& dispatch, const Arrivals& arrivals, Stream stream);
+  Handle send_combine(const Handle& dispatch, const Results& results, Stream stream, bool rows_stay = false);
+  void receive_combine(const Handle& combine, const Sums& sums, Stream stream);
+
+  // Leaves the group and frees the buffers. No graph that uses the exchange may run, now or later.
+  void close();
+
+ private:
+  std::unique_ptr<detail::moe::Rank> rank_;
+};
+
+}  // namespace tensorferry::moe

@@ -1,0 +1,63 @@
+#pragma once
+
+#include <cstdint>
+
+#include "tensorferry/export.h"
+
+namespace tensorferry::moe {
+
+inline constexpr uint32_t kMaxRanks = 64;
+inline constexpr uint32_t kMaxTopK = 32;
+inline constexpr uint32_t kMaxHidden = 16384;
+inline constexpr uint32_t kMaxTokens = 65536;
+inline constexpr uint32_t kMaxExpertsPerRank = 1024;
+inline constexpr uint32_t kMaxExperts = 8192;
+
+// How a rank receives its tokens. Rows are always in the order of their source rank, and then of their token.
+// The numbers of these three enumerations travel between ranks and never change.
+enum class Layout : uint8_t {
+  ExpertMajor = 0,  // [experts_per_rank, ranks * max_tokens]: a row for each token and expert.
+  RankMajor = 1,    // [ranks, max_tokens]: a row for each token.
+  Flat = 2,         // A row for each token, without gaps.
+  Packed = 3,       // A row for each token and expert; each expert starts at the next multiple of `alignment`.
+};
+
+// How dispatch delivers a row. FP8 is E4M3 with a scale for every 128 channels.
+enum class Format : uint8_t {
+  Bf16 = 0,
+  Fp8 = 1,            // Scales are floats.
+  Fp8PowerOfTwo = 2,  // Scales are floats, rounded up to powers of two.
+  Fp8Ue8m0 = 3,       // The same scales as exponent bytes, four to a 32-bit word.
+};
+
+// What one rank knows of another. Only an active rank is sent to or waited for. The last three end with connect().
+enum class RankState : uint8_t {
+  Unconnected = 0,
+  Active = 1,
+  Masked = 2,
+  TimedOut = 3,    // It missed the deadline.
+  Mismatched = 4,  // It made another call than this rank, or used another shape, format or handle.
+  Gone = 5,        // It left, gave up on this rank, or cannot be reached.
+};
+
+// Expert e lives on rank e / experts_per_rank.
+struct TENSORFERRY_API Shape {
+  uint32_t ranks = 1;
+  uint32_t experts_per_rank = 0;
+  uint32_t hidden = 0;
+  uint32_t top_k = 0;
+  uint32_t max_tokens = 0;  // That one rank dispatches in one call.
+  Layout layout = Layout::ExpertMajor;
+  uint32_t alignment = 1;
+
+  bool operator==(const Shape& other) const;
+
+  // These three throw if the shape is out of bounds. The most rows that a dispatch can deliver:
+  uint64_t max_rows() const;
+  // The memory in which a dispatch keeps its routing for combine.
+  uint64_t routing_bytes() const;
+  // The most that one rank sends to another in one call.
+  uint64_t message_bytes() const;
+};
+
+}  // namespace tensorferry::moe

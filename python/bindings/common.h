@@ -1,0 +1,60 @@
+#pragma once
+
+#include <nanobind/nanobind.h>
+#include <unistd.h>
+
+#include <map>
+#include <string>
+#include <string_view>
+
+#include "tensorferry/config.h"
+
+namespace tensorferry::python {
+
+namespace nb = nanobind;
+
+class WithoutGil {
+ public:
+  WithoutGil() : state_(PyEval_SaveThread()) {}
+  WithoutGil(const WithoutGil&) = delete;
+  WithoutGil& operator=(const WithoutGil&) = delete;
+
+  ~WithoutGil() {
+    try {
+      PyEval_RestoreThread(state_);
+    } catch (...) {
+      // At exit Python ends daemon threads by unwinding them, which in a destructor would abort the process.
+      for (;;) pause();
+    }
+  }
+
+ private:
+  PyThreadState* state_;
+};
+
+template <class Action>
+auto without_gil(Action&& action) {
+  const WithoutGil released;
+  return action();
+}
+
+using ReleaseGil = nb::call_guard<WithoutGil>;
+
+inline nb::bytes to_bytes(std::string_view text) { return nb::bytes(text.data(), text.size()); }
+inline std::string_view view(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
+
+// A peer written in C++ may have a name that is not UTF-8.
+inline nb::object to_text(std::string_view text) {
+  return nb::steal(PyUnicode_DecodeUTF8(text.data(), static_cast<Py_ssize_t>(text.size()), "backslashreplace"));
+}
+
+// Call it with the GIL, which keeps os.environ still.
+inline Config config_with(const std::map<std::string, std::string>& settings) {
+  Config config = Config::from_environment();
+  for (const auto& [setting, value] : settings) config.set(setting, value);
+  return config;
+}
+
+void bind_moe(nb::module_& module);
+
+}  // namespace tensorferry::python

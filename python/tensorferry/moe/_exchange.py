@@ -1,0 +1,316 @@
+from __future__ import annotations
+
+import enum
+import functools
+import re
+from collections.abc import Callable, Iterable
+from typing import Any, Generic, Literal, NamedTuple, TypeVar
+
+from tensorferry import _core
+from tensorferry._agent import spell_settings
+from tensorferry._arrays import stream_handle
+from tensorferry._errors import Error, ErrorCode, invalid
+from tensorferry.moe._arrivals import Arrivals, Handle, make_arrivals, scale_layout
+from tensorferry.moe._libraries import ROW_ALIGNMENT, Library, library_in_use, library_of
+from tensorferry.moe._shape import FORMATS, Shape, natural, number_of
+from tensorferry.moe._store import AnyStore
+
+_Output = TypeVar("_Output")
+_CPU = -1
+_LINKS = ("mapped", "proxy")
+
+
+class RankState(enum.Enum):
+    """Only an active rank is sent to or waited for. The last three end with connect()."""
+
+    UNCONNECTED = 0
+    ACTIVE = 1
+    MASKED = 2
+    TIMED_OUT = 3
+    MISMATCHED = 4
+    GONE = 5
+
+
+class RankReport(NamedTuple):
+    state: RankState
+    link: str | None  # "mapped" or "proxy"; None for this rank and for one that is not connected.
+    reason: str  # Why the proxy is used.
+
+
+class Pending(Generic[_Output]):
+    """An operation between its halves. `output` is what receive() fills and returns."""
+
+    def __init__(self, queue: list[Pending[Any]], output: _Output, receive_half: Callable[[], None]) -> None:
+        self.output = output
+        self._queue = queue
+        self._receive_half: Callable[[], None] | None = receive_half
+        queue.append(self)
+
+    def receive(self) -> _Output:
+        if self._receive_half is None:
+            raise Error(ErrorCode.STALE, "the handle's receive half has been called already")
+        self._receive_half()
+        self._receive_half = None
+        self._queue.remove(self)
+        return self.output
+
+
+def _device_number(device: object) -> int | None:
+    if device is None:
+        return None
+    if isinstance(device, int):
+        return natural("device", device)
+    match = re.fullmatch(r"cpu|cuda(?::([0-9]{1,4}))?", str(device))
+    if match is None:
+        raise invalid(f"device is {device!r}; it must be 'cpu', 'cuda', 'cuda:N' or a number")
+    return _CPU if match[0] == "cpu" else int(match[1]) if match[1] else _core.default_gpu() or 0
+
+
+def _rank_list(ranks: int | Iterable[int]) -> list[int]:
+    return [natural("a rank", rank) for rank in (ranks if isinstance(ranks, Iterable) else [ranks])]
+
+
+class Exchange:
+    """One rank of a group that exchanges tokens.
+
+    Ranks that are active for each other must make the same sequence of dispatches and combines. On a GPU, calls queue
+    work on `stream`, or else on the current stream of the arrays' library. On the CPU they return when it is done.
+    """
+
+    def __init__(
+        self,
+        rank: int,
+        shape: Shape,
+        *,
+        store: object = None,
+        device: object = None,
+        stream: object = None,
+        name: str = "moe",
+        timeout: float = 30,
+        sm_budget: int = 0,
+        link: str | None = None,
+        in_flight: int = 2,
+        message_bytes: int = 0,
+        **settings: object,
+    ) -> None:
+        if not isinstance(shape, Shape):
+            raise TypeError(f"shape must be a Shape, not {type(shape).__name__}")
+        self.rank = natural("rank", rank)
+        self.shape = shape
+        self._fixed_stream = None if stream is None else stream_handle(stream)
+        self._library: Library | None = None
+        self._pending: list[Pending[Any]] = []
+        self._native = _core.Exchange(
+            self.rank,
+            shape._native,
+            natural("message_bytes", message_bytes, 63),
+            natural("in_flight", in_flight),
+            _device_number(device),
+            natural("sm_budget", sm_budget),
+            timeout,
+            AnyStore(store),
+            name,
+            None if link is None else bool(number_of("link", link, _LINKS)),
+            spell_settings(settings),
+        )
+        self._device = self._native.device()
+
+    @property
+    def device(self) -> str:
+        return "cpu" if self._device == _CPU else f"cuda:{self._device}"
+
+    def __enter__(self) -> Exchange:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Leaves the group and frees the buffers. No graph that uses the exchange may run, now or later."""
+        self._native.close()
+        self._pending.clear()
+
+    def connect(self, ranks: int | Iterable[int] | None = None, *, active: bool = True, timeout: float = 300) -> None:
+        """Makes a new link to each of the ranks, by default to all. It waits for them to name this rank too."""
+        chosen = range(self.shape.ranks) if ranks is None else ranks
+        self._native.connect(_rank_list(chosen), self._stream(), bool(active), timeout)
+
+    def disconnect(self, ranks: int | Iterable[int]) -> None:
+        self._native.disconnect(_rank_list(ranks), self._stream())
+
+    def mask(self, ranks: int | Iterable[int]) -> None:
+        """Two ranks must mask, and unmask, each other between the same two operations."""
+        self._native.set_masked(_rank_list(ranks), True, self._stream())
+
+    def unmask(self, ranks: int | Iterable[int]) -> None:
+        self._native.set_masked(_rank_list(ranks), False, self._stream())
+
+    def set_timeout(self, seconds: float) -> None:
+        self._native.set_timeout(seconds, self._stream())
+
+    def read_mask(self, out: Any) -> None:
+        """Fills an int32 array on the device with 0 for each active rank and 1 for each other, in stream order."""
+        library = library_of(out, "out")
+        address = library.check("out", out, ("int32",), (self.shape.ranks,), written=True)
+        self._native.read_mask(address, self._stream(library))
+
+    def ranks(self) -> list[RankReport]:
+        """As of the operations that have finished."""
+        return [
+            RankReport(RankState(state), None if proxy is None else _LINKS[proxy], reason)
+            for state, proxy, reason in self._native.ranks()
+        ]
+
+    def check(self) -> None:
+        """Raises for the ranks that were dropped, and the bad input that the device met, since the last call."""
+        self._native.check()
+
+    def dispatch(
+        self,
+        x: Any,
+        ids: Any,
+        weights: Any = None,
+        *,
+        format: str = "bf16",
+        scales: Any = None,
+        rows: int | Literal["exact"] | None = None,
+        shape: Shape | None = None,
+        out: Arrivals | None = None,
+    ) -> Arrivals:
+        """Sends each token to the ranks of its experts, and returns the tokens for this rank's."""
+        handle, tokens, routing = self._describe(x, ids, weights, format, scales, shape)
+        if rows == "exact":
+            return self._dispatch_exactly(handle, tokens, routing, format, out)
+        arrivals, fields = make_arrivals(handle, format, _row_count(handle, rows), out)
+        handle._native = self._native.dispatch(handle._shape._native, tokens, routing, fields, self._stream())
+        return arrivals
+
+    def send_dispatch(
+        self,
+        x: Any,
+        ids: Any,
+        weights: Any = None,
+        *,
+        format: str = "bf16",
+        scales: Any = None,
+        rows: int | None = None,
+        shape: Shape | None = None,
+        out: Arrivals | None = None,
+    ) -> Pending[Arrivals]:
+        """The first half of dispatch(), after which its input may be reused."""
+        handle, tokens, routing = self._describe(x, ids, weights, format, scales, shape)
+        arrivals, fields = make_arrivals(handle, format, _row_count(handle, rows), out)
+        sent = handle._native = self._native.send_dispatch(
+            handle._shape._native, tokens, routing, self._stream(), False
+        )
+        return Pending(self._pending, arrivals, lambda: self._native.receive_dispatch(sent, fields, self._stream()))
+
+    def combine(self, y: Any, handle: Handle, weights: Any = None, *, out: Any = None) -> Any:
+        """Sends the experts' results back, and returns the sum for each of this rank's tokens."""
+        dispatch, rows, sums = _describe_combine(y, handle, weights, out)
+        overlaps = rows < sums.address + sums.array.nbytes and sums.address < rows + y.nbytes
+        if overlaps:  # This rank's own rows would be overwritten while they are read.
+            return self.send_combine(y, handle, weights, out=out).receive()
+        self._native.combine(dispatch, rows, y.shape[-1], sums.address, sums.weights_address, self._stream())
+        return sums.array
+
+    def send_combine(self, y: Any, handle: Handle, weights: Any = None, *, out: Any = None) -> Pending[Any]:
+        """The first half of combine(), after which `y` may be reused. The weights are read by the second."""
+        dispatch, rows, sums = _describe_combine(y, handle, weights, out)
+        sent = self._native.send_combine(dispatch, rows, y.shape[-1], self._stream())
+        return Pending(self._pending, sums.array, functools.partial(self._receive_combine, sent, sums))
+
+    def receive_all(self) -> None:
+        """Receives whatever is in flight, as after an exception between two halves."""
+        for pending in list(self._pending):
+            pending.receive()
+
+    def _stream(self, library: Library | None = None) -> int:
+        if self._device == _CPU or self._fixed_stream is not None:
+            return self._fixed_stream or 0
+        return (library or self._library or library_in_use(self._device)).stream()
+
+    def _describe(
+        self, x: Any, ids: Any, weights: Any, format: str, scales: Any, shape: Shape | None
+    ) -> tuple[Handle, list[int], int]:
+        shape = shape or self.shape
+        format_number = number_of("format", format, FORMATS)
+        library = library_of(x, "x")
+        if scales is not None and format == "bf16":
+            raise invalid("x has scales, so format must say which kind: fp8, fp8_pow2 or fp8_ue8m0")
+        rows = library.check("x", x, ("bfloat16" if scales is None else "float8_e4m3fn",), (None, shape.hidden))
+        choices = (len(x), shape.top_k)
+        words, scale_kind = scale_layout(shape.hidden, format)
+        tokens = [
+            len(x),
+            rows,
+            0 if scales is None else library.check("scales", scales, (scale_kind,), (len(x), words)),
+            library.check("ids", ids, ("int32", "int64"), choices),
+            int(ids.itemsize == 8),
+            0 if weights is None else library.check("weights", weights, ("float32",), choices),
+            format_number,
+        ]
+        routing = library.empty((shape._native.routing_bytes(),), "uint8")
+        self._library = library
+        return Handle(library, shape, len(x), weights, routing), tokens, library.address(routing)
+
+    def _dispatch_exactly(
+        self, handle: Handle, tokens: list[int], routing: int, format: str, out: Arrivals | None
+    ) -> Arrivals:
+        library, shape, stream = handle._library, handle._shape, self._stream()
+        _row_count(handle, 0)
+        if out is not None or library.is_capturing() or stream != library.stream():
+            raise invalid("rows='exact' waits for the current stream: it goes with no graph, `out` or other stream")
+        experts = shape.experts_per_rank
+        counts = library.empty((experts + shape.ranks,), "int32")
+        sent = handle._native = self._native.send_dispatch(shape._native, tokens, routing, stream, True)
+        fields = [0] * 9  # If the output cannot be made, a receive into nothing keeps the ranks in step.
+        try:
+            self._native.count_dispatch(sent, library.address(counts), library.address(counts[experts:]), stream)
+            found = counts.tolist()
+            padded = sum(count + -count % shape.alignment for count in found[:experts])
+            arrivals, fields = make_arrivals(
+                handle, format, sum(found[experts:]) if shape.layout == "flat" else padded, None
+            )
+        finally:
+            self._native.receive_dispatch(sent, fields, stream)
+        return arrivals
+
+    def _receive_combine(self, sent: _core.MoeHandle, sums: _Sums) -> None:
+        self._native.receive_combine(sent, sums.address, sums.weights_address, self._stream())
+
+
+def _row_count(handle: Handle, rows: int | None) -> int | None:
+    if rows is not None and handle._shape.layout not in ("flat", "packed"):
+        raise invalid(f"only the flat and packed layouts take `rows`, not {handle._shape.layout}")
+    return None if rows is None else natural("rows", rows)
+
+
+class _Sums(NamedTuple):
+    array: Any
+    address: int
+    weights_address: int
+    kept: object  # What the receive half reads.
+
+
+def _describe_combine(y: Any, handle: Handle, weights: Any, out: Any) -> tuple[_core.MoeHandle, int, _Sums]:
+    if not isinstance(handle, Handle) or handle._native is None:
+        raise TypeError(f"handle must be the `handle` of a dispatch's arrivals, not {type(handle).__name__}")
+    library, shape = handle._library, handle._shape
+    rows = library.check("y", y, ("bfloat16",), (*handle._leading_sizes, None))
+    if y.shape[-1] == 0:
+        raise invalid("y has no channels")
+    weights_address = 0
+    if shape.layout == "expert_major":
+        if weights is None and (weights := handle._weights) is None:
+            raise invalid("an expert-major combine needs weights, here or in its dispatch")
+        weights_address = library.check("weights", weights, ("float32",), (handle._tokens, shape.top_k))
+    elif weights is not None:
+        raise invalid("only an expert-major combine takes weights; the others get them from dispatch")
+    sizes = (handle._tokens, y.shape[-1])
+    if out is None:
+        out = library.empty(sizes, "bfloat16")
+    address = library.check("out", out, ("bfloat16",), sizes, written=True)
+    if address % ROW_ALIGNMENT and handle._tokens:
+        raise invalid(f"out does not start at a multiple of {ROW_ALIGNMENT} bytes")
+    return handle._native, rows, _Sums(out, address, weights_address, (weights, handle))

@@ -1,0 +1,156 @@
+"""Reads and makes arrays in the caller's own library, without importing it."""
+
+from __future__ import annotations
+
+import functools
+import math
+import sys
+from typing import Any
+
+import numpy as np
+
+from tensorferry._errors import invalid
+
+ROW_ALIGNMENT = 16
+
+
+class Library:
+    """One library on one device. Types go by PyTorch's names."""
+
+    def empty(self, shape: tuple[int, ...], kind: str) -> Any:
+        raise NotImplementedError
+
+    def kind_of(self, array: Any) -> str:
+        raise NotImplementedError
+
+    def is_dense(self, array: Any) -> bool:
+        raise NotImplementedError
+
+    def address(self, array: Any) -> int:
+        raise NotImplementedError
+
+    def stream(self) -> int:
+        return 0
+
+    def is_capturing(self) -> bool:
+        return False
+
+    def check(
+        self, name: str, array: Any, kinds: tuple[str, ...], shape: tuple[int | None, ...], *, written: bool = False
+    ) -> int:
+        """Gives the address of an array that is as expected; None in `shape` is any size."""
+        if (theirs := library_of(array, name)) is not self:
+            raise invalid(f"{name} is {theirs}, but must be {self} like the other arrays")
+        if (kind := self.kind_of(array)) not in kinds:
+            raise invalid(f"{name} has the type {kind}; it must be {' or '.join(kinds)}")
+        found = tuple(array.shape)
+        if len(found) != len(shape) or any(size not in (None, has) for size, has in zip(shape, found, strict=True)):
+            expected = ", ".join("any" if size is None else str(size) for size in shape)
+            raise invalid(f"{name} has the shape {list(found)}; it must be [{expected}]")
+        if not self.is_dense(array):
+            raise invalid(f"{name} is not contiguous")
+        if written and isinstance(array, np.ndarray) and not array.flags.writeable:
+            raise invalid(f"{name} is read-only")
+        return self.address(array)
+
+
+class _Torch(Library):
+    def __init__(self, device: Any) -> None:
+        self._torch = sys.modules["torch"]
+        self._device = device
+        if device.type not in ("cpu", "cuda"):
+            raise invalid(f"tensors on {device} cannot be exchanged")
+
+    def __str__(self) -> str:
+        return f"a PyTorch tensor on {self._device}"
+
+    def empty(self, shape: tuple[int, ...], kind: str) -> Any:
+        return self._torch.empty(shape, dtype=getattr(self._torch, kind), device=self._device)
+
+    def kind_of(self, array: Any) -> str:
+        return str(array.dtype).removeprefix("torch.")
+
+    def is_dense(self, array: Any) -> bool:
+        return bool(array.is_contiguous())
+
+    def address(self, array: Any) -> int:
+        return int(array.data_ptr())
+
+    def stream(self) -> int:
+        return int(self._torch.cuda.current_stream(self._device).cuda_stream) if self._device.type == "cuda" else 0
+
+    def is_capturing(self) -> bool:
+        return self._device.type == "cuda" and bool(self._torch.cuda.is_current_stream_capturing())
+
+
+class _NumPy(Library):
+    """It has neither BF16 nor FP8, so unsigned integers hold their bits."""
+
+    def __str__(self) -> str:
+        return "a NumPy array"
+
+    @staticmethod
+    def _type(kind: str) -> np.dtype[Any]:
+        return np.dtype({"bfloat16": "uint16", "float8_e4m3fn": "uint8"}.get(kind, kind))
+
+    def empty(self, shape: tuple[int, ...], kind: str) -> Any:
+        array = np.empty(shape, self._type(kind))
+        if array.ctypes.data % ROW_ALIGNMENT == 0:
+            return array
+        padded = np.empty(math.prod(shape) * array.itemsize + ROW_ALIGNMENT, np.uint8)
+        return padded[-padded.ctypes.data % ROW_ALIGNMENT :][: array.nbytes].view(array.dtype).reshape(shape)
+
+    def kind_of(self, array: Any) -> str:
+        name = array.dtype.name if array.dtype.isnative else array.dtype.str
+        return str({"uint16": "bfloat16", "uint8": "float8_e4m3fn"}.get(name, name))
+
+    def is_dense(self, array: Any) -> bool:
+        return bool(array.flags.c_contiguous)
+
+    def address(self, array: Any) -> int:
+        return int(array.__array_interface__["data"][0])
+
+
+class _CuPy(_NumPy):
+    def __init__(self, device: int) -> None:
+        self._cupy = sys.modules["cupy"]
+        self._device = device
+
+    def __str__(self) -> str:
+        return f"a CuPy array on GPU {self._device}"
+
+    def empty(self, shape: tuple[int, ...], kind: str) -> Any:
+        with self._cupy.cuda.Device(self._device):
+            return self._cupy.empty(shape, self._type(kind))
+
+    def address(self, array: Any) -> int:
+        return int(array.data.ptr)
+
+    def stream(self) -> int:
+        return int(self._cupy.cuda.get_current_stream(self._device).ptr)
+
+    def is_capturing(self) -> bool:
+        return self.stream() != 0 and bool(self._cupy.cuda.get_current_stream(self._device).is_capturing())
+
+
+_NUMPY = _NumPy()
+_torch_on = functools.cache(_Torch)
+_cupy_on = functools.cache(_CuPy)
+
+
+def library_of(array: Any, name: str) -> Library:
+    if hasattr(array, "data_ptr"):
+        return _torch_on(array.device)
+    if isinstance(array, np.ndarray):
+        return _NUMPY
+    if hasattr(getattr(array, "data", None), "ptr"):
+        return _cupy_on(array.device.id)
+    raise TypeError(f"{name} must be a PyTorch, NumPy or CuPy array, not {type(array).__name__}")
+
+
+def library_in_use(gpu: int) -> Library:
+    """Whose current stream to take, before any array has shown it."""
+    torch = sys.modules.get("torch")
+    if torch is not None and torch.cuda.is_initialized():
+        return _torch_on(torch.device("cuda", gpu))
+    return _cupy_on(gpu) if "cupy" in sys.modules else _NUMPY

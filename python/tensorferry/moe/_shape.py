@@ -1,0 +1,75 @@
+from __future__ import annotations
+
+import dataclasses
+import functools
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+from tensorferry import _core
+from tensorferry._errors import Error, ErrorCode, invalid
+
+# In the order of the C++ enumerations.
+LAYOUTS = ("expert_major", "rank_major", "flat", "packed")
+FORMATS = ("bf16", "fp8", "fp8_pow2", "fp8_ue8m0")
+
+
+def number_of(what: str, name: str, names: Sequence[str]) -> int:
+    if name not in names:
+        raise invalid(f"{what} is {name!r}; it must be one of {', '.join(names)}")
+    return names.index(name)
+
+
+def natural(what: str, value: int, bits: int = 31) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{what} must be an integer, not {value!r}") from None
+    if number < 0:
+        raise invalid(f"{what} is {number}, which is negative")
+    if number >> bits:
+        raise Error(ErrorCode.LIMIT_EXCEEDED, f"{what} is {number}, which is far too large")
+    return number
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Shape:
+    """The sizes of an exchange. Expert e lives on rank e // experts_per_rank."""
+
+    ranks: int
+    experts_per_rank: int
+    hidden: int
+    top_k: int
+    max_tokens: int
+    layout: str = "expert_major"
+    alignment: int = 1
+
+    def __post_init__(self) -> None:
+        _ = self.max_rows  # Refuses a shape that is out of bounds.
+
+    def __getstate__(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    @functools.cached_property
+    def _native(self) -> _core.MoeShape:
+        ranks, experts, hidden, top_k, tokens, alignment = (
+            natural(name, getattr(self, name))
+            for name in ("ranks", "experts_per_rank", "hidden", "top_k", "max_tokens", "alignment")
+        )
+        return _core.MoeShape(
+            ranks, experts, hidden, top_k, tokens, number_of("layout", self.layout, LAYOUTS), alignment
+        )
+
+    @functools.cached_property
+    def max_rows(self) -> int:
+        """The most rows that a dispatch can deliver."""
+        return self._native.max_rows()
+
+    @property
+    def message_bytes(self) -> int:
+        """The most that one rank sends to another in one call."""
+        return self._native.message_bytes()
+
+    def buffer_bytes(self, in_flight: int = 2) -> int:
+        """What an exchange for this shape allocates on its device."""
+        return self._native.buffer_bytes(natural("in_flight", in_flight), 0)

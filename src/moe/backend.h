@@ -1,0 +1,59 @@
+#pragma once
+
+#include <memory>
+
+#include "base/descriptor.h"
+#include "moe/protocol/command.h"
+#include "moe/protocol/halves.h"
+#include "tensorferry/moe/exchange.h"
+
+namespace tensorferry::detail::moe {
+
+using tensorferry::moe::Stream;
+
+// The size of a GPU's pages, which shared buffers are made of.
+inline constexpr uint64_t kBufferGranularity = uint64_t{2} << 20;
+
+// Memory that a back end's halves can touch, until this is destroyed.
+class Buffer {
+ public:
+  virtual ~Buffer() = default;
+  virtual std::byte* data() const = 0;
+};
+
+class ShareableBuffer : public Buffer {
+ public:
+  virtual UniqueFd share() const = 0;
+};
+
+// Runs the protocol on a GPU or on the CPU. Its buffers may be made on any thread; the rest takes one at a time.
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  virtual std::unique_ptr<ShareableBuffer> allocate(uint64_t bytes) = 0;
+  virtual std::unique_ptr<Buffer> map(UniqueFd file, uint64_t bytes) = 0;
+  // Memory that the host can touch too.
+  virtual std::unique_ptr<Buffer> allocate_on_host(uint64_t bytes) = 0;
+  // Into a buffer that no half uses yet.
+  virtual void initialize(std::byte* destination, const void* source, size_t bytes) = 0;
+
+  virtual bool reaches(const void* address) const = 0;
+  virtual bool is_capturing(Stream stream) const = 0;
+  // For when the application names none.
+  virtual Stream own_stream() const = 0;
+
+  virtual void send(const Dispatch& half, Stream stream) = 0;
+  virtual void receive(const Dispatch& half, Stream stream) = 0;
+  virtual void send(const Combine& half, Stream stream) = 0;
+  virtual void receive(const Combine& half, Stream stream) = 0;
+  virtual void run(const Command& command, Stream stream) = 0;
+
+  // Waits for the calls so far.
+  virtual void wait() = 0;
+};
+
+std::unique_ptr<Backend> make_cpu_backend(unsigned threads);
+std::unique_ptr<Backend> make_gpu_backend(int device, unsigned sm_budget);
+
+}  // namespace tensorferry::detail::moe

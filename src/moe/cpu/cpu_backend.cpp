@@ -1,0 +1,68 @@
+#include <fcntl.h>
+
+#include <cstring>
+
+#include "moe/backend.h"
+#include "moe/cpu/halves.h"
+#include "moe/cpu/host.h"
+#include "platform/gpu.h"
+#include "platform/shared_memory.h"
+
+namespace tensorferry::detail::moe {
+namespace {
+
+class DramBuffer final : public ShareableBuffer {
+ public:
+  explicit DramBuffer(std::shared_ptr<SharedMemory> memory) : memory_(std::move(memory)) {}
+
+  std::byte* data() const override { return memory_->data(); }
+  UniqueFd share() const override {
+    return UniqueFd(check_system(fcntl(memory_->fd(), F_DUPFD_CLOEXEC, 0), "duplicate a descriptor"));
+  }
+
+ private:
+  std::shared_ptr<SharedMemory> memory_;
+};
+
+class CpuBackend final : public Backend {
+ public:
+  explicit CpuBackend(unsigned threads) : team_(threads) {}
+
+  std::unique_ptr<ShareableBuffer> allocate(uint64_t bytes) override {
+    return std::make_unique<DramBuffer>(SharedMemory::create(bytes));
+  }
+  std::unique_ptr<Buffer> map(UniqueFd file, uint64_t bytes) override {
+    return std::make_unique<DramBuffer>(SharedMemory::open(file, bytes));
+  }
+  std::unique_ptr<Buffer> allocate_on_host(uint64_t bytes) override { return allocate(bytes); }
+  void initialize(std::byte* destination, const void* source, size_t bytes) override {
+    std::memcpy(destination, source, bytes);
+  }
+
+  bool reaches(const void* address) const override { return !is_vram(address); }
+  bool is_capturing(Stream /*stream*/) const override { return false; }
+  Stream own_stream() const override { return 0; }
+
+  void send(const Dispatch& half, Stream /*stream*/) override { send_on_cpu(half, team_); }
+  void receive(const Dispatch& half, Stream /*stream*/) override { receive_on_cpu(half, team_); }
+  void send(const Combine& half, Stream /*stream*/) override { send_on_cpu(half, team_); }
+  void receive(const Combine& half, Stream /*stream*/) override { receive_on_cpu(half, team_); }
+  void run(const Command& command, Stream /*stream*/) override {
+    for (uint32_t peer = 0; peer < command.group.ranks; ++peer) apply<Host>(command, peer);
+  }
+  void wait() override {}
+
+ private:
+  bool is_vram(const void* address) const {
+    return has_driver_ && locate_on_gpu(reinterpret_cast<uint64_t>(address), 1).vram;
+  }
+
+  bool has_driver_ = has_loaded_cuda();  // Asked once, because looking for it takes longer than a small exchange.
+  Team team_;
+};
+
+}  // namespace
+
+std::unique_ptr<Backend> make_cpu_backend(unsigned threads) { return std::make_unique<CpuBackend>(threads); }
+
+}  // namespace tensorferry::detail::moe

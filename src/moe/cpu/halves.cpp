@@ -1,0 +1,248 @@
+#include "moe/cpu/halves.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "moe/cpu/host.h"
+#include "moe/cpu/rows.h"
+
+namespace tensorferry::detail::moe {
+namespace {
+
+using Messages = std::array<std::byte*, kMaxRanks>;
+using RankCounts = std::array<uint32_t, kMaxRanks + 1>;
+
+// Ranks may share cores, so a wait yields at once and then sleeps for a sixteenth of what it has lasted.
+template <class MakeTurn>
+Messages await_all(const Group& group, MakeTurn make_turn) {
+  std::array<Turn<Host>, kMaxRanks> turns;
+  for (uint32_t peer = 0; peer < group.ranks; ++peer) turns[peer] = make_turn(peer);
+  for (const TimePoint began = Clock::now();;) {
+    bool all_over = true;
+    for (uint32_t peer = 0; peer < group.ranks; ++peer) all_over &= turns[peer].poll(group, peer);
+    if (all_over) break;
+    if (const auto waited = Clock::now() - began; waited < 1ms) {
+      std::this_thread::yield();
+    } else {
+      std::this_thread::sleep_for(std::min<Clock::duration>(waited / 16, 5ms));
+    }
+  }
+  Messages messages{};
+  for (uint32_t peer = 0; peer < group.ranks; ++peer) messages[peer] = turns[peer].message();
+  return messages;
+}
+
+template <class Counts>
+void sum_before_each(Counts& counts) {
+  std::exclusive_scan(counts.begin(), counts.end(), counts.begin(), 0U);
+}
+
+// The rank and the row there of one of the rows of all ranks.
+std::pair<uint32_t, uint32_t> locate(const RankCounts& firsts, size_t item) {
+  const auto rank = std::upper_bound(firsts.begin(), firsts.end(), item) - firsts.begin() - 1;
+  return {rank, item - firsts[rank]};
+}
+
+// Numbers a dispatch's choices, token by token.
+class Router {
+ public:
+  Router(const Dispatch& half, const Messages& messages)
+      : half_(half), geometry_(half.geometry), messages_(messages), expert_rows_(half.geometry.experts()) {}
+
+  // True if the token's row is to be written anywhere.
+  bool route(uint32_t token, std::span<Target> targets) {
+    for (uint32_t k = 0; k < geometry_.top_k; ++k) number(token, k);
+    bool travels = false;
+    for (uint32_t k = 0; k < geometry_.top_k; ++k) {
+      const Pick& pick = picks_[k];
+      if (!pick.opens_rank || messages_[pick.rank] == nullptr) continue;
+      std::byte* row = messages_[pick.rank] + geometry_.offset_of(rank_tokens_[pick.rank] - 1);
+      for (uint32_t j = 0; j < geometry_.top_k; ++j) {
+        choices_in(geometry_, row)[j] = picks_[j].rank == pick.rank ? picks_[j].choice : Choice{-1, 0, token, 0, 0};
+      }
+      if (half_.bypasses(pick.rank)) continue;
+      targets[k] = target_in_message(geometry_, row);
+      travels = true;
+    }
+    return travels;
+  }
+
+  void write_header(uint32_t rank) const {
+    if (messages_[rank] == nullptr) return;
+    message_header(messages_[rank]) = dispatch_header(geometry_, rank_tokens_[rank], rank_rows_[rank]);
+    for (uint32_t expert = 0; expert < geometry_.experts_per_rank; ++expert) {
+      expert_counts_in(messages_[rank])[expert] =
+          rank < geometry_.ranks ? expert_rows_[rank * geometry_.experts_per_rank + expert] : 0;
+    }
+  }
+
+ private:
+  struct Pick {
+    int32_t expert = -1;
+    uint32_t rank = kMaxRanks;
+    bool opens_rank = false;
+    Choice choice = {};
+  };
+
+  void number(uint32_t token, uint32_t k) {
+    const uint32_t index = token * geometry_.top_k + k;
+    Pick& pick = picks_[k] = {read_expert<Host>(half_, index)};
+    half_.routing.homes[index] = {};
+    if (pick.expert < 0) return;
+    pick.rank = geometry_.rank_of(pick.expert);
+    const auto earlier = std::span(picks_).first(k);
+    pick.opens_rank = std::none_of(earlier.begin(), earlier.end(), [&](const Pick& e) { return e.rank == pick.rank; });
+    if (pick.opens_rank) ++rank_tokens_[pick.rank];
+
+    const bool each_returns = geometry_.layout == Layout::ExpertMajor;
+    const auto twin =
+        std::find_if(earlier.begin(), earlier.end(), [&](const Pick& e) { return e.expert == pick.expert; });
+    if (twin != earlier.end()) {
+      pick.choice = twin->choice;
+    } else {
+      const uint32_t expert_row = rank_rows_[pick.rank]++;
+      pick.choice = {static_cast<int16_t>(pick.expert - pick.rank * geometry_.experts_per_rank),
+                     static_cast<uint16_t>(expert_rows_[pick.expert]++), token,
+                     each_returns ? expert_row : rank_tokens_[pick.rank] - 1};
+    }
+    pick.choice.weight = half_.weights == nullptr ? 0 : half_.weights[index];
+    if (each_returns || pick.opens_rank) half_.routing.homes[index] = Home::at(pick.rank, pick.choice.return_row);
+  }
+
+  const Dispatch& half_;
+  const Geometry& geometry_;
+  const Messages& messages_;
+  std::vector<uint32_t> expert_rows_;
+  RankCounts rank_rows_{};
+  RankCounts rank_tokens_{};
+  std::array<Pick, kMaxTopK> picks_;
+};
+
+// What came from all ranks, and where it goes.
+struct Census {
+  Census(const Dispatch& half, const Messages& messages)
+      : expert_firsts(half.geometry.experts_per_rank + 1), within_expert(half.geometry.experts()) {
+    const Geometry& geometry = half.geometry;
+    for (uint32_t rank = 0; rank < half.group.ranks; ++rank) {
+      const MessageHeader header = read_header<Host>(half, rank, messages[rank]);
+      rank_firsts[rank] = header.rows;
+      returns[rank] = header.returns;
+      if (rank >= geometry.ranks) continue;
+      if (half.out_rank_counts != nullptr) half.out_rank_counts[rank] = static_cast<int32_t>(header.rows);
+      if (messages[rank] == nullptr) continue;
+      std::copy_n(expert_counts_in(messages[rank]), geometry.experts_per_rank,
+                  &within_expert[rank * geometry.experts_per_rank]);
+    }
+    for (uint32_t expert = 0; expert < geometry.experts_per_rank; ++expert) {
+      expert_firsts[expert] = extent_of_expert(geometry, place_ranks(half, expert, within_expert.data(), true));
+    }
+    sum_before_each(rank_firsts);
+    sum_before_each(expert_firsts);
+  }
+
+  Placement placement() const { return {rank_firsts.data(), expert_firsts.data(), within_expert.data()}; }
+
+  void withhold_all(const Dispatch& half) {
+    rank_firsts = {};
+    for (uint32_t& count : returns) count = count == 0 ? 0 : kWithheld;
+    for (uint32_t index = 0; index < half.geometry.experts(); ++index) retract_counts<Host>(half, index);
+  }
+
+  RankCounts rank_firsts{};
+  RankCounts returns{};
+  std::vector<uint32_t> expert_firsts;
+  std::vector<uint32_t> within_expert;
+};
+
+void deliver(const Dispatch& half, const Messages& messages, const Census& census, Team& team) {
+  const Geometry& geometry = half.geometry;
+  team.for_each(census.rank_firsts.back(), 2 * geometry.hidden, [&](size_t item) {
+    const auto [rank, slot] = locate(census.rank_firsts, item);
+    std::byte* sent = messages[rank] + geometry.offset_of(slot);
+    const Choice* choices = choices_in(geometry, sent);
+    std::array<Target, kMaxTopK> targets;
+    for (uint32_t k = 0; k < geometry.top_k; ++k) {
+      targets[k] = target_in_output(half, place_choice(half, census.placement(), rank, slot, k, choices[k]));
+    }
+    spread_row(geometry, source_of_arrival(half, rank, sent, choices->token), half.bypasses(rank) && half.quantizes(),
+               std::span(targets).first(geometry.top_k), half.out_scale_stride());
+  });
+  if (geometry.has_expert_rows()) return;
+  for (uint32_t index = 0; index < half.capacity * geometry.top_k; ++index) {
+    blank_if_unused(half, census.rank_firsts.data(), index);
+  }
+}
+
+}  // namespace
+
+void send_on_cpu(const Dispatch& half, Team& team) {
+  const Geometry& geometry = half.geometry;
+  std::vector<Target> targets(size_t{half.tokens} * geometry.top_k);
+  std::vector<Source> sources(half.tokens);
+  const auto targets_of = [&](size_t token) {
+    return std::span(targets).subspan(token * geometry.top_k, geometry.top_k);
+  };
+  const Messages messages = await_all(half.group, [&](uint32_t peer) { return turn_to_send<Host>(half, peer); });
+  Router router(half, messages);
+  for (uint32_t token = 0; token < half.tokens; ++token) {
+    if (router.route(token, targets_of(token))) sources[token] = source_in_input(half, token);
+  }
+  team.for_each(half.tokens, 2 * geometry.hidden,
+                [&](size_t token) { spread_row(geometry, sources[token], half.quantizes(), targets_of(token), 1); });
+  for (uint32_t peer = 0; peer < half.group.ranks; ++peer) {
+    router.write_header(peer);
+    finish_sending<Host>(half, peer);
+  }
+}
+
+void receive_on_cpu(const Dispatch& half, Team& team) {
+  const Messages messages = await_all(half.group, [&](uint32_t peer) { return turn_to_receive<Host>(half, peer); });
+  Census census(half, messages);
+  if (!half.counts_only) {
+    if (overflows(half, census.placement())) census.withhold_all(half);
+    deliver(half, messages, census, team);
+  }
+  for (uint32_t peer = 0; peer < half.group.ranks; ++peer) finish_receiving<Host>(half, peer, census.returns[peer]);
+}
+
+void send_on_cpu(const Combine& half, Team& team) {
+  const Geometry& geometry = half.geometry;
+  const Messages messages = await_all(half.group, [&](uint32_t peer) { return turn_to_send<Host>(half, peer); });
+  RankCounts firsts{};
+  for (uint32_t peer = 0; peer < half.group.ranks; ++peer) {
+    if (messages[peer] != nullptr) firsts[peer] = (message_header(messages[peer]) = combine_header(half, peer)).rows;
+  }
+  sum_before_each(firsts);
+  team.for_each(firsts.back(), geometry.channel_bytes, [&](size_t item) {
+    const auto [rank, row] = locate(firsts, item);
+    const Origin* origins = origins_of(geometry, half.routing, rank, row);
+    std::array<Term, kMaxTopK> terms;
+    for (uint32_t k = 0; k < origins_per_return(geometry); ++k) terms[k] = term_to_send(half, origins[k]);
+    const Target target{messages[rank] + geometry.offset_of(row), nullptr};
+    if (geometry.layout == Layout::Packed) {
+      reduce_row(geometry.hidden, std::span(terms).first(geometry.top_k), target.channels);
+    } else {
+      spread_row(geometry, {terms[0].row, nullptr}, false, {&target, 1}, 0);
+    }
+  });
+  for (uint32_t peer = 0; peer < half.group.ranks; ++peer) finish_sending<Host>(half, peer);
+}
+
+void receive_on_cpu(const Combine& half, Team& team) {
+  const Geometry& geometry = half.geometry;
+  Messages messages = await_all(half.group, [&](uint32_t peer) { return turn_to_receive<Host>(half, peer); });
+  for (uint32_t peer = 0; peer < half.group.ranks; ++peer) {
+    messages[peer] = with_expected_rows<Host>(half, peer, messages[peer]);
+  }
+  team.for_each(half.tokens, geometry.channel_bytes * geometry.top_k, [&](size_t token) {
+    std::array<Term, kMaxTopK> terms;
+    for (size_t k = 0, index = token * geometry.top_k; k < geometry.top_k; ++k, ++index) {
+      const float weight = half.weights == nullptr ? 1 : half.weights[index];
+      terms[k] = term_to_receive(half, messages.data(), half.routing.homes[index], weight);
+    }
+    reduce_row(geometry.hidden, std::span(terms).first(geometry.top_k), half.out_rows + token * geometry.channel_bytes);
+  });
+  for (uint32_t peer = 0; peer < half.group.ranks; ++peer) finish_receiving<Host>(half, peer);
+}
+
+}  // namespace tensorferry::detail::moe

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+
+#include "base/clock.h"
+
+namespace tensorferry::detail::moe {
+
+// The protocol's Machine on a CPU.
+struct Host {
+  template <class Word>
+  static Word load(const Word* word) {
+    return __atomic_load_n(word, __ATOMIC_RELAXED);
+  }
+  static uint64_t load_acquire(const uint64_t* word) { return __atomic_load_n(word, __ATOMIC_ACQUIRE); }
+
+  template <class Word>
+  static void store(Word* word, Word value) {
+    __atomic_store_n(word, value, __ATOMIC_RELAXED);
+  }
+  static void store_release(uint64_t* word, uint64_t value) { __atomic_store_n(word, value, __ATOMIC_RELEASE); }
+
+  static uint32_t compare_and_swap(uint32_t* word, uint32_t expected, uint32_t value) {
+    std::atomic_ref(*word).compare_exchange_strong(expected, value);
+    return expected;
+  }
+
+  static uint64_t now_ns() { return std::chrono::nanoseconds(Clock::now().time_since_epoch()).count(); }
+};
+
+}  // namespace tensorferry::detail::moe

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <functional>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+namespace tensorferry::detail::moe {
+
+// Threads that share a loop with their caller.
+class Team {
+ public:
+  // `threads` counts the caller.
+  explicit Team(unsigned threads);
+  ~Team();
+
+  void for_each(size_t count, size_t bytes_each, const std::function<void(size_t)>& body);
+
+ private:
+  void help();
+  void take_items();
+
+  std::mutex mutex_;
+  std::condition_variable started_;
+  std::condition_variable finished_;
+  const std::function<void(size_t)>* body_ = nullptr;
+  size_t count_ = 0;
+  size_t step_ = 0;
+  std::atomic<size_t> next_{0};
+  uint64_t loops_ = 0;
+  unsigned helping_ = 0;
+  bool is_open_ = false;  // Helpers may still join the loop.
+  bool stopping_ = false;
+  std::vector<std::thread> helpers_;
+};
+
+}  // namespace tensorferry::detail::moe

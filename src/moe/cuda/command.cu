@@ -1,0 +1,10 @@
+// Changes the membership in stream order. One thread runs for each rank.
+#include "moe/protocol/command.h"
+
+#include "moe/cuda/block.cuh"
+
+TENSORFERRY_KERNEL(tensorferry_command, tensorferry::detail::moe::Command) {
+  namespace moe = tensorferry::detail::moe;
+  moe::await_previous_kernel();
+  if (threadIdx.x < half.group.ranks) moe::apply<moe::Device>(half, threadIdx.x);
+}

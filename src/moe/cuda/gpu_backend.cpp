@@ -1,0 +1,144 @@
+#include <algorithm>
+#include <cstdlib>
+#include <map>
+#include <mutex>
+#include <thread>
+
+#include "moe/backend.h"
+#include "moe/cuda/launch.h"
+#include "platform/gpu.h"
+
+// Embedded by the build.
+extern "C" const unsigned char tensorferry_send_dispatch_image[], tensorferry_receive_dispatch_image[],
+    tensorferry_send_combine_image[], tensorferry_receive_combine_image[], tensorferry_command_image[];
+
+namespace tensorferry::detail::moe {
+namespace {
+
+class VramBuffer final : public ShareableBuffer {
+ public:
+  VramBuffer(Gpu& gpu, std::unique_ptr<ImportedMemory> memory) : gpu_(gpu), memory_(std::move(memory)) {}
+
+  std::byte* data() const override { return reinterpret_cast<std::byte*>(memory_->shift()); }
+  UniqueFd share() const override { return std::move(gpu_.export_memory(memory_->shift(), 1, 0).chunks.at(0).file); }
+
+ private:
+  Gpu& gpu_;
+  std::unique_ptr<ImportedMemory> memory_;
+};
+
+// Goes back to a pool, because freeing pinned memory synchronises the device.
+class PinnedBuffer final : public Buffer {
+ public:
+  PinnedBuffer(Gpu& gpu, uint64_t bytes) : bytes_(bytes) {
+    {
+      const std::lock_guard lock(pool().mutex);
+      if (auto spare = pool().spares.extract(bytes)) data_ = spare.mapped();
+    }
+    if (data_ == nullptr) data_ = gpu.allocate_pinned(bytes);
+  }
+
+  ~PinnedBuffer() override {
+    const std::lock_guard lock(pool().mutex);
+    pool().spares.emplace(bytes_, data_);
+  }
+
+  std::byte* data() const override { return data_; }
+
+ private:
+  struct Pool {
+    std::mutex mutex;
+    std::multimap<uint64_t, std::byte*> spares;
+  };
+
+  static Pool& pool() {
+    static auto* const instance = new Pool;
+    return *instance;
+  }
+
+  uint64_t bytes_;
+  std::byte* data_ = nullptr;
+};
+
+class GpuBackend final : public Backend {
+ public:
+  GpuBackend(int device, unsigned sm_budget)
+      : gpu_(start_gpu(device)),
+        most_blocks_(sm_budget == 0 ? gpu_.sm_count() : std::min(sm_budget, gpu_.sm_count())) {}
+
+  std::unique_ptr<ShareableBuffer> allocate(uint64_t bytes) override {
+    return std::make_unique<VramBuffer>(gpu_, gpu_.allocate_shareable(bytes));
+  }
+
+  std::unique_ptr<Buffer> map(UniqueFd file, uint64_t bytes) override {
+    ExportedMemory whole;
+    whole.kind = ExportedMemory::Kind::CudaChunks;
+    whole.end = bytes;
+    whole.chunks.push_back({0, bytes, std::move(file)});
+    return std::make_unique<VramBuffer>(gpu_, gpu_.import_memory(whole));
+  }
+
+  std::unique_ptr<Buffer> allocate_on_host(uint64_t bytes) override {
+    return std::make_unique<PinnedBuffer>(gpu_, bytes);
+  }
+
+  void initialize(std::byte* destination, const void* source, size_t bytes) override {
+    gpu_.copy_with_engine(reinterpret_cast<uint64_t>(destination), reinterpret_cast<uint64_t>(source), bytes);
+    for (const auto copied = gpu_.mark(); !copied->reached();) std::this_thread::yield();
+  }
+
+  bool reaches(const void* address) const override { return launcher_->reaches(address); }
+  bool is_capturing(Stream stream) const override { return launcher_->is_capturing(stream); }
+  Stream own_stream() const override { return gpu_.stream(); }
+
+  void send(const Dispatch& half, Stream stream) override { launch(send_dispatch_, half.tokens, &half, stream); }
+
+  void receive(const Dispatch& half, Stream stream) override {
+    launch(receive_dispatch_, half.counts_only ? 1 : most_arrivals(half), &half, stream);
+  }
+
+  void send(const Combine& half, Stream stream) override {
+    const uint64_t returns_per_token = half.geometry.max_returns / half.geometry.max_tokens;
+    launch(send_combine_, (most_arrivals(half) - (half.bypass ? half.tokens : 0)) * returns_per_token, &half, stream);
+  }
+
+  void receive(const Combine& half, Stream stream) override { launch(receive_combine_, half.tokens, &half, stream); }
+
+  void run(const Command& command, Stream stream) override {
+    launcher_->launch(command_, 1, kMaxRanks, &command, stream);
+  }
+
+  void wait() override { launcher_->wait(); }
+
+ private:
+  // Grids follow from the shape, not from the membership, which a graph cannot know.
+  static uint64_t most_arrivals(const Half& half) {
+    return half.tokens + uint64_t{half.geometry.ranks - 1} * half.geometry.max_tokens;
+  }
+
+  void launch(GpuKernel kernel, uint64_t rows, const void* half, Stream stream) {
+    auto blocks = static_cast<unsigned>(std::clamp<uint64_t>(rows, 1, most_blocks_));
+    unsigned threads = std::min(kernel.most_threads, kBlockThreads);
+    if (const char* text = getenv("X_THREADS")) threads = atoi(text);
+    if (const char* text = getenv("X_BLOCKS")) blocks = std::clamp<uint64_t>(rows, 1, most_blocks_ * atoi(text));
+    if (getenv("X_NO_PDL") != nullptr) kernel.starts_early = false;
+    launcher_->launch(kernel, blocks, threads, half, stream);
+  }
+
+  Gpu& gpu_;
+  unsigned most_blocks_;
+  std::unique_ptr<GpuLauncher> launcher_ = gpu_.make_launcher();
+  GpuKernel send_dispatch_ = launcher_->load(tensorferry_send_dispatch_image, "tensorferry_send_dispatch");
+  GpuKernel receive_dispatch_ = launcher_->load(tensorferry_receive_dispatch_image, "tensorferry_receive_dispatch");
+  GpuKernel send_combine_ = launcher_->load(tensorferry_send_combine_image, "tensorferry_send_combine");
+  GpuKernel receive_combine_ = launcher_->load(tensorferry_receive_combine_image, "tensorferry_receive_combine");
+  GpuKernel command_ = launcher_->load(tensorferry_command_image, "tensorferry_command");
+};
+
+}  // namespace
+
+std::unique_ptr<Backend> make_gpu_backend(int device, unsigned sm_budget) {
+  return std::make_unique<GpuBackend>(device, sm_budget);
+}
+
+}  // namespace tensorferry::detail::moe

@@ -1,0 +1,93 @@
+#pragma once
+
+#include <cstdint>
+
+// Every instruction that is not plain C++.
+namespace tensorferry::detail::moe {
+
+// Peers are on other GPUs, so all that they see or write has system scope.
+struct Device {
+  __device__ static uint32_t load(const uint32_t* word) {
+    uint32_t value;
+    asm volatile("ld.relaxed.sys.global.u32 %0, [%1];" : "=r"(value) : "l"(word) : "memory");
+    return value;
+  }
+  __device__ static uint64_t load(const uint64_t* word) {
+    uint64_t value;
+    asm volatile("ld.relaxed.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(word) : "memory");
+    return value;
+  }
+  __device__ static uint64_t load_acquire(const uint64_t* word) {
+    uint64_t value;
+    asm volatile("ld.acquire.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(word) : "memory");
+    return value;
+  }
+  __device__ static void store(uint32_t* word, uint32_t value) {
+    asm volatile("st.relaxed.sys.global.u32 [%0], %1;" ::"l"(word), "r"(value) : "memory");
+  }
+  __device__ static void store(uint64_t* word, uint64_t value) {
+    asm volatile("st.relaxed.sys.global.u64 [%0], %1;" ::"l"(word), "l"(value) : "memory");
+  }
+  __device__ static void store_release(uint64_t* word, uint64_t value) {
+    asm volatile("st.release.sys.global.u64 [%0], %1;" ::"l"(word), "l"(value) : "memory");
+  }
+  __device__ static uint32_t compare_and_swap(uint32_t* word, uint32_t expected, uint32_t value) {
+    return atomicCAS(word, expected, value);
+  }
+  __device__ static uint64_t now_ns() {
+    uint64_t now;
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+    return now;
+  }
+};
+
+__device__ __forceinline__ void back_off() { __nanosleep(20); }
+
+// Counts from 0 to `last` and back to 0. The block that gets `last` sees all that the others wrote before.
+__device__ __forceinline__ uint32_t count_arrival(uint32_t* counter, uint32_t last) {
+  uint32_t before;
+  asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;" : "=r"(before) : "l"(counter), "r"(last) : "memory");
+  return before;
+}
+
+// From sm_90 on, a kernel is launched while the one before it still runs, and waits here.
+__device__ __forceinline__ void await_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+__device__ __forceinline__ void admit_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+__device__ __forceinline__ void prefetch(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+// For rows, which are read once: they go round L1 and are the first to leave L2.
+__device__ __forceinline__ uint4 load_vector(const void* address) { return __ldcs(static_cast<const uint4*>(address)); }
+
+__device__ __forceinline__ void store_vector(void* address, uint4 value) {
+  asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(address), "r"(value.x), "r"(value.y), "r"(value.z),
+               "r"(value.w));
+}
+
+__device__ __forceinline__ uint32_t to_bf16_pair(float low, float high) {
+  uint32_t pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+#if __CUDA_ARCH__ >= 890
+#define TENSORFERRY_HAS_FP8
+__device__ __forceinline__ uint32_t to_fp8_pair(float low, float high) {
+  uint16_t pair;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+#endif
+
+}  // namespace tensorferry::detail::moe

@@ -1,0 +1,96 @@
+#include "tensorferry/moe/exchange.h"
+
+#include "moe/rank.h"
+
+namespace tensorferry::moe {
+
+using detail::moe::Sequencer;
+
+uint64_t ExchangeOptions::buffer_bytes() const { return detail::moe::buffer_bytes(*this); }
+
+Exchange::Exchange(const ExchangeOptions& options) : rank_(std::make_unique<detail::moe::Rank>(options)) {}
+
+Exchange::~Exchange() {
+  // A forked child has none of the threads that its destructor would wait for.
+  if (rank_->is_forked()) [[maybe_unused]]
+    const detail::moe::Rank* kept = rank_.release();
+}
+
+int Exchange::device() const { return rank_->device(); }
+
+void Exchange::connect(std::span<const uint32_t> ranks, Stream stream, bool active, Seconds timeout) {
+  rank_->connect(ranks, stream, active, timeout);
+}
+
+void Exchange::disconnect(std::span<const uint32_t> ranks, Stream stream) { rank_->disconnect(ranks, stream); }
+
+void Exchange::set_masked(std::span<const uint32_t> ranks, bool masked, Stream stream) {
+  rank_->set_masked(ranks, masked, stream);
+}
+
+void Exchange::set_timeout(Seconds timeout, Stream stream) { rank_->set_timeout(timeout, stream); }
+
+void Exchange::read_mask(int32_t* mask, Stream stream) { rank_->read_mask(mask, stream); }
+
+std::vector<RankReport> Exchange::ranks() const { return rank_->ranks(); }
+
+void Exchange::check() { rank_->check(); }
+
+void Exchange::close() { rank_->close(); }
+
+Handle Exchange::dispatch(const Shape& shape, const Tokens& tokens, void* routing, const Arrivals& arrivals,
+                          Stream stream) {
+  return rank_->exclusively([&](const Sequencer& sequencer) {
+    auto operation = sequencer.plan_dispatch(shape, tokens, routing, true);
+    const auto second_half = sequencer.plan_receive(*operation, arrivals);
+    rank_->send(operation, stream);
+    rank_->receive(*operation, second_half, stream);
+    return Handle(std::move(operation));
+  });
+}
+
+void Exchange::combine(const Handle& dispatch, const Results& results, const Sums& sums, Stream stream) {
+  rank_->exclusively([&](const Sequencer& sequencer) {
+    const auto operation = sequencer.plan_combine(*dispatch.operation_, results, true);
+    const auto second_half = sequencer.plan_receive(*operation, sums);
+    rank_->send(operation, stream);
+    rank_->receive(*operation, second_half, stream);
+  });
+}
+
+Handle Exchange::send_dispatch(const Shape& shape, const Tokens& tokens, void* routing, Stream stream, bool rows_stay) {
+  return rank_->exclusively([&](const Sequencer& sequencer) {
+    auto operation = sequencer.plan_dispatch(shape, tokens, routing, rows_stay);
+    rank_->send(operation, stream);
+    return Handle(std::move(operation));
+  });
+}
+
+void Exchange::count_dispatch(const Handle& dispatch, int32_t* expert_counts, int32_t* rank_counts, Stream stream) {
+  rank_->exclusively([&](const Sequencer& sequencer) {
+    rank_->receive(*dispatch.operation_, sequencer.plan_count(*dispatch.operation_, expert_counts, rank_counts),
+                   stream);
+  });
+}
+
+void Exchange::receive_dispatch(const Handle& dispatch, const Arrivals& arrivals, Stream stream) {
+  rank_->exclusively([&](const Sequencer& sequencer) {
+    rank_->receive(*dispatch.operation_, sequencer.plan_receive(*dispatch.operation_, arrivals), stream);
+  });
+}
+
+Handle Exchange::send_combine(const Handle& dispatch, const Results& results, Stream stream, bool rows_stay) {
+  return rank_->exclusively([&](const Sequencer& sequencer) {
+    auto operation = sequencer.plan_combine(*dispatch.operation_, results, rows_stay);
+    rank_->send(operation, stream);
+    return Handle(std::move(operation));
+  });
+}
+
+void Exchange::receive_combine(const Handle& combine, const Sums& sums, Stream stream) {
+  rank_->exclusively([&](const Sequencer& sequencer) {
+    rank_->receive(*combine.operation_, sequencer.plan_receive(*combine.operation_, sums), stream);
+  });
+}
+
+}  // namespace tensorferry::moe

@@ -1,0 +1,211 @@
+// The embedded store: one request and one reply at a time over TCP, each request with the token.
+#include <poll.h>
+
+#include <charconv>
+#include <list>
+#include <map>
+#include <mutex>
+
+#include "base/clock.h"
+#include "base/crypto.h"
+#include "base/log.h"
+#include "base/thread.h"
+#include "base/wire.h"
+#include "net/message_socket.h"
+#include "net/socket.h"
+#include "tensorferry/moe/store.h"
+
+namespace tensorferry::moe {
+namespace {
+
+using detail::attempt;
+using detail::Clock;
+using detail::fail;
+using detail::MessageSocket;
+using detail::Outcome;
+using detail::TimePoint;
+using detail::WireReader;
+using detail::WireWriter;
+using std::chrono_literals::operator""ms;
+using std::chrono_literals::operator""s;
+
+constexpr uint8_t kStoreVersion = 1;
+constexpr size_t kMostKeys = 65536;
+constexpr size_t kMostClients = 4096;
+constexpr size_t kMostEntryBytes = MessageSocket::kMaxBytes - 192;
+constexpr auto kTimeToShowToken = 5s;
+constexpr auto kPatience = 30s;
+
+enum class Verb : uint8_t { Set, Get, Remove };
+
+class Client final : public Store {
+ public:
+  explicit Client(const std::string& address) {
+    const size_t at = address.rfind('@');
+    const size_t colon = address.rfind(':');
+    const char* end = address.data() + address.size();
+    if (at == std::string::npos || colon == std::string::npos || colon <= at + 1 ||
+        std::from_chars(&address[colon + 1], end, server_.port).ptr != end || server_.port == 0) {
+      fail(ErrorCode::InvalidArgument, "a store's address has the form token@host:port");
+    }
+    token_ = detail::sha256(address.substr(0, at));
+    host_ = address.substr(at + 1, colon - at - 1);
+    if (host_.starts_with('[') && host_.ends_with(']')) host_ = host_.substr(1, host_.size() - 2);
+  }
+
+  void set(const std::string& key, const std::string& value) override { ask(Verb::Set, key, value); }
+  std::optional<std::string> get(const std::string& key) override { return ask(Verb::Get, key, {}); }
+  void remove(const std::string& key) override { ask(Verb::Remove, key, {}); }
+
+ private:
+  // Every request can be repeated, and the server may still be starting.
+  std::optional<std::string> ask(Verb verb, const std::string& key, const std::string& value) {
+    if (key.size() + value.size() > kMostEntryBytes) {
+      fail(ErrorCode::LimitExceeded, "a key and its value have {} bytes; the limit is {}", key.size() + value.size(),
+           kMostEntryBytes);
+    }
+    const std::string request =
+        WireWriter().put(kStoreVersion).put(token_).put(verb).put_string(key).put_raw(value).take();
+    const std::lock_guard lock(mutex_);
+    const TimePoint deadline = Clock::now() + kPatience;
+    std::string reply;
+    while (const Outcome failure = attempt([&] { reply = exchange(request, deadline); })) {
+      socket_.reset();
+      if (failure->code() != ErrorCode::PeerLost || Clock::now() > deadline) {
+        fail(failure->code(), "cannot reach the store at {}:{}: {}", detail::quote(host_), server_.port,
+             failure->what());
+      }
+      std::this_thread::sleep_for(100ms);
+    }
+    WireReader reader(reply);
+    if (const Outcome refusal = reader.get_outcome()) throw Error(*refusal);
+    if (!reader.get_flag()) return std::nullopt;
+    return std::string(reader.get_raw(reader.remaining()));
+  }
+
+  std::string exchange(const std::string& request, TimePoint deadline) {
+    if (!socket_) {
+      server_.ip = detail::resolve_bind_address(host_);
+      socket_.emplace(detail::connect_tcp(server_));
+    }
+    while (!socket_->try_send(request)) wait_for(POLLOUT, deadline);
+    for (;; wait_for(POLLIN, deadline)) {
+      if (auto reply = socket_->receive()) return std::move(reply->bytes);
+    }
+  }
+
+  void wait_for(short event, TimePoint deadline) const {
+    if (Clock::now() > deadline) fail(ErrorCode::Timeout, "it does not answer");
+    pollfd watched{socket_->fd(), event, 0};
+    poll(&watched, 1, 100);
+  }
+
+  detail::Digest token_{};
+  std::string host_;
+  detail::Endpoint server_;
+  std::mutex mutex_;
+  std::optional<MessageSocket> socket_;
+};
+
+}  // namespace
+
+class StoreServer::Service {
+ public:
+  Service(const std::string& bind, uint16_t port, std::string token) {
+    detail::Endpoint endpoint{detail::resolve_bind_address(bind), port};
+    listener_ = detail::listen_tcp(endpoint);
+    if (detail::is_wildcard(endpoint.ip)) endpoint.ip = detail::outward_address();
+    if (endpoint.ip.empty()) endpoint.ip = "127.0.0.1";
+    if (token.empty()) {
+      token = fmt::format("{:016x}{:016x}", detail::random_value<uint64_t>(), detail::random_value<uint64_t>());
+    }
+    token_ = detail::sha256(token);
+    address = token + "@" + endpoint.to_string();
+    thread_ = detail::start_thread("tf-store", [this] { serve(); });
+  }
+
+  ~Service() {
+    stop_.set();
+    thread_.join();
+  }
+
+  std::string address;
+
+ private:
+  struct Guest {
+    MessageSocket socket;
+    TimePoint welcome_until;
+  };
+
+  void serve() {
+    for (;;) {
+      std::vector<pollfd> watched{{stop_.get(), POLLIN, 0}, {listener_.get(), POLLIN, 0}};
+      for (const Guest& guest : guests_) watched.push_back({guest.socket.fd(), POLLIN, 0});
+      poll(watched.data(), watched.size(), 1000);
+      if (watched[0].revents != 0) return;
+      auto events = watched.begin() + 2;
+      guests_.remove_if([&](Guest& guest) {
+        const bool is_broken = (events++)->revents != 0 && attempt([&] { answer(guest); });
+        return is_broken || Clock::now() > guest.welcome_until;
+      });
+      if (watched[1].revents != 0 && attempt([this] { admit(); })) std::this_thread::sleep_for(10ms);
+    }
+  }
+
+  void admit() {
+    while (detail::UniqueFd socket = detail::accept_connection(listener_.get())) {
+      detail::tune_tcp(socket.get());
+      if (guests_.size() < kMostClients)
+        guests_.push_back({MessageSocket(std::move(socket)), Clock::now() + kTimeToShowToken});
+    }
+  }
+
+  void answer(Guest& guest) {
+    const auto request = guest.socket.receive();
+    if (!request) return;
+    std::optional<std::string> value;
+    const Outcome refusal = attempt([&] {
+      WireReader reader(request->bytes);
+      if (reader.get<uint8_t>() != kStoreVersion) fail(ErrorCode::Refused, "the store speaks another version");
+      if (!detail::equal_in_constant_time(reader.get<detail::Digest>(), token_)) {
+        fail(ErrorCode::Refused, "the store has another token");
+      }
+      guest.welcome_until = TimePoint::max();
+      value = carry_out(reader);
+    });
+    guest.socket.send(WireWriter().put_outcome(refusal).put_flag(value.has_value()).put_raw(value.value_or("")).take());
+  }
+
+  std::optional<std::string> carry_out(WireReader& request) {
+    const auto verb = request.get<Verb>();
+    const std::string key(request.get_string(kMostEntryBytes));
+    const auto found = entries_.find(key);
+    if (verb == Verb::Get && found != entries_.end()) return found->second;
+    if (verb == Verb::Remove) entries_.erase(key);
+    if (verb == Verb::Set) {
+      if (found == entries_.end() && entries_.size() >= kMostKeys) {
+        fail(ErrorCode::LimitExceeded, "the store is full, with {} keys", kMostKeys);
+      }
+      entries_[key] = request.get_raw(request.remaining());
+    }
+    return std::nullopt;
+  }
+
+  detail::UniqueFd listener_;
+  detail::Digest token_{};
+  detail::EventFd stop_;
+  std::list<Guest> guests_;
+  std::map<std::string, std::string> entries_;
+  std::thread thread_;
+};
+
+StoreServer::StoreServer(const std::string& bind, uint16_t port, const std::string& token)
+    : service_(std::make_unique<Service>(bind, port, token)) {}
+
+StoreServer::~StoreServer() = default;
+
+const std::string& StoreServer::address() const { return service_->address; }
+
+std::shared_ptr<Store> open_store(const std::string& address) { return std::make_shared<Client>(address); }
+
+}  // namespace tensorferry::moe

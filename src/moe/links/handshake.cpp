@@ -1,0 +1,170 @@
+#include "moe/links/handshake.h"
+
+#include "base/wire.h"
+#include "moe/geometry.h"
+#include "net/message_socket.h"
+#include "net/socket.h"
+
+namespace tensorferry::detail::moe {
+namespace {
+
+// Of the offer, the stages, the inbox and the messages together.
+constexpr uint32_t kProtocolVersion = 1;
+constexpr size_t kMostTextBytes = 1024;
+constexpr uint8_t kAnyLink = 0xff;
+
+std::string_view bytes_of(const Secret& secret) {
+  return {reinterpret_cast<const char*>(secret.data()), secret.size()};
+}
+
+// Stands for a nonce where others can see it.
+std::string public_name(const Secret& nonce) {
+  const Digest digest = sha256(bytes_of(nonce));
+  std::string name;
+  for (const uint8_t byte : std::span(digest).first(16)) name += fmt::format("{:02x}", byte);
+  return name;
+}
+
+std::string offer_key(const std::string& group, uint32_t from, uint32_t to) {
+  return fmt::format("tensorferry/{}/{}/{}", group, from, to);
+}
+
+std::string failure_of(const std::function<void()>& action) {
+  const Outcome failure = attempt(action);
+  return failure ? failure->what() : "";
+}
+
+}  // namespace
+
+Handshake::Handshake(const LinkMaker& maker, uint32_t peer) : maker_(maker), peer_(peer) { restart(); }
+
+void Handshake::restart() {
+  stage_ = Stage::Offered;
+  link_ = {};
+  mine_ = {.nonce = random_value<Secret>(),
+           .terms = fmt::format("{}, in_flight={}, message_bytes={}", to_string(maker_.options.shape),
+                                maker_.group.banks, maker_.group.message_bytes),
+           .host = HostIdentity::current(),
+           .on_gpu = maker_.on_gpu,
+           .link = maker_.options.link};
+  mine_.socket = "tensorferry-moe-" + public_name(mine_.nonce);
+  listener_ = listen_unix(mine_.socket);
+  publish_offer();
+}
+
+void Handshake::publish_offer() const {
+  WireWriter writer;
+  writer.put(kProtocolVersion).put(mine_.nonce).put(mine_.echo).put_string(mine_.terms).put(mine_.host);
+  writer.put_string(mine_.socket).put_flag(mine_.on_gpu).put(mine_.link ? static_cast<uint8_t>(*mine_.link) : kAnyLink);
+  maker_.options.store->set(offer_key(maker_.options.name, maker_.group.rank, peer_), writer.take());
+}
+
+std::optional<Handshake::Offer> Handshake::read_offer() {
+  const auto bytes = maker_.options.store->get(offer_key(maker_.options.name, peer_, maker_.group.rank));
+  if (!bytes) return std::nullopt;
+  WireReader reader(*bytes);
+  saw_other_version_ = reader.remaining() < sizeof kProtocolVersion || reader.get<uint32_t>() != kProtocolVersion;
+  if (saw_other_version_) return std::nullopt;  // It may be left from an earlier run.
+  Offer offer{reader.get<Secret>(),
+              reader.get<Secret>(),
+              std::string(reader.get_string(kMostTextBytes)),
+              reader.get<HostIdentity>(),
+              std::string(reader.get_string(kMostTextBytes)),
+              reader.get_flag()};
+  if (const auto link = reader.get<uint8_t>(); link != kAnyLink) offer.link = static_cast<Link>(link);
+  return offer;
+}
+
+bool Handshake::advance() {
+  // Read before the answer: a peer that has finished may already be making its next offer.
+  const std::optional<Offer> offer = read_offer();
+  if (stage_ == Stage::Offered && offer) meet(*offer);
+  while (stage_ != Stage::Offered && stage_ != Stage::Done) {
+    const std::string key = stage_key(theirs_.nonce);
+    const std::optional<std::string> answer = maker_.options.store->get(key);
+    if (!answer) {
+      if (offer && offer->nonce != theirs_.nonce) restart();  // The peer died or gave up, and is back.
+      break;
+    }
+    maker_.options.store->remove(key);
+    take_answer(*answer);
+  }
+  return stage_ == Stage::Done;
+}
+
+std::string Handshake::what_is_missing() const {
+  if (saw_other_version_) return "it speaks another version of the protocol";
+  return stage_ == Stage::Offered ? "it did not call connect for this rank in time" : "it stopped answering";
+}
+
+void Handshake::meet(const Offer& offer) {
+  if (std::exchange(mine_.echo, offer.nonce) != offer.nonce) publish_offer();
+  if (offer.echo != mine_.nonce) return;
+  theirs_ = offer;
+  if (theirs_.terms != mine_.terms) {
+    fail(ErrorCode::InvalidArgument, "it has {}, but this rank has {}", quote(theirs_.terms), quote(mine_.terms));
+  }
+  if (const std::string reason = why_not_mappable(); !reason.empty()) return use_proxy(reason);
+  post(Stage::SentInbox, own_failure_ = failure_of([this] { send_inbox(); }));
+}
+
+std::string Handshake::why_not_mappable() const {
+  if (mine_.link == Link::Proxy) return "this rank asks for the proxy";
+  if (theirs_.link == Link::Proxy) return "the peer asks for the proxy";
+  if (!mine_.host.same_host(theirs_.host)) return "the peer is on another host";
+  if (!mine_.host.same_network(theirs_.host)) return "the peer is in another network namespace";
+  return mine_.on_gpu == theirs_.on_gpu ? "" : "one rank is on a GPU and the other on the CPU";
+}
+
+void Handshake::post(Stage stage, const std::string& value) {
+  stage_ = stage;
+  maker_.options.store->set(stage_key(mine_.nonce), "=" + value);  // Some stores take an empty value for none.
+}
+
+std::string Handshake::stage_key(const Secret& nonce) const {
+  return fmt::format("tensorferry/{}/{}/{}", maker_.options.name, public_name(nonce), static_cast<int>(stage_));
+}
+
+void Handshake::take_answer(const std::string& answer) {
+  const std::string value = answer.substr(std::min<size_t>(answer.size(), 1));
+  if (stage_ == Stage::Invited) {
+    link_.channel->start(value);
+    stage_ = Stage::Done;
+  } else if (!own_failure_.empty() || !value.empty()) {
+    use_proxy(own_failure_.empty() ? "the peer reports: " + quote(value) : own_failure_);
+  } else if (stage_ == Stage::SentInbox) {
+    post(Stage::MappedInbox, own_failure_ = failure_of([this] { map_outbox(); }));
+  } else {
+    stage_ = Stage::Done;
+  }
+}
+
+void Handshake::send_inbox() {
+  link_.inbox = maker_.take_inbox(peer_);
+  const UniqueFd file = link_.inbox->share();
+  MessageSocket(connect_unix(theirs_.socket)).send(bytes_of(theirs_.nonce), std::array{file.get()});
+}
+
+// The peer has said that it sent its inbox, so the message is waiting.
+void Handshake::map_outbox() {
+  while (UniqueFd socket = accept_connection(listener_.get())) {
+    std::optional<Message> message;
+    attempt([&] { message = MessageSocket(std::move(socket)).receive(); });
+    if (!message || !equal_in_constant_time(sha256(message->bytes), sha256(bytes_of(mine_.nonce)))) continue;
+    if (message->files.size() != 1) fail(ErrorCode::System, "cannot receive the peer's inbox: too many open files");
+    link_.outbox =
+        maker_.backend.map(std::move(message->files[0]), round_up(maker_.group.inbox_bytes(), kBufferGranularity));
+    return;
+  }
+  fail(ErrorCode::System, "the peer's inbox did not arrive");
+}
+
+void Handshake::use_proxy(const std::string& reason) {
+  if (mine_.link == Link::Mapped || theirs_.link == Link::Mapped) {
+    fail(ErrorCode::NoPath, "a mapped link is required, but {}", reason);
+  }
+  link_ = {.inbox = {}, .outbox = {}, .channel = maker_.proxy().open(), .why_proxy = reason};
+  post(Stage::Invited, link_.channel->invitation());
+}
+
+}  // namespace tensorferry::detail::moe

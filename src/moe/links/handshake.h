@@ -1,0 +1,84 @@
+#pragma once
+
+#include <functional>
+
+#include "base/crypto.h"
+#include "moe/backend.h"
+#include "moe/links/proxy.h"
+#include "platform/host.h"
+
+namespace tensorferry::detail::moe {
+
+using tensorferry::moe::ExchangeOptions;
+using tensorferry::moe::Link;
+
+// The memory of one link: two buffers, or a channel.
+struct LinkMemory {
+  std::unique_ptr<ShareableBuffer> inbox;
+  std::unique_ptr<Buffer> outbox;
+  std::unique_ptr<Proxy::Channel> channel;
+  std::string why_proxy;
+};
+
+// What a handshake needs of its rank.
+struct LinkMaker {
+  const ExchangeOptions& options;
+  const Group& group;
+  Backend& backend;
+  bool on_gpu;
+  std::function<std::unique_ptr<ShareableBuffer>(uint32_t peer)> take_inbox;
+  std::function<Proxy&()> proxy;
+};
+
+// Makes a link with one peer through the store, without ever waiting, so that many run side by side.
+//
+// Each side offers a fresh nonce and echoes the other's, which tells a live peer from the keys that a dead one left.
+// The two then go through the stages in step: each posts a value, and reads the other's.
+class Handshake {
+ public:
+  Handshake(const LinkMaker& maker, uint32_t peer);
+
+  // True when the link is made. Throws if it cannot be.
+  bool advance();
+
+  uint32_t peer() const { return peer_; }
+  LinkMemory take_link() { return std::move(link_); }
+  std::string what_is_missing() const;
+
+ private:
+  enum class Stage : uint8_t { Offered, SentInbox, MappedInbox, Invited, Done };
+
+  struct Offer {
+    Secret nonce{};
+    Secret echo{};
+    std::string terms = {};
+    HostIdentity host = {};
+    std::string socket = {};
+    bool on_gpu = false;
+    std::optional<Link> link = {};
+  };
+
+  void restart();
+  void publish_offer() const;
+  std::optional<Offer> read_offer();
+  void meet(const Offer& offer);
+  std::string why_not_mappable() const;
+  void post(Stage stage, const std::string& value);
+  std::string stage_key(const Secret& nonce) const;
+  void take_answer(const std::string& answer);
+  void send_inbox();
+  void map_outbox();
+  void use_proxy(const std::string& reason);
+
+  const LinkMaker& maker_;
+  uint32_t peer_;
+  Stage stage_ = Stage::Offered;
+  Offer mine_;
+  Offer theirs_;
+  UniqueFd listener_;
+  std::string own_failure_;
+  bool saw_other_version_ = false;
+  LinkMemory link_;
+};
+
+}  // namespace tensorferry::detail::moe

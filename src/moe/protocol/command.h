@@ -1,0 +1,42 @@
+#pragma once
+
+#include "moe/protocol/turn.h"
+
+// Changes of membership, which run between operations and in their order.
+namespace tensorferry::detail::moe {
+
+struct Command {
+  enum class Action : uint8_t { Install, Remove, Mask, Unmask, SetTimeout, ReadMask };
+
+  Group group;
+  Action action = Action::Mask;
+  uint64_t peers = 0;  // A bit for each.
+  LinkState link = {};
+  uint64_t timeout_ns = 0;
+  int32_t* mask = nullptr;
+};
+
+// Runs once for each rank of the group.
+template <class Machine>
+TENSORFERRY_PORTABLE void apply(const Command& command, uint32_t peer) {
+  using Action = Command::Action;
+  const Group& group = command.group;
+  LinkState& link = group.control->links[peer];
+  const bool healthy = link.state == RankState::Active || link.state == RankState::Masked;
+  if (command.action == Action::SetTimeout && peer == 0) group.control->timeout_ns = command.timeout_ns;
+  if (command.action == Action::ReadMask) command.mask[peer] = link.state == RankState::Active ? 0 : 1;
+  if ((command.peers >> peer & 1) == 0) return;
+
+  if (command.action == Action::Install || command.action == Action::Remove) {
+    if (healthy) end_link<Machine>(group, peer, RankState::Gone);
+    link = command.link;
+    set_state<Machine>(group, peer, link.state);
+  } else if (healthy && command.action == Action::Mask) {
+    set_state<Machine>(group, peer, RankState::Masked);
+  } else if (healthy) {
+    const uint64_t farewell = link.unreceived == 0 ? Machine::load(&header_of(link.inbox).farewell) : 0;
+    set_state<Machine>(group, peer, farewell != 0 ? static_cast<RankState>(farewell) : RankState::Active);
+  }
+}
+
+}  // namespace tensorferry::detail::moe

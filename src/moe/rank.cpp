@@ -1,0 +1,317 @@
+#include "moe/rank.h"
+
+#include <algorithm>
+#include <list>
+
+#include "base/limits.h"
+#include "base/settings.h"
+#include "platform/gpu.h"
+
+namespace tensorferry::detail::moe {
+namespace {
+
+using tensorferry::moe::kCpu;
+
+constexpr uint64_t kMostMessageBytes = uint64_t{1} << 37;
+constexpr uint64_t kControlBytes = round_up(sizeof(Control), alignof(InboxHeader));
+
+uint64_t bit(uint32_t rank) { return uint64_t{1} << rank; }
+
+uint64_t timeout_in_ns(Seconds timeout) {
+  if (!(timeout.count() > 0)) fail(ErrorCode::InvalidArgument, "a timeout of {} s is not above 0", timeout.count());
+  return std::chrono::nanoseconds(time_after(timeout, {}).time_since_epoch()).count();
+}
+
+std::unique_ptr<Backend> make_backend(const ExchangeOptions& options, int device) {
+  if (device != kCpu) return make_gpu_backend(device, options.sm_budget);
+  // A host seldom has more than eight ranks.
+  const unsigned share_of_cores = std::clamp(usable_cores() / std::min(options.shape.ranks, 8U), 1U, 8U);
+  return make_cpu_backend(options.config.copy_threads != 0 ? options.config.copy_threads : share_of_cores);
+}
+
+std::string name_of(const ExchangeOptions& options) { return fmt::format("{} rank {}", options.name, options.rank); }
+
+}  // namespace
+
+Group group_for(const ExchangeOptions& options) {
+  const uint64_t message_bytes = std::max(options.shape.message_bytes(), options.message_bytes);
+  if (message_bytes > kMostMessageBytes) {
+    fail(ErrorCode::LimitExceeded, "message_bytes is {}; the limit is {}", message_bytes, kMostMessageBytes);
+  }
+  if (options.rank >= options.shape.ranks) {
+    fail(ErrorCode::InvalidArgument, "there is no rank {} among {}", options.rank, options.shape.ranks);
+  }
+  if (options.in_flight == 0 || options.in_flight > kMaxBanks) {
+    fail(ErrorCode::InvalidArgument, "in_flight is {}; it must be 1 or {}", options.in_flight, kMaxBanks);
+  }
+  if (options.name.size() > kMaxNameBytes / 2) {
+    fail(ErrorCode::LimitExceeded, "the name has {} bytes; the limit is {}", options.name.size(), kMaxNameBytes / 2);
+  }
+  detail::validate(options.config);
+  return {.message_bytes = round_up<uint64_t>(message_bytes, kRowAlignment),
+          .rank = options.rank,
+          .ranks = options.shape.ranks,
+          .banks = options.in_flight};
+}
+
+uint64_t buffer_bytes(const ExchangeOptions& options) {
+  const Group group = group_for(options);
+  const uint64_t mapped_peers = options.link == Link::Proxy ? 0 : group.ranks - 1;
+  return round_up(kControlBytes + group.inbox_bytes(), kBufferGranularity) +
+         mapped_peers * round_up(group.inbox_bytes(), kBufferGranularity);
+}
+
+Rank::Rank(const ExchangeOptions& options)
+    : options_(options),
+      group_(group_for(options)),
+      device_(options.device ? *options.device : default_gpu().value_or(kCpu)),
+      log_(name_of(options), options.config.log),
+      backend_(make_backend(options, device_)),
+      report_(backend_->allocate_on_host(sizeof(Report))),
+      own_memory_(backend_->allocate(round_up(kControlBytes + group_.inbox_bytes(), kBufferGranularity))),
+      spare_inboxes_(group_.ranks),
+      links_(group_.ranks) {
+  group_.report = new (report_->data()) Report;
+  group_.report->states[group_.rank] = static_cast<uint32_t>(RankState::Active);
+  group_.control = reinterpret_cast<Control*>(own_memory_->data());
+  std::byte* own_inbox = own_memory_->data() + kControlBytes;
+  Control control{.timeout_ns = timeout_in_ns(options.timeout)};
+  control.links[group_.rank] = {own_inbox, own_inbox, generations_, kFirstSequence, 0, RankState::Active};
+  backend_->initialize(own_memory_->data(), &control, sizeof control);
+  reserve_inboxes();
+}
+
+Rank::~Rank() {
+  if (const Outcome failure = attempt([this] { close(); })) log_(LogLevel::Error, "{}", failure->what());
+}
+
+void Rank::require_open() const {
+  if (is_forked()) fail(ErrorCode::Released, "an exchange cannot be used in a forked child");
+  if (closed_) fail(ErrorCode::Released, "the exchange is closed");
+}
+
+uint64_t Rank::peers_among(std::span<const uint32_t> ranks) const {
+  uint64_t peers = 0;
+  for (const uint32_t rank : ranks) {
+    if (rank >= group_.ranks) fail(ErrorCode::InvalidArgument, "there is no rank {} among {}", rank, group_.ranks);
+    peers |= bit(rank);
+  }
+  return peers & ~bit(group_.rank);
+}
+
+void Rank::require_eager(Stream stream, const char* call) const {
+  if (backend_->is_capturing(stream)) fail(ErrorCode::InvalidArgument, "{} cannot be captured into a graph", call);
+}
+
+void Rank::run(const Command& command, Stream stream) {
+  exclusively([&](Sequencer& sequencer) {
+    sequencer.check_optional(command.mask, "words of the mask", sizeof(int32_t));
+    backend_->run(command, stream);
+  });
+}
+
+void Rank::wake_proxy() {
+  if (Proxy* proxy = running_proxy_) proxy->wake();
+}
+
+void Rank::send(const std::shared_ptr<Operation>& operation, Stream stream) {
+  if (operation->dispatch) backend_->send(*operation->dispatch, stream);
+  if (operation->combine) backend_->send(*operation->combine, stream);
+  sequencer_.record_send(operation);
+  wake_proxy();
+}
+
+void Rank::receive(Operation& operation, const Dispatch& half, Stream stream) {
+  backend_->receive(half, stream);
+  operation.received = !half.counts_only;
+  operation.dispatch->capacity = half.capacity;
+  wake_proxy();
+}
+
+void Rank::receive(Operation& operation, const Combine& half, Stream stream) {
+  backend_->receive(half, stream);
+  operation.received = true;
+  wake_proxy();
+}
+
+std::unique_ptr<ShareableBuffer> Rank::new_inbox() {
+  auto inbox = backend_->allocate(round_up(group_.inbox_bytes(), kBufferGranularity));
+  const InboxHeader header = fresh_inbox_header(group_);
+  backend_->initialize(inbox->data(), &header, sizeof header);
+  return inbox;
+}
+
+std::unique_ptr<ShareableBuffer> Rank::take_inbox(uint32_t peer) {
+  return spare_inboxes_[peer] ? std::move(spare_inboxes_[peer]) : new_inbox();
+}
+
+void Rank::reserve_inboxes() {
+  for (uint32_t peer = 0; peer < group_.ranks && options_.link != Link::Proxy; ++peer) {
+    if (links_[peer]) spare_inboxes_[peer].reset();
+    if (peer != group_.rank && !links_[peer] && !spare_inboxes_[peer]) spare_inboxes_[peer] = new_inbox();
+  }
+}
+
+Proxy& Rank::proxy() {
+  if (!proxy_) proxy_ = std::make_unique<Proxy>(name_of(options_), options_.config, group_, *backend_, log_);
+  return *(running_proxy_ = proxy_.get());
+}
+
+void Rank::connect(std::span<const uint32_t> ranks, Stream stream, bool active, Seconds timeout) {
+  require_open();
+  const std::lock_guard lock(membership_mutex_);
+  require_open();
+  const uint64_t peers = peers_among(ranks);
+  const TimePoint deadline = time_after(timeout);
+  if (peers == 0) return;
+  if (!options_.store) fail(ErrorCode::InvalidArgument, "the exchange needs a store to connect to other ranks");
+  require_eager(stream, "connect");
+  remove(peers, stream);
+
+  const LinkMaker maker{options_,
+                        group_,
+                        *backend_,
+                        device_ != kCpu,
+                        [this](uint32_t peer) { return take_inbox(peer); },
+                        [this]() -> Proxy& { return proxy(); }};
+  std::list<Handshake> handshakes;
+  for (uint32_t peer = 0; peer < group_.ranks; ++peer) {
+    if ((peers & bit(peer)) != 0) handshakes.emplace_back(maker, peer);
+  }
+  Outcome failure;
+  const auto note_failure = [&](uint32_t peer, ErrorCode code, const std::string& cause) {
+    const std::string sentence = fmt::format("cannot connect to rank {}: {}", peer, cause);
+    failure = failure ? Error(failure->code(), failure->what() + ("; " + sentence)) : Error(code, sentence);
+  };
+  for (TimePoint began = Clock::now(); !handshakes.empty();) {
+    const bool is_late = Clock::now() > deadline;
+    handshakes.remove_if([&](Handshake& handshake) {
+      try {
+        if (handshake.advance()) {
+          install(handshake.peer(), handshake.take_link(), active, stream);
+          return true;
+        }
+        if (is_late) note_failure(handshake.peer(), ErrorCode::Timeout, handshake.what_is_missing());
+        return is_late;
+      } catch (const Error& error) {
+        note_failure(handshake.peer(), error.code(), error.what());
+        return true;
+      }
+    });
+    std::this_thread::sleep_for(std::clamp<Clock::duration>((Clock::now() - began) / 16, 200us, 20ms));
+  }
+  exclusively([this](Sequencer&) { backend_->wait(); });
+  attempt([this] { reserve_inboxes(); });
+  if (failure) throw Error(*failure);
+}
+
+void Rank::install(uint32_t peer, LinkMemory memory, bool active, Stream stream) {
+  if (memory.channel && options_.link != Link::Proxy) {
+    const std::string fall = fmt::format("the proxy is slower than a mapped link, but {}", memory.why_proxy);
+    if (options_.config.strict) fail(ErrorCode::SlowPath, "{}", fall);
+    log_(LogLevel::Warning, "rank {}: {}", peer, fall);
+  }
+  const LinkState link{memory.channel ? memory.channel->inbox() : memory.inbox->data(),
+                       memory.channel ? memory.channel->outbox() : memory.outbox->data(),
+                       ++generations_,
+                       kFirstSequence,
+                       0,
+                       active ? RankState::Active : RankState::Masked};
+  run({.group = group_, .action = Command::Action::Install, .peers = bit(peer), .link = link}, stream);
+  const std::lock_guard lock(reports_mutex_);
+  links_[peer] = std::move(memory);
+}
+
+void Rank::disconnect(std::span<const uint32_t> ranks, Stream stream) {
+  require_open();
+  const std::lock_guard lock(membership_mutex_);
+  require_open();
+  require_eager(stream, "disconnect");
+  remove(peers_among(ranks), stream);
+  attempt([this] { reserve_inboxes(); });  // A frozen peer may still hold the old one; connect then tries again.
+}
+
+void Rank::remove(uint64_t peers, Stream stream) {
+  exclusively([&](Sequencer&) {
+    // A graph on this stream may yet drop one of the peers, which must be seen before its state is reset.
+    backend_->run({.group = group_, .action = Command::Action::Mask, .peers = peers}, stream);
+    backend_->wait();
+    watch_.look();
+    backend_->run({.group = group_, .action = Command::Action::Remove, .peers = peers}, stream);
+    backend_->wait();
+  });
+  for (uint32_t peer = 0; peer < group_.ranks; ++peer) {
+    if ((peers & bit(peer)) == 0) continue;
+    watch_.forget(peer);
+    std::unique_lock lock(reports_mutex_);
+    const std::optional<LinkMemory> ended = std::exchange(links_[peer], std::nullopt);
+    lock.unlock();
+  }
+}
+
+void Rank::set_masked(std::span<const uint32_t> ranks, bool masked, Stream stream) {
+  const uint64_t peers = peers_among(ranks);
+  const std::vector<RankReport> reports = this->ranks();
+  for (const uint32_t rank : ranks) {
+    const RankState state = reports[rank].state;
+    if (masked && rank == group_.rank) fail(ErrorCode::InvalidArgument, "rank {} cannot mask itself", rank);
+    if (masked || rank == group_.rank) continue;
+    if (!reports[rank].link) fail(ErrorCode::InvalidArgument, "cannot unmask rank {}: it is not connected", rank);
+    if (is_dropped(state)) {
+      fail(ErrorCode::Stale, "cannot unmask rank {}: {}; connect to it again", rank, why_dropped(state));
+    }
+  }
+  run({.group = group_, .action = masked ? Command::Action::Mask : Command::Action::Unmask, .peers = peers}, stream);
+}
+
+void Rank::set_timeout(Seconds timeout, Stream stream) {
+  run({.group = group_, .action = Command::Action::SetTimeout, .timeout_ns = timeout_in_ns(timeout)}, stream);
+}
+
+void Rank::read_mask(int32_t* mask, Stream stream) {
+  if (mask == nullptr) fail(ErrorCode::InvalidArgument, "the words of the mask are missing");
+  run({.group = group_, .action = Command::Action::ReadMask, .mask = mask}, stream);
+}
+
+std::vector<RankReport> Rank::ranks() {
+  require_open();
+  const std::lock_guard lock(reports_mutex_);
+  require_open();
+  std::vector<RankReport> reports(group_.ranks);
+  for (uint32_t peer = 0; peer < group_.ranks; ++peer) {
+    reports[peer].state = watch_.state_of(peer);
+    if (!links_[peer]) continue;
+    reports[peer].link = links_[peer]->channel ? Link::Proxy : Link::Mapped;
+    reports[peer].reason = links_[peer]->why_proxy;
+  }
+  return reports;
+}
+
+void Rank::check() {
+  require_open();
+  const std::lock_guard lock(reports_mutex_);
+  require_open();
+  watch_.check();
+}
+
+void Rank::close() {
+  if (is_forked()) return;
+  const std::scoped_lock lock(membership_mutex_, call_mutex_, reports_mutex_);
+  if (closed_.exchange(true)) return;
+  const Outcome failure = attempt([this] {
+    backend_->wait();  // First, so that the library's stream never queues behind a half that waits.
+    backend_->run({.group = group_, .action = Command::Action::Remove, .peers = ~bit(group_.rank)},
+                  backend_->own_stream());
+    backend_->wait();
+  });
+  links_.clear();
+  running_proxy_ = nullptr;
+  proxy_.reset();
+  spare_inboxes_.clear();
+  own_memory_.reset();
+  report_.reset();
+  backend_.reset();
+  if (failure) throw Error(*failure);
+}
+
+}  // namespace tensorferry::detail::moe

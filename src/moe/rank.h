@@ -1,0 +1,90 @@
+#pragma once
+
+#include <mutex>
+
+#include "base/clock.h"
+#include "moe/links/handshake.h"
+#include "moe/sequencer.h"
+#include "moe/watch.h"
+
+namespace tensorferry::detail::moe {
+
+using tensorferry::moe::RankReport;
+
+// Checks the options, and gives the Group that they describe, without its pointers.
+Group group_for(const ExchangeOptions& options);
+uint64_t buffer_bytes(const ExchangeOptions& options);
+
+// What is behind an Exchange: its memory, its links and its locks.
+class Rank {
+ public:
+  explicit Rank(const ExchangeOptions& options);
+  ~Rank();
+
+  int device() const { return device_; }
+  bool is_forked() const { return fork_count() != forks_; }
+
+  void connect(std::span<const uint32_t> ranks, Stream stream, bool active, Seconds timeout);
+  void disconnect(std::span<const uint32_t> ranks, Stream stream);
+  void set_masked(std::span<const uint32_t> ranks, bool masked, Stream stream);
+  void set_timeout(Seconds timeout, Stream stream);
+  void read_mask(int32_t* mask, Stream stream);
+  std::vector<RankReport> ranks();
+  void check();
+  void close();
+
+  // Calls `action(sequencer)` while no other call runs.
+  template <class Action>
+  auto exclusively(Action action) {
+    require_open();
+    const std::lock_guard lock(call_mutex_);
+    require_open();
+    watch_.look();
+    return action(sequencer_);
+  }
+
+  // These are for such an action.
+  void send(const std::shared_ptr<Operation>& operation, Stream stream);
+  void receive(Operation& operation, const Dispatch& half, Stream stream);
+  void receive(Operation& operation, const Combine& half, Stream stream);
+
+ private:
+  void require_open() const;
+  uint64_t peers_among(std::span<const uint32_t> ranks) const;
+  void require_eager(Stream stream, const char* call) const;
+  void run(const Command& command, Stream stream);
+  void wake_proxy();
+
+  std::unique_ptr<ShareableBuffer> new_inbox();
+  std::unique_ptr<ShareableBuffer> take_inbox(uint32_t peer);
+  Proxy& proxy();
+  void install(uint32_t peer, LinkMemory memory, bool active, Stream stream);
+  void remove(uint64_t peers, Stream stream);
+  void reserve_inboxes();
+
+  const ExchangeOptions options_;
+  const uint64_t forks_ = fork_count();
+  Group group_;
+  const int device_;
+  const Log log_;
+  std::unique_ptr<Backend> backend_;
+  std::unique_ptr<Buffer> report_;
+  std::unique_ptr<Buffer> own_memory_;  // The control block, and the inbox for this rank's own tokens.
+  Watch watch_{group_, log_};
+  Sequencer sequencer_{group_, *backend_};
+
+  // In the order they are taken. Calls go on while a connect waits for its peers.
+  std::mutex membership_mutex_;
+  std::mutex call_mutex_;
+  std::mutex reports_mutex_;
+
+  std::atomic<bool> closed_{false};
+  uint32_t generations_ = 1;
+  std::unique_ptr<Proxy> proxy_;
+  std::atomic<Proxy*> running_proxy_{nullptr};
+  // Made in advance, so that a rank can still join when the application has taken the rest of the memory.
+  std::vector<std::unique_ptr<ShareableBuffer>> spare_inboxes_;
+  std::vector<std::optional<LinkMemory>> links_;
+};
+
+}  // namespace tensorferry::detail::moe

@@ -1,0 +1,163 @@
+#include "moe/sequencer.h"
+
+#include "base/crypto.h"
+
+namespace tensorferry::detail::moe {
+namespace {
+
+constexpr size_t kVectorAlignment = 16;
+
+}  // namespace
+
+Sequencer::Sequencer(const Group& group, Backend& backend)
+    : group_(group), backend_(backend), id_(random_value<uint64_t>()) {}
+
+void Sequencer::check_optional(const void* array, const char* name, size_t alignment) const {
+  if (array == nullptr) return;
+  if (reinterpret_cast<uintptr_t>(array) % alignment != 0) {
+    fail(ErrorCode::InvalidArgument, "the {} do not start at a multiple of {} bytes", name, alignment);
+  }
+  if (!backend_.reaches(array)) fail(ErrorCode::InvalidArgument, "the {} are not on the exchange's device", name);
+}
+
+void Sequencer::check_array(const void* array, const char* name, size_t alignment, bool needed) const {
+  if (!needed) return;
+  if (array == nullptr) fail(ErrorCode::InvalidArgument, "the {} are missing", name);
+  check_optional(array, name, alignment);
+}
+
+void Sequencer::check_room(uint64_t bytes, const Shape& shape) const {
+  if (bytes > group_.message_bytes) {
+    fail(ErrorCode::LimitExceeded, "{} needs messages of {} bytes, but the exchange was made for {}", to_string(shape),
+         bytes, group_.message_bytes);
+  }
+  const auto& oldest = latest_[sent_ % group_.banks];
+  if (oldest && !oldest->received) {
+    fail(ErrorCode::Busy, "too many exchanges are in flight: with in_flight={}, an earlier {} must be received first",
+         group_.banks, oldest->dispatch ? "dispatch" : "combine");
+  }
+}
+
+void Sequencer::check_handle(const Operation& operation, bool wants_dispatch) const {
+  if (operation.owner != id_) fail(ErrorCode::Stale, "the handle belongs to another exchange");
+  if (operation.dispatch.has_value() != wants_dispatch) {
+    fail(ErrorCode::InvalidArgument, "the handle is not that of a {}", wants_dispatch ? "dispatch" : "combine");
+  }
+}
+
+void Sequencer::check_unreceived(const Operation& operation, bool wants_dispatch) const {
+  check_handle(operation, wants_dispatch);
+  if (operation.received) fail(ErrorCode::Stale, "the handle's receive half has been called already");
+}
+
+std::shared_ptr<Operation> Sequencer::plan_dispatch(const Shape& shape, const Tokens& tokens, void* routing,
+                                                    bool rows_stay) const {
+  const Geometry geometry = dispatch_geometry(shape, tokens.format);
+  if (shape.ranks > group_.ranks || shape.ranks <= group_.rank) {
+    fail(ErrorCode::InvalidArgument, "the shape has {} ranks, but rank {} of {} needs from {} to {}", shape.ranks,
+         group_.rank, group_.ranks, group_.rank + 1, group_.ranks);
+  }
+  if (tokens.count > shape.max_tokens) {
+    fail(ErrorCode::LimitExceeded, "there are {} tokens, but max_tokens is {}", tokens.count, shape.max_tokens);
+  }
+  if (tokens.scales != nullptr && tokens.format == Format::Bf16) {
+    fail(ErrorCode::InvalidArgument, "BF16 rows have no scales");
+  }
+  check_room(most_dispatch_bytes(geometry), shape);
+  const bool any = tokens.count > 0;
+  check_array(routing, "bytes for the routing", kVectorAlignment, true);
+  check_array(tokens.rows, "tokens", kVectorAlignment, any);
+  check_array(tokens.ids, "expert ids", tokens.wide_ids ? sizeof(int64_t) : sizeof(int32_t), any);
+  check_array(tokens.scales, "scales", sizeof(float), any && tokens.scales != nullptr);
+  check_array(tokens.weights, "weights", sizeof(float),
+              any && (tokens.weights != nullptr || shape.layout == Layout::Packed));
+
+  Dispatch half{{group_, geometry, routing_in(routing, geometry), static_cast<uint32_t>(tokens.count), rows_stay}};
+  half.rows = static_cast<const std::byte*>(tokens.rows);
+  half.scales = static_cast<const uint32_t*>(tokens.scales);
+  half.ids = tokens.ids;
+  half.wide_ids = tokens.wide_ids;
+  half.weights = shape.layout == Layout::ExpertMajor ? nullptr : tokens.weights;
+  return std::make_shared<Operation>(Operation{.owner = id_, .shape = shape, .dispatch = half});
+}
+
+Dispatch Sequencer::plan_count(const Operation& dispatch, int32_t* expert_counts, int32_t* rank_counts) const {
+  check_unreceived(dispatch, true);
+  check_optional(expert_counts, "counts of the experts", sizeof(int32_t));
+  check_optional(rank_counts, "counts of the ranks", sizeof(int32_t));
+  Dispatch half = *dispatch.dispatch;
+  half.counts_only = true;
+  half.out_expert_counts = expert_counts;
+  half.out_rank_counts = rank_counts;
+  return half;
+}
+
+Dispatch Sequencer::plan_receive(const Operation& dispatch, const Arrivals& arrivals) const {
+  Dispatch half = plan_count(dispatch, arrivals.expert_counts, arrivals.rank_counts);
+  const Layout layout = dispatch.shape.layout;
+  const uint64_t max_rows = dispatch.shape.max_rows();
+  if ((layout == Layout::ExpertMajor || layout == Layout::RankMajor) && arrivals.capacity != max_rows) {
+    fail(ErrorCode::InvalidArgument, "the output has {} rows, but this layout has {}", arrivals.capacity, max_rows);
+  }
+  if (arrivals.capacity > INT32_MAX / kMaxTopK && !half.geometry.has_expert_rows()) {
+    fail(ErrorCode::LimitExceeded, "the output has {} rows; the limit is {}", arrivals.capacity, INT32_MAX / kMaxTopK);
+  }
+  const bool any = arrivals.capacity > 0;
+  check_array(arrivals.rows, "output rows", kVectorAlignment, any);
+  check_array(arrivals.scales, "output scales", sizeof(float), any && half.geometry.format != Format::Bf16);
+  check_optional(arrivals.source_tokens, "source tokens", sizeof(int32_t));
+  check_optional(arrivals.ranges, "ranges", sizeof(int64_t));
+  check_optional(arrivals.ids, "output ids", sizeof(int32_t));
+  check_optional(arrivals.weights, "output weights", sizeof(float));
+
+  half.counts_only = false;
+  half.capacity = static_cast<uint32_t>(std::min<uint64_t>(arrivals.capacity, INT32_MAX));
+  half.out_rows = static_cast<std::byte*>(arrivals.rows);
+  half.out_scales = static_cast<uint32_t*>(arrivals.scales);
+  half.out_source_tokens = arrivals.source_tokens;
+  half.out_ranges = arrivals.ranges;
+  half.out_ids = arrivals.ids;
+  half.out_weights = arrivals.weights;
+  return half;
+}
+
+std::shared_ptr<Operation> Sequencer::plan_combine(Operation& dispatch, const Results& results, bool rows_stay) const {
+  check_handle(dispatch, true);
+  if (!dispatch.received) fail(ErrorCode::Busy, "the handle's dispatch has not been received yet");
+  if (const auto last = dispatch.last_combine.lock(); last && !last->received) {
+    fail(ErrorCode::Busy, "another combine with this handle has not been received yet");
+  }
+  Shape shape = dispatch.shape;
+  if (results.hidden != 0) shape.hidden = results.hidden;
+  const Geometry geometry = combine_geometry(shape);
+  check_room(most_combine_bytes(geometry), shape);
+  check_array(results.rows, "experts' results", kVectorAlignment, dispatch.dispatch->capacity > 0);
+
+  // Packed rows are summed for each rank first, this one included, so that the bits never depend on `rows_stay`.
+  const bool bypass = rows_stay && shape.layout != Layout::Packed;
+  Combine half{{group_, geometry, dispatch.dispatch->routing, dispatch.dispatch->tokens, bypass}};
+  half.rows = static_cast<const std::byte*>(results.rows);
+  auto combine = std::make_shared<Operation>(Operation{.owner = id_, .shape = shape, .combine = half});
+  dispatch.last_combine = combine;
+  return combine;
+}
+
+Combine Sequencer::plan_receive(const Operation& combine, const Sums& sums) const {
+  check_unreceived(combine, false);
+  Combine half = *combine.combine;
+  const bool takes_weights = combine.shape.layout == Layout::ExpertMajor;
+  if (!takes_weights && sums.weights != nullptr) {
+    fail(ErrorCode::InvalidArgument, "only an expert-major combine takes weights; the others get them from dispatch");
+  }
+  check_array(sums.rows, "sums", kVectorAlignment, half.tokens > 0);
+  check_array(sums.weights, "weights", sizeof(float), half.tokens > 0 && takes_weights);
+  half.out_rows = static_cast<std::byte*>(sums.rows);
+  half.weights = sums.weights;
+  return half;
+}
+
+void Sequencer::record_send(std::shared_ptr<Operation> operation) {
+  latest_[sent_++ % group_.banks] = std::move(operation);
+}
+
+}  // namespace tensorferry::detail::moe

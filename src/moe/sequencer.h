@@ -1,0 +1,57 @@
+#pragma once
+
+#include <mutex>
+
+#include "moe/backend.h"
+#include "moe/geometry.h"
+
+namespace tensorferry::detail::moe {
+
+using tensorferry::moe::Arrivals;
+using tensorferry::moe::Results;
+using tensorferry::moe::Sums;
+using tensorferry::moe::Tokens;
+
+// The host's record of a dispatch or a combine.
+struct Operation {
+  uint64_t owner = 0;
+  Shape shape;
+  std::optional<Dispatch> dispatch = {};
+  std::optional<Combine> combine = {};
+  bool received = false;
+  std::weak_ptr<Operation> last_combine = {};
+};
+
+// Checks the caller's arrays and the order of the calls, and turns them into halves. A call that it refuses has sent
+// nothing. One thread at a time.
+class Sequencer {
+ public:
+  Sequencer(const Group& group, Backend& backend);
+
+  std::shared_ptr<Operation> plan_dispatch(const Shape& shape, const Tokens& tokens, void* routing,
+                                           bool rows_stay) const;
+  std::shared_ptr<Operation> plan_combine(Operation& dispatch, const Results& results, bool rows_stay) const;
+
+  Dispatch plan_count(const Operation& dispatch, int32_t* expert_counts, int32_t* rank_counts) const;
+  Dispatch plan_receive(const Operation& dispatch, const Arrivals& arrivals) const;
+  Combine plan_receive(const Operation& combine, const Sums& sums) const;
+
+  void record_send(std::shared_ptr<Operation> operation);
+
+  // Throws unless the array is absent, or aligned and on the device.
+  void check_optional(const void* array, const char* name, size_t alignment) const;
+
+ private:
+  void check_array(const void* array, const char* name, size_t alignment, bool needed) const;
+  void check_room(uint64_t bytes, const Shape& shape) const;
+  void check_handle(const Operation& operation, bool wants_dispatch) const;
+  void check_unreceived(const Operation& operation, bool wants_dispatch) const;
+
+  const Group& group_;
+  Backend& backend_;
+  uint64_t id_;
+  uint64_t sent_ = 0;
+  std::array<std::shared_ptr<Operation>, kMaxBanks> latest_;
+};
+
+}  // namespace tensorferry::detail::moe

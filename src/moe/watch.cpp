@@ -1,0 +1,81 @@
+#include "moe/watch.h"
+
+#include <algorithm>
+
+#include "moe/cpu/host.h"
+
+namespace tensorferry::detail::moe {
+namespace {
+
+struct Complaint {
+  ErrorCode code;
+  const char* sentence;
+};
+
+constexpr std::array<Complaint, static_cast<size_t>(Fault::Count)> kComplaints{{
+    {ErrorCode::InvalidArgument, "a dispatch had an expert id out of range, and took it for -1"},
+    {ErrorCode::LimitExceeded, "a dispatch brought more rows than its output holds, and did not deliver them"},
+    {ErrorCode::LimitExceeded, "a combine left out a rank that had had no room for this rank's tokens"},
+    {ErrorCode::Busy, "a graph was replayed while too many exchanges were in flight, and exchanged nothing"},
+    {ErrorCode::Stale, "a handle was stale, so ranks were left out: it was received twice, or they have reconnected"},
+}};
+
+ErrorCode code_for(RankState state) {
+  if (state == RankState::TimedOut) return ErrorCode::Timeout;
+  return state == RankState::Mismatched ? ErrorCode::InvalidArgument : ErrorCode::PeerLost;
+}
+
+}  // namespace
+
+bool is_dropped(RankState state) { return state > RankState::Masked; }
+
+const char* why_dropped(RankState state) {
+  if (state == RankState::TimedOut) return "it missed the deadline";
+  if (state == RankState::Mismatched)
+    return "it made another call than this rank, or used another shape, format or handle";
+  return "it left, gave up on this rank, or cannot be reached";
+}
+
+RankState Watch::state_of(uint32_t peer) const {
+  return static_cast<RankState>(Host::load(&group_.report->states[peer]));
+}
+
+void Watch::look() {
+  const std::lock_guard lock(mutex_);
+  for (uint32_t peer = 0; peer < group_.ranks; ++peer) {
+    const RankState state = state_of(peer);
+    if (!is_dropped(state) || (noted_peers_ >> peer & 1) != 0) continue;
+    noted_peers_ |= uint64_t{1} << peer;
+    const std::string sentence = fmt::format("rank {} is masked: {}", peer, why_dropped(state));
+    log_(LogLevel::Warning, "{}", sentence);
+    note(code_for(state), sentence);
+  }
+  for (size_t fault = 0; fault < kComplaints.size(); ++fault) {
+    if (Host::load(&group_.report->faults[fault]) == 0) continue;
+    Host::store(&group_.report->faults[fault], 0U);
+    if ((warned_faults_ >> fault & 1) == 0) log_(LogLevel::Warning, "{}", kComplaints[fault].sentence);
+    warned_faults_ |= 1U << fault;
+    note(kComplaints[fault].code, kComplaints[fault].sentence);
+  }
+}
+
+void Watch::note(ErrorCode code, const std::string& sentence) {
+  if (!first_code_) first_code_ = code;
+  if (std::count(unchecked_.begin(), unchecked_.end(), sentence) == 0) unchecked_.push_back(sentence);
+}
+
+void Watch::check() {
+  look();
+  const std::lock_guard lock(mutex_);
+  if (!first_code_) return;
+  std::string message;
+  for (const std::string& sentence : std::exchange(unchecked_, {})) message += (message.empty() ? "" : "; ") + sentence;
+  throw Error(*std::exchange(first_code_, std::nullopt), message);
+}
+
+void Watch::forget(uint32_t peer) {
+  const std::lock_guard lock(mutex_);
+  noted_peers_ &= ~(uint64_t{1} << peer);
+}
+
+}  // namespace tensorferry::detail::moe

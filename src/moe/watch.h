@@ -1,0 +1,40 @@
+#pragma once
+
+#include <mutex>
+
+#include "base/error.h"
+#include "base/log.h"
+#include "moe/protocol/state.h"
+
+namespace tensorferry::detail::moe {
+
+bool is_dropped(RankState state);
+const char* why_dropped(RankState state);
+
+// Turns what the device reports into warnings and errors. Any thread may ask, and none waits for the device.
+class Watch {
+ public:
+  Watch(const Group& group, const Log& log) : group_(group), log_(log) {}
+
+  RankState state_of(uint32_t peer) const;
+
+  // Warns of what is new, and keeps it for check().
+  void look();
+  void check();
+
+  // Call when the peer's link has been replaced.
+  void forget(uint32_t peer);
+
+ private:
+  void note(ErrorCode code, const std::string& sentence);
+
+  const Group& group_;
+  const Log& log_;
+  std::mutex mutex_;
+  uint64_t noted_peers_ = 0;
+  uint32_t warned_faults_ = 0;
+  std::optional<ErrorCode> first_code_;
+  std::vector<std::string> unchecked_;
+};
+
+}  // namespace tensorferry::detail::moe

@@ -1,0 +1,108 @@
+#include "platform/cuda/launcher.h"
+
+#include <map>
+#include <mutex>
+
+#include "base/error.h"
+
+namespace tensorferry::detail {
+namespace {
+
+// Never unloaded: that synchronises the device, and a captured graph may still name the kernel.
+CUmodule module_for(CUcontext context, const void* image) {
+  static std::mutex mutex;
+  static auto* const modules = new std::map<std::pair<CUcontext, const void*>, CUmodule>;
+  const std::lock_guard lock(mutex);
+  CUmodule& module = (*modules)[{context, image}];
+  if (module == nullptr) check_cuda(cuda().cuModuleLoadData(&module, image), "load a kernel");
+  return module;
+}
+
+int attribute_of(CUfunction function, CUfunction_attribute attribute) {
+  int value = 0;
+  check_cuda(cuda().cuFuncGetAttribute(&value, attribute, function), "inspect a kernel");
+  return value;
+}
+
+bool captures(CUstream stream) {
+  CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
+  check_cuda(cuda().cuStreamIsCapturing(stream, &status), "inspect the stream");
+  return status != CU_STREAM_CAPTURE_STATUS_NONE;
+}
+
+class CudaLauncher final : public GpuLauncher {
+ public:
+  CudaLauncher(CUcontext context, CUdevice device) : context_(context), device_(device) {
+    const ContextScope scope(context_);
+    check_cuda(cuda().cuEventCreate(&last_launch_, CU_EVENT_DISABLE_TIMING), "create a CUDA event");
+  }
+
+  ~CudaLauncher() override {
+    const ContextScope scope(context_);
+    cuda().cuEventDestroy(last_launch_);
+  }
+
+  GpuKernel load(const void* image, const char* name) override {
+    const ContextScope scope(context_);
+    CUfunction function = nullptr;
+    check_cuda(cuda().cuModuleGetFunction(&function, module_for(context_, image), name), "find a kernel");
+    // The version of the code, not of the GPU: PTX for sm_80 has no instruction to wait with.
+    return {function, static_cast<unsigned>(attribute_of(function, CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK)),
+            attribute_of(function, CU_FUNC_ATTRIBUTE_PTX_VERSION) >= 90};
+  }
+
+  void launch(const GpuKernel& kernel, unsigned blocks, unsigned threads, const void* argument,
+              uintptr_t stream) override {
+    CUlaunchAttribute early_start{};
+    early_start.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+    early_start.value.programmaticStreamSerializationAllowed = 1;
+    auto* handle = reinterpret_cast<CUstream>(stream);
+    const CUlaunchConfig config{blocks, 1, 1, threads, 1, 1, 0, handle, &early_start, kernel.starts_early ? 1U : 0U};
+    void* parameter = const_cast<void*>(argument);
+
+    const ContextScope scope(context_);
+    const bool is_eager = !captures(handle);
+    if (is_eager && last_stream_ && (*last_stream_ != handle || handle == CU_STREAM_PER_THREAD)) {
+      check_cuda(cuda().cuStreamWaitEvent(handle, last_launch_, 0), "order the stream after the previous call");
+    }
+    check_cuda(cuda().cuLaunchKernelEx(&config, static_cast<CUfunction>(kernel.function), &parameter, nullptr),
+               "launch a kernel on the stream");
+    if (!is_eager) return;
+    check_cuda(cuda().cuEventRecord(last_launch_, handle), "record a CUDA event");
+    last_stream_ = handle;
+  }
+
+  void wait() override {
+    const ContextScope scope(context_);
+    if (last_stream_) check_cuda(cuda().cuEventSynchronize(last_launch_), "finish the work on a CUDA stream");
+  }
+
+  bool is_capturing(uintptr_t stream) const override {
+    const ContextScope scope(context_);
+    return captures(reinterpret_cast<CUstream>(stream));
+  }
+
+  bool reaches(const void* address) const override {
+    unsigned type = 0;
+    int ordinal = 0;
+    std::array attributes{CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL};
+    std::array<void*, attributes.size()> results{&type, &ordinal};
+    cuda().cuPointerGetAttributes(attributes.size(), attributes.data(), results.data(),
+                                  reinterpret_cast<CUdeviceptr>(address));
+    return type == CU_MEMORYTYPE_HOST || (type != 0 && ordinal == device_);
+  }
+
+ private:
+  CUcontext context_;
+  CUdevice device_;
+  CUevent last_launch_ = nullptr;
+  std::optional<CUstream> last_stream_;
+};
+
+}  // namespace
+
+std::unique_ptr<GpuLauncher> make_cuda_launcher(CUcontext context, CUdevice device) {
+  return std::make_unique<CudaLauncher>(context, device);
+}
+
+}  // namespace tensorferry::detail

@@ -1,0 +1,30 @@
+// The MoE kernels, compiled for simt.h.
+#include <string_view>
+
+#include "moe/cuda/command.cu"
+#include "moe/cuda/receive_combine.cu"
+#include "moe/cuda/receive_dispatch.cu"
+#include "moe/cuda/send_combine.cu"
+#include "moe/cuda/send_dispatch.cu"
+
+namespace fake_cuda {
+namespace {
+
+template <class Argument>
+std::function<void()> bind_to(void (*kernel)(Argument), const void* argument) {
+  return [kernel, copy = *static_cast<const Argument*>(argument)] { kernel(copy); };
+}
+
+}  // namespace
+
+std::function<void()> bind_kernel(const char* name, const void* argument) {
+  const std::string_view wanted = name;
+  if (wanted == "tensorferry_send_dispatch") return bind_to(tensorferry_send_dispatch, argument);
+  if (wanted == "tensorferry_receive_dispatch") return bind_to(tensorferry_receive_dispatch, argument);
+  if (wanted == "tensorferry_send_combine") return bind_to(tensorferry_send_combine, argument);
+  if (wanted == "tensorferry_receive_combine") return bind_to(tensorferry_receive_combine, argument);
+  if (wanted == "tensorferry_command") return bind_to(tensorferry_command, argument);
+  return {};
+}
+
+}  // namespace fake_cuda

@@ -1,0 +1,74 @@
+#pragma once
+
+// Takes the place of the kernels' own ptx.cuh, and of CUDA's built-in names.
+#include <cmath>
+#include <cstdlib>
+#include <utility>
+
+#include "moe/cpu/host.h"
+#include "moe/protocol/arithmetic.h"
+#include "simt.h"
+
+#define __device__
+#define __global__
+#define __forceinline__ inline
+#define __grid_constant__
+#define __launch_bounds__(...)
+#define __shared__ static thread_local
+#define threadIdx fake_cuda::position().thread
+#define blockIdx fake_cuda::position().block
+#define blockDim fake_cuda::position().block_size
+#define gridDim fake_cuda::position().grid_size
+
+namespace tensorferry::detail::moe {
+
+using Device = Host;
+
+struct alignas(16) uint4 {
+  uint32_t x, y, z, w;
+};
+
+inline void __syncthreads() { fake_cuda::synchronize_block(); }
+
+template <class Value>
+Value __shfl_sync(uint32_t /*lanes*/, Value value, uint32_t lane) {
+  uint64_t bits = 0;
+  memcpy(&bits, &value, sizeof value);
+  return with_bits_of<Value>(fake_cuda::shuffle(bits, lane));
+}
+
+template <class Value>
+Value __shfl_up_sync(uint32_t lanes, Value value, uint32_t distance) {
+  return __shfl_sync(lanes, value, threadIdx.x - (threadIdx.x % 32 < distance ? 0 : distance));
+}
+
+template <class Value>
+Value __shfl_xor_sync(uint32_t lanes, Value value, uint32_t flipped) {
+  return __shfl_sync(lanes, value, threadIdx.x ^ flipped);
+}
+
+inline float __fmul_rn(float a, float b) { return a * b; }
+inline void atomicAdd(uint32_t* word, uint32_t value) { *word += value; }
+
+inline void back_off() { fake_cuda::let_others_run(); }
+inline void await_previous_kernel() {}
+inline void admit_next_kernel() {}
+inline void prefetch(const void* /*address*/) {}
+
+inline uint32_t count_arrival(uint32_t* counter, uint32_t last) {
+  return std::exchange(*counter, *counter >= last ? 0 : *counter + 1);
+}
+
+inline uint4 load_vector(const void* address) {
+  if (reinterpret_cast<uintptr_t>(address) % sizeof(uint4) != 0) std::abort();
+  return *static_cast<const uint4*>(address);
+}
+
+inline void store_vector(void* address, uint4 value) {
+  if (reinterpret_cast<uintptr_t>(address) % sizeof(uint4) != 0) std::abort();
+  *static_cast<uint4*>(address) = value;
+}
+
+inline uint32_t to_bf16_pair(float low, float high) { return to_bf16(low) | to_bf16(high) << 16; }
+
+}  // namespace tensorferry::detail::moe

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+
+// Runs a kernel's own source on the CPU: blocks one after the other, and the threads of a block as fibers that switch
+// only where they wait. It shows a kernel's logic and many missing barriers, but nothing of memory ordering.
+namespace fake_cuda {
+
+inline constexpr unsigned kMostThreads = 256;
+
+struct Index {
+  unsigned x = 0;
+};
+
+struct Position {
+  Index thread, block, block_size, grid_size;
+};
+
+const Position& position();
+
+void run_grid(unsigned blocks, unsigned threads, const std::function<void()>& kernel);
+
+void synchronize_block();
+// Every lane of the warp gives a value, and gets that of the lane it names.
+uint64_t shuffle(uint64_t value, unsigned lane);
+void let_others_run();
+
+// Copies the argument of the named kernel and gives the body of its threads. Empty for an unknown name.
+std::function<void()> bind_kernel(const char* name, const void* argument);
+
+}  // namespace fake_cuda
