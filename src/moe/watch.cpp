@@ -16,7 +16,7 @@ constexpr std::array<Complaint, static_cast<size_t>(Fault::Count)> kComplaints{{
     {ErrorCode::InvalidArgument, "a dispatch had an expert id out of range, and took it for -1"},
     {ErrorCode::LimitExceeded, "a dispatch brought more rows than its output holds, and did not deliver them"},
     {ErrorCode::LimitExceeded, "a combine left out a rank that had had no room for this rank's tokens"},
-    {ErrorCode::Busy, "a graph was replayed while too many exchanges were in flight, and exchanged nothing"},
+    {ErrorCode::Busy, "a graph was replayed while too many exchanges were in flight, so it dropped the other ranks"},
     {ErrorCode::Stale, "a handle was stale, so ranks were left out: it was received twice, or they have reconnected"},
 }};
 

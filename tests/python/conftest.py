@@ -6,6 +6,7 @@ import pytest
 from hypothesis import settings
 
 from harness import Link, Node
+from moe_harness import Lockstep, using_device
 from tensorferry.cli.run import STANDINS
 
 sys.path.insert(0, str(STANDINS))
@@ -16,6 +17,7 @@ settings.load_profile("seeded")
 for name in [name for name in os.environ if name.startswith("TENSORFERRY_")]:
     del os.environ[name]
 os.environ["TENSORFERRY_BIND"] = "127.0.0.1"
+os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "32"  # MoE ranks in one process need a queue for each stream.
 
 
 @pytest.fixture
@@ -39,3 +41,14 @@ def new_node(cleanup):
 @pytest.fixture
 def connect(cleanup):
     return lambda *arguments, **options: Link(cleanup, *arguments, **options)
+
+
+@pytest.fixture(params=["cpu", "gpu"])
+def device(request, cleanup):
+    """Where MoE ranks run."""
+    return cleanup.enter_context(using_device(request.param))
+
+
+@pytest.fixture
+def lockstep(device, cleanup):
+    return lambda *arguments, **options: Lockstep(cleanup, device(), *arguments, **options)

@@ -32,6 +32,15 @@ def test_a_model_on_the_gpu_decodes_from_transferred_kv():
     check_that_the_tokens_depend_on_the_transfer("cuda_ipc", "--random-weights", "--device", "cuda")
 
 
+def test_a_sharded_moe_block_matches_the_whole_block():
+    command = [sys.executable, ROOT / "examples/sharded_moe.py", "--ranks", "2"]
+    whole = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert whole.returncode == 0, whole.stderr
+    assert "the outputs match" in whole.stdout
+    alone = subprocess.run([*command, "--skip-connect"], capture_output=True, text=True, check=False)
+    assert (alone.returncode, "the outputs differ" in alone.stderr) == (1, True)
+
+
 def test_the_first_transfer_in_the_readme_runs():
     code = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
     names = {}

@@ -6,7 +6,6 @@ import argparse
 import sys
 from collections.abc import Sequence
 from types import ModuleType
-from typing import Any
 
 import tensorferry
 from tensorferry.cli import demo, run
@@ -16,8 +15,9 @@ from tensorferry.cli.moe import bench as moe_bench
 from tensorferry.cli.moe import demo as moe_demo
 
 
-def _add_command(commands: Any, name: str, module: ModuleType) -> argparse.ArgumentParser:
-    command: argparse.ArgumentParser
+def _add_command(
+    commands: argparse._SubParsersAction[argparse.ArgumentParser], name: str, module: ModuleType
+) -> argparse.ArgumentParser:
     command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
     command.set_defaults(execute=module.execute)
     module.add_arguments(command)

@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <cstdlib>
 #include <map>
 #include <mutex>
 #include <thread>
@@ -117,11 +116,8 @@ class GpuBackend final : public Backend {
   }
 
   void launch(GpuKernel kernel, uint64_t rows, const void* half, Stream stream) {
-    auto blocks = static_cast<unsigned>(std::clamp<uint64_t>(rows, 1, most_blocks_));
-    unsigned threads = std::min(kernel.most_threads, kBlockThreads);
-    if (const char* text = getenv("X_THREADS")) threads = atoi(text);
-    if (const char* text = getenv("X_BLOCKS")) blocks = std::clamp<uint64_t>(rows, 1, most_blocks_ * atoi(text));
-    if (getenv("X_NO_PDL") != nullptr) kernel.starts_early = false;
+    const auto blocks = static_cast<unsigned>(std::clamp<uint64_t>(rows, 1, most_blocks_));
+    const unsigned threads = std::min(kernel.most_threads, kBlockThreads);
     launcher_->launch(kernel, blocks, threads, half, stream);
   }
 

@@ -168,10 +168,18 @@ TENSORFERRY_PORTABLE bool settle(const Group& group, uint32_t peer, const LinkSt
   return verdict == RankState::Active;
 }
 
+// Only a graph can send into a bank that it has not received. Its ticket for that is lost, so the bank would stay shut.
+template <class Machine>
+TENSORFERRY_PORTABLE void abandon_unreceived(const Group& group, uint32_t peer, const LinkState& link) {
+  report_fault<Machine>(group, Fault::TooManyInFlight);
+  group.control->links[peer].unreceived = link.unreceived & ~(1U << group.bank_of(link.sequence));
+  if (peer != group.rank) end_link<Machine>(group, peer, RankState::Mismatched);
+}
+
 template <class Machine>
 TENSORFERRY_PORTABLE Ticket finish_send(const Group& group, uint32_t peer, const LinkState& link, uint32_t tag) {
   if (!can_send(group, link)) {
-    if (link.state == RankState::Active) report_fault<Machine>(group, Fault::TooManyInFlight);
+    if (link.state == RankState::Active) abandon_unreceived<Machine>(group, peer, link);
     return {};
   }
   if (!settle<Machine>(group, peer, link)) return {};

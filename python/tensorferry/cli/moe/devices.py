@@ -52,9 +52,8 @@ class Cuda(Cpu):
         torch.cuda.set_stream(self._stream)
 
     def _tensor(self, values: Array) -> Any:
-        if values.dtype != np.uint16:
-            return self._torch.from_numpy(np.ascontiguousarray(values))
-        return self._torch.from_numpy(np.ascontiguousarray(values).view(np.int16)).view(self._torch.bfloat16)
+        tensor = self._torch.from_numpy(np.ascontiguousarray(values))
+        return tensor.view({1: self._torch.float8_e4m3fn, 2: self._torch.bfloat16}.get(values.itemsize, tensor.dtype))
 
     def upload(self, values: Array) -> Any:
         self.synchronize()

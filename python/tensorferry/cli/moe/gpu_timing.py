@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -89,11 +90,15 @@ class _Replay:
     """A graph for each stream."""
 
     def __init__(self, teams: Sequence[Sequence[_Rank]], step: Callable[[Sequence[_Rank]], object]) -> None:
+        def steps(team: Sequence[_Rank]) -> None:
+            for _ in range(_STEPS):
+                step(team)
+
         self._graphs = []
         for team in teams:
-            with torch.cuda.stream(team[0].device.stream):
-                graph = team[0].device.capture(lambda team=team: [step(team) for _ in range(_STEPS)])  # type: ignore[misc]
-            self._graphs.append((team[0].device.stream, graph))
+            device = team[0].device
+            with torch.cuda.stream(device.stream):
+                self._graphs.append((device.stream, device.capture(functools.partial(steps, team))))
 
     def launch(self) -> None:
         for stream, graph in self._graphs:
@@ -126,12 +131,6 @@ def _connected_ranks(model: Model, scenario: Scenario) -> Iterator[list[_Rank]]:
 
 
 def measure(model: Model, scenario: Scenario) -> Timing:
-    def run(team: Sequence[_Rank], operation: str) -> None:
-        if scenario.calls != "halves":
-            return getattr(team[0], operation)()  # type: ignore[no-any-return]
-        for pending in [getattr(rank, f"send_{operation}")() for rank in team]:
-            pending.receive()
-
     with _connected_ranks(model, scenario) as ranks:
         teams = [[rank] for rank in ranks] if scenario.calls == "streams" else [ranks]
         scratch = torch.zeros(_FLUSH_BYTES // 4 if scenario.cold else 0, device="cuda")
@@ -139,11 +138,19 @@ def measure(model: Model, scenario: Scenario) -> Timing:
         flush()
         flush_seconds = _Replay(teams, lambda _: flush()).seconds() if scenario.cold else 0
 
-        def replay_of(*operations: str) -> _Replay:
-            return _Replay(teams, lambda team: [(flush(), run(team, operation)) for operation in operations])
+        def step(operations: Sequence[str], team: Sequence[_Rank]) -> None:
+            for operation in operations:
+                flush()
+                if scenario.calls == "halves":
+                    for pending in [getattr(rank, f"send_{operation}")() for rank in team]:
+                        pending.receive()
+                else:
+                    getattr(team[0], operation)()
 
-        # A combine uses the handle of the dispatch that was captured last, so each graph runs before the next is made.
-        dispatches = replay_of("dispatch")
+        def replay_of(*operations: str) -> _Replay:
+            return _Replay(teams, functools.partial(step, operations))
+
+        dispatches = replay_of("dispatch")  # Kept, since its memory holds the routing for the combines.
         dispatch = dispatches.seconds() - flush_seconds
         combine = replay_of("combine").seconds() - flush_seconds
         for rank in ranks:

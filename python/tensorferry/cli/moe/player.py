@@ -14,9 +14,9 @@ import numpy as np
 
 from tensorferry import moe
 from tensorferry.cli.failure import CommandFailed
-from tensorferry.cli.moe import reference
+from tensorferry.cli.moe import checks, reference
 from tensorferry.cli.moe.devices import Cpu
-from tensorferry.cli.moe.reference import Array, Batch
+from tensorferry.cli.moe.reference import Batch
 
 STYLES = ("whole", "halves", "graph")
 MOMENTS = ("before dispatch", "in dispatch", "before combine", "in combine")
@@ -64,6 +64,8 @@ class Mishap:
 class _Station:
     """The arrays and graphs for one batch size."""
 
+    _captured: moe.Handle
+
     def __init__(self, game: Game, exchange: moe.Exchange, device: Cpu, tokens: int) -> None:
         self._exchange, self._format = exchange, game.format
         x, ids, weights = reference.random_batch(game.shape, np.random.default_rng(0), tokens)
@@ -74,8 +76,6 @@ class _Station:
         self.sums = exchange.combine(self.y, self.arrivals.handle)
         self.dispatch_graph = device.capture(lambda: setattr(self, "_captured", self.dispatch()))
         self.combine_graph = device.capture(lambda: self.combine(self._captured))
-
-    _captured: moe.Handle
 
     def dispatch(self) -> moe.Handle:
         return self._exchange.dispatch(*self.inputs, format=self._format, out=self.arrivals).handle
@@ -105,7 +105,10 @@ class Player:
     def play(self, rounds: Sequence[Round], mishaps: Sequence[Mishap] = ()) -> list[int]:
         """Gives the ranks that are active afterwards."""
         for turn in rounds:
-            self._play(turn, {mishap.moment: mishap for mishap in mishaps if mishap.seed == turn.seed})
+            try:
+                self._play(turn, {mishap.moment: mishap for mishap in mishaps if mishap.seed == turn.seed})
+            except CommandFailed as error:
+                raise CommandFailed(f"at rank {self.exchange.rank} in round {turn.seed}, {error}") from None
         return self._active_ranks()
 
     def time_steps(self, turn: Round, steps: int) -> float:
@@ -157,13 +160,11 @@ class Player:
             handle = sent.receive().handle
         sources = {source: game.batch(turn, source) for source in self._active_ranks()}
         delivery = reference.Delivery(game.shape, rank, sources)
-        self._check_arrivals(turn, station.arrivals, delivery)
+        checks.check_arrivals(self._device, station.arrivals, delivery, game.format)
         if not turn.combines:
             return
 
-        y = np.zeros(station.y.shape, np.uint16)
-        y.reshape(-1, game.shape.hidden)[delivery.places] = delivery.answers
-        self._device.write(station.y, y)
+        self._device.write(station.y, checks.answers_in_place(delivery, station.y.shape))
         self._suffer(mishaps.get("before combine"))
         if style == "graph":
             station.combine_graph()
@@ -174,28 +175,4 @@ class Player:
             self._suffer(mishaps.get("in combine"))
             returned.receive()
         sums = reference.combined(game.shape, batch, self._active_ranks())
-        self._compare(turn, "sums", self._device.read(station.sums), sums)
-
-    def _check_arrivals(self, turn: Round, arrivals: moe.Arrivals, delivery: reference.Delivery) -> None:
-        for name in ("expert_counts", "rank_counts", "ranges"):
-            if (expected := getattr(delivery, name)) is not None:
-                self._compare(turn, name, self._device.read(getattr(arrivals, name)), expected)
-        format = self._game.format
-        rows, scales = (delivery.x, None) if format == "bf16" else reference.quantize(delivery.x, format)
-        by_row = {"rows": rows, "scales": scales, "source_tokens": delivery.source_tokens}
-        for name, expected in {**by_row, "ids": delivery.ids, "weights": delivery.weights}.items():
-            if expected is None:
-                continue
-            found = self._device.read(getattr(arrivals, name)).reshape(-1, *expected.shape[1:])
-            self._compare(turn, name, found[delivery.places], expected)
-            if name not in by_row:
-                unused = np.delete(found, delivery.places, 0)
-                self._compare(turn, f"unused {name}", unused, np.full_like(unused, -1 if name == "ids" else 0))
-
-    def _compare(self, turn: Round, name: str, found: Array, expected: Array) -> None:
-        if len(wrong := np.argwhere(found != expected)):
-            first = tuple(wrong[0].tolist())
-            raise CommandFailed(
-                f"rank {self.exchange.rank} got {len(wrong)} wrong values in {name} in round {turn.seed}; "
-                f"at {first} it has {found[first]} for {expected[first]}"
-            )
+        checks.compare("sums", self._device.read(station.sums), sums)

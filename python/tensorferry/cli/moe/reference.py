@@ -38,7 +38,7 @@ def from_bf16(bits: Array) -> Array:
 
 def to_bf16(values: Array) -> Array:
     bits: Array = values.astype(np.float32).view(np.uint32)
-    return ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16)
+    return np.asarray((bits + 0x7FFF + (bits >> 16 & 1)) >> 16, np.uint16)
 
 
 def quantize(x: Array, format: str) -> tuple[Array, Array]:

@@ -1,0 +1,36 @@
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+
+class EventHandle:
+    """Marks the work so far on the current stream. Without a GPU that work is done."""
+
+    def __init__(self) -> None:
+        self._event = torch.cuda.current_stream().record_event() if torch.cuda.is_available() else None
+
+    def current_stream_wait(self) -> None:
+        if self._event is not None:
+            torch.cuda.current_stream().wait_event(self._event)
+
+
+class EventOverlap:
+    """As a context manager, it makes the current stream wait at the end of the block."""
+
+    def __init__(self, event: EventHandle | None = None, extra_tensors: tuple[Any, ...] | None = None) -> None:
+        self.event = event
+        self.extra_tensors = extra_tensors
+
+    def current_stream_wait(self) -> None:
+        if self.event is None:
+            raise RuntimeError("there is no event to wait for: the call was made without async_finish")
+        self.event.current_stream_wait()
+
+    def __enter__(self) -> EventOverlap:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self.event is not None:
+            self.event.current_stream_wait()

@@ -1,0 +1,167 @@
+"""The low-latency calls, on the expert-major layout."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from _tensorferry_ep.buffer import BufferBase, require_whole_group
+from _tensorferry_ep.events import EventHandle, EventOverlap
+from tensorferry import moe
+from tensorferry._errors import Error, ErrorCode, invalid
+
+Hook = Callable[[], None] | None
+shape_of = functools.lru_cache(maxsize=256)(moe.Shape)
+
+
+class Handle(tuple[Any, ...]):
+    """The tuple that callers know, with the routing attached."""
+
+    routing: moe.Handle
+
+
+def routing_of(handle: object) -> moe.Handle:
+    if not isinstance(handle, Handle):
+        raise invalid("the handle must be the very object that a dispatch returned")
+    return handle.routing
+
+
+def require_matrix(name: str, tensor: Any) -> None:
+    if not isinstance(tensor, torch.Tensor) or tensor.dim() != 2:
+        raise invalid(f"{name} must be a tensor with two dimensions")
+
+
+class LowLatencyBuffer(BufferBase):
+    _low_latency_exchange: moe.Exchange | None = None
+    _reads_masks = True
+    _combine_buffer: Any = None
+
+    @property
+    def _low_latency(self) -> moe.Exchange:
+        if self._low_latency_exchange is None:
+            raise invalid("the buffer has no memory for the low-latency mode")
+        return self._low_latency_exchange
+
+    def _split_experts(self, num_experts: int | None) -> tuple[int, int]:
+        """Gives the ranks of the layout, and the experts of each."""
+        raise NotImplementedError
+
+    def _make_handle(self, *fields: object) -> Handle:
+        return Handle(fields)
+
+    def _finish(
+        self, pending: moe.Pending[Any] | None, async_finish: bool, after: Hook = None
+    ) -> tuple[EventOverlap, Hook]:
+        def hook() -> None:
+            if pending is not None:
+                pending.receive()
+            if not self._reads_masks:
+                require_whole_group(self._low_latency)
+            if after is not None:
+                after()
+
+        if pending is not None:
+            return EventOverlap(), hook
+        hook()
+        return EventOverlap(EventHandle() if async_finish else None), None
+
+    def low_latency_dispatch(
+        self,
+        x: Any,
+        topk_idx: Any,
+        num_max_dispatch_tokens_per_rank: int,
+        num_experts: int | None = None,
+        cumulative_local_expert_recv_stats: Any = None,
+        dispatch_wait_recv_cost_stats: Any = None,
+        use_fp8: bool = True,
+        round_scale: bool = False,
+        use_ue8m0: bool = False,
+        async_finish: bool = False,
+        return_recv_hook: bool = False,
+    ) -> tuple[Any, Any, Handle, EventOverlap, Hook]:
+        exchange, totals = self._low_latency, cumulative_local_expert_recv_stats
+        _refuse_both(async_finish, return_recv_hook)
+        require_matrix("x", x)
+        require_matrix("topk_idx", topk_idx)
+        if use_fp8 and use_ue8m0 and not round_scale:
+            raise invalid("use_ue8m0 needs round_scale")
+        format = "bf16" if not use_fp8 else "fp8_ue8m0" if use_ue8m0 else "fp8_pow2" if round_scale else "fp8"
+        ranks, experts = self._split_experts(num_experts)
+        if totals is not None and (totals.shape, totals.dtype, totals.device) != ((experts,), torch.int32, x.device):
+            raise invalid(f"cumulative_local_expert_recv_stats must be {experts} int32 values beside x")
+        tokens = num_max_dispatch_tokens_per_rank
+        shape = shape_of(
+            ranks=ranks, experts_per_rank=experts, hidden=x.shape[1], top_k=topk_idx.shape[1], max_tokens=tokens
+        )
+        pending = exchange.send_dispatch(x, topk_idx, format=format, shape=shape) if return_recv_hook else None
+        arrivals = pending.output if pending else exchange.dispatch(x, topk_idx, format=format, shape=shape)
+        handle = self._make_handle(arrivals.source_tokens, arrivals.ranges, tokens, shape.hidden)
+        handle.routing = arrivals.handle
+        counts = arrivals.expert_counts
+        event, hook = self._finish(pending, async_finish, None if totals is None else lambda: totals.add_(counts))
+        return (arrivals.rows, arrivals.scales) if use_fp8 else arrivals.rows, counts, handle, event, hook
+
+    def low_latency_combine(
+        self,
+        x: Any,
+        topk_idx: Any,
+        topk_weights: Any,
+        handle: Handle,
+        use_logfmt: bool = False,
+        zero_copy: bool = False,
+        async_finish: bool = False,
+        return_recv_hook: bool = False,
+        out: Any = None,
+        combine_wait_recv_cost_stats: Any = None,
+    ) -> tuple[Any, EventOverlap, Hook]:
+        exchange, routing = self._low_latency, routing_of(handle)
+        _refuse_both(async_finish, return_recv_hook)
+        if topk_idx.shape != topk_weights.shape:
+            raise invalid(f"topk_idx has the shape {list(topk_idx.shape)}, but topk_weights {list(topk_weights.shape)}")
+        if zero_copy:
+            if self._combine_buffer is None or self._combine_buffer.shape != x.shape:
+                raise invalid("zero_copy needs the results in the next combine buffer, and x of the same shape")
+            x = self._combine_buffer
+        pending = exchange.send_combine(x, routing, topk_weights, out=out) if return_recv_hook else None
+        sums = pending.output if pending else exchange.combine(x, routing, topk_weights, out=out)
+        return sums, *self._finish(pending, async_finish)
+
+    def _next_combine_buffer(self, handle: Handle) -> Any:
+        sizes = (*handle[0].shape, handle[3])
+        if self._combine_buffer is None or self._combine_buffer.shape != sizes:
+            self._combine_buffer = torch.empty(sizes, dtype=torch.bfloat16, device=self._device)
+        return self._combine_buffer
+
+    def _update_mask(self, rank: int, mask: bool) -> None:
+        (self._low_latency.mask if mask else self._low_latency.unmask)(rank)
+
+    def _clean_mask(self, patience: float) -> None:
+        """A link that was dropped is made again, which its far end must do too. A dead rank stays masked."""
+        exchange = self._low_latency
+        exchange.receive_all()
+        self._synchronize()
+        exchange.unmask(self._ranks_in(moe.RankState.ACTIVE, moe.RankState.MASKED))  # This also hears who has gone.
+        self._synchronize()
+        dropped = self._ranks_in(moe.RankState.TIMED_OUT, moe.RankState.MISMATCHED, moe.RankState.GONE)
+        try:
+            exchange.connect(dropped, timeout=patience)
+        except Error as error:
+            if error.code is not ErrorCode.TIMEOUT:
+                raise
+            warnings.warn(f"a rank stays masked: {error}", RuntimeWarning, stacklevel=3)
+
+    def _ranks_in(self, *states: moe.RankState) -> list[int]:
+        return [rank for rank, report in enumerate(self._low_latency.ranks()) if report.state in states]
+
+    def _synchronize(self) -> None:
+        if self._device != "cpu":
+            torch.cuda.current_stream(self._device).synchronize()
+
+
+def _refuse_both(async_finish: bool, return_recv_hook: bool) -> None:
+    if async_finish and return_recv_hook:
+        raise invalid("async_finish and return_recv_hook exclude each other")

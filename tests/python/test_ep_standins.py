@@ -1,0 +1,307 @@
+"""The nixl_ep and deep_ep packages, called as vLLM and SGLang call them. A rank is a process, on a GPU if any."""
+
+import importlib
+import warnings
+
+import pytest
+
+from harness import raises
+from tensorferry.cli.run import STANDINS
+from tensorferry.cli.worker import Worker
+
+RANKS, LOCAL, HIDDEN, TOP_K, TOKENS = 3, 4, 512, 4, 16
+EXPERTS = RANKS * LOCAL
+
+
+class Rank:
+    def __init__(self, rank, folder):
+        global torch, dist, nixl_ep, deep_ep
+        torch, dist, nixl_ep, deep_ep = map(
+            importlib.import_module, ("torch", "torch.distributed", "nixl_ep", "deep_ep")
+        )
+        dist.init_process_group("gloo", f"file://{folder}/group", rank=rank, world_size=RANKS)
+        self.rank, self.device = rank, "cuda" if torch.cuda.is_available() else "cpu"
+        self.store = dist.PrefixStore("ep", dist.FileStore(f"{folder}/store"))
+
+    def run(self, scenario, *arguments):
+        scenario(self, *arguments)
+        return "passed"
+
+    def batch(self, seed, rank=None, experts=EXPERTS, tokens=None):
+        rank = self.rank if rank is None else rank
+        random = torch.Generator().manual_seed(seed * 100 + rank)
+        count = TOKENS - 3 * rank if tokens is None else tokens
+        weights, ids = torch.rand(count, experts, generator=random).topk(TOP_K)
+        ids[::5, 1] = -1
+        x = torch.randn(count, HIDDEN, generator=random).bfloat16()
+        return x.to(self.device), ids.to(self.device), weights.to(self.device)
+
+    def experts(self, received):
+        """Expert e multiplies by e + 1."""
+        if isinstance(received, tuple):
+            rows, scales = received
+            if scales.dtype == torch.int32:
+                scales = (scales.flatten().view(torch.uint8).float() - 127).exp2().view(*rows.shape[:2], -1)
+            received = rows.float() * scales.repeat_interleave(128, -1)
+        factors = torch.arange(LOCAL, device=self.device) + self.rank * LOCAL + 1
+        return (received * factors[:, None, None]).bfloat16()
+
+    def check(self, sums, batch, hosts=range(RANKS), rtol=0.01):
+        x, ids, weights = batch
+        present = torch.isin(ids // LOCAL, torch.tensor(list(hosts), device=self.device))
+        torch.testing.assert_close(sums.float(), x * (weights * (ids + 1) * present).sum(1, True), rtol=rtol, atol=0.02)
+
+    def step(self, buffer, seed, hosts=range(RANKS), experts=EXPERTS):
+        x, ids, weights = batch = self.batch(seed, experts=experts or LOCAL * len(hosts))
+        rows, _, handle, _, _ = buffer.low_latency_dispatch(x, ids, TOKENS, experts, use_fp8=False)
+        self.check(buffer.low_latency_combine(self.experts(rows), ids, weights, handle)[0], batch, hosts)
+        return rows
+
+    def nixl_buffer(self, **options):
+        size = nixl_ep.Buffer.get_rdma_size_hint(
+            num_max_dispatch_tokens_per_rank=TOKENS, hidden=HIDDEN, num_ranks=RANKS, num_experts=EXPERTS
+        )
+        buffer = nixl_ep.Buffer(rank=self.rank, tcp_store_group=self.store, explicitly_destroy=True, **options)
+        buffer.update_memory_buffers(num_ranks=RANKS, num_experts_per_rank=LOCAL, num_rdma_bytes=size)
+        return buffer
+
+    def deep_buffer(self, **options):
+        size = deep_ep.Buffer.get_low_latency_rdma_size_hint(TOKENS, HIDDEN, RANKS, EXPERTS)
+        config = deep_ep.Buffer.get_dispatch_config(RANKS)
+        size = max(size, config.get_rdma_buffer_size_hint(2 * HIDDEN, RANKS))
+        nvl = config.get_nvl_buffer_size_hint(2 * HIDDEN, RANKS)
+        return deep_ep.Buffer(dist.group.WORLD, nvl, size, low_latency_mode=True, explicitly_destroy=True, **options)
+
+    def mask_of(self, query):
+        mask = torch.full((RANKS,), 7, dtype=torch.int32, device=self.device)
+        query(mask)
+        return mask.tolist()
+
+
+@pytest.fixture(scope="module")
+def on_all_ranks(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    environment = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "TENSORFERRY_LOG": "error"}
+    workers = [Worker(Rank, rank, folder, environment=environment) for rank in range(RANKS)]
+
+    def run(*arguments):
+        for worker in workers:
+            worker.begin("run", *arguments)
+        assert [worker.result() for worker in workers] == ["passed"] * RANKS
+
+    yield run
+    for worker in workers:
+        worker.kill()
+
+
+def low_latency_tensors(me, package):
+    assert importlib.import_module(package).__file__.startswith(str(STANDINS))
+    buffer = me.nixl_buffer() if package == "nixl_ep" else me.deep_buffer()
+    if package == "nixl_ep":
+        buffer.connect_ranks(list(range(RANKS)))
+    x, ids, weights = batch = me.batch(1)
+    everyone = [me.batch(1, rank)[1] for rank in range(RANKS)]
+    totals = torch.ones(LOCAL, dtype=torch.int32, device=me.device)
+    for calls, (round_scale, ue8m0) in enumerate([(False, False), (True, False), (True, True)], 1):
+        received, counts, handle, event, hook = buffer.low_latency_dispatch(
+            x, ids.int(), TOKENS, EXPERTS, totals, round_scale=round_scale, use_ue8m0=ue8m0, async_finish=True
+        )
+        event.current_stream_wait()
+        rows, scales = received
+        assert (hook, rows.shape, rows.dtype) == (None, (LOCAL, RANKS * TOKENS, HIDDEN), torch.float8_e4m3fn)
+        assert scales.shape == (LOCAL, RANKS * TOKENS, 1 if ue8m0 else 4)
+        assert scales.mT.is_contiguous()
+        assert handle[2:] == (TOKENS, HIDDEN, EXPERTS)[: 2 if package == "nixl_ep" else 3]
+        assert totals.tolist() == (1 + calls * counts).tolist()
+        for expert in range(LOCAL):
+            wanted = [(each == me.rank * LOCAL + expert).any(1).nonzero().flatten().tolist() for each in everyone]
+            spans = [divmod(span, 1 << 32) for span in handle[1][expert].tolist()]
+            assert [handle[0][expert, first : first + count].tolist() for first, count in spans] == wanted
+            assert counts[expert] == sum(map(len, wanted))
+        next_buffer = getattr(buffer, "get_next_combine_buffer", None) or buffer.get_next_low_latency_combine_buffer
+        y = me.experts(received)
+        next_buffer(handle)[...] = y
+        out = torch.empty_like(x)
+        sums, _, _ = buffer.low_latency_combine(y * 0 if ue8m0 else y, ids, weights, handle, zero_copy=ue8m0, out=out)
+        assert sums is out
+        me.check(out, batch, rtol=0.08)
+    buffer.destroy()
+
+
+@pytest.mark.parametrize("package", ["nixl_ep", "deep_ep"])
+def test_low_latency_tensors(on_all_ranks, package):
+    on_all_ranks(low_latency_tensors, package)
+
+
+def dual_batch_overlap(me, proxy):
+    buffer = me.nixl_buffer(disable_ll_nvlink=proxy)
+    buffer.connect_ranks(list(range(RANKS)))
+    assert buffer._low_latency.ranks()[me.rank - 1].link == ("proxy" if proxy else "mapped")
+    batches = me.batch(2), me.batch(3)
+    sent = [buffer.dispatch(x, ids, TOKENS, EXPERTS, use_fp8=False, return_recv_hook=True) for x, ids, _ in batches]
+    returned = []
+    for (_, ids, weights), (rows, _, handle, _, hook) in zip(batches, sent, strict=True):
+        hook()
+        returned.append(buffer.combine(me.experts(rows), ids, weights, handle, return_recv_hook=True))
+    for batch, (sums, _, hook) in zip(batches, returned, strict=True):
+        hook()
+        me.check(sums, batch)
+    buffer.barrier()
+    buffer.destroy()
+
+
+@pytest.mark.parametrize("proxy", [False, True])
+def test_dual_batch_overlap(on_all_ranks, proxy):
+    on_all_ranks(dual_batch_overlap, proxy)
+
+
+def scaling(me):
+    buffer = me.nixl_buffer()
+    old = me.rank < 2
+    if old:
+        buffer.connect_ranks([0, 1])
+        assert me.step(buffer, 4, [0, 1], None).shape[1] == 2 * TOKENS
+        assert me.mask_of(buffer.query_mask_buffer) == [0, 0, 1]
+    buffer.set_tcp_store_group(dist.PrefixStore("later", me.store))
+    buffer.connect_ranks([0, 1, 2], activate=False)
+    buffer.set_tcp_store_group(None)
+    for seed in range(1 if old else 3):
+        me.step(buffer, seed, [0, 1] if old else [2])
+    for rank in [2] if old else [0, 1]:
+        buffer.update_mask_buffer(rank, mask=False)
+    assert me.step(buffer, 5, range(3), None).shape[1] == 3 * TOKENS
+    if old:
+        buffer.disconnect_ranks([2])
+        me.step(buffer, 6, [0, 1], None)
+    buffer.destroy()
+
+
+def test_scaling_up_and_down(on_all_ranks):
+    on_all_ranks(scaling)
+
+
+def recovery(me):
+    buffer = me.nixl_buffer(timeout_ms=2000)
+    buffer.connect_ranks([0, 1, 2])
+    if me.rank < 2:
+        me.step(buffer, 7, [0, 1])
+        assert me.mask_of(buffer.query_mask_buffer) == [0, 0, 1]
+    dist.barrier()
+    buffer.get_local_buffer_tensor(dtype=torch.int8, use_rdma_buffer=True).zero_()
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        buffer.clean_mask_buffer()
+    me.step(buffer, 8)
+    assert me.mask_of(buffer.query_mask_buffer) == [0, 0, 0]
+    buffer.destroy()
+
+
+def test_recovery_after_a_timeout(on_all_ranks):
+    on_all_ranks(recovery)
+
+
+def losing_a_rank(me, shrink):
+    buffer = me.deep_buffer(enable_shrink=shrink)
+    if me.rank < 2 and shrink:
+        me.step(buffer, 9, [0, 1])
+        assert me.mask_of(buffer.low_latency_query_mask_buffer) == [0, 0, 1]
+    for _ in range(2 if me.rank < 2 and not shrink else 0):
+        with raises("PEER_LOST", "rank [0-2]"):
+            for _ in range(2):  # On a GPU the call after the loss reports it.
+                me.step(buffer, 9, [0, 1])
+    buffer.destroy()
+
+
+@pytest.mark.parametrize("shrink", [False, True])
+def test_deep_ep_goes_on_without_a_rank_only_if_asked_to(on_all_ranks, shrink):
+    on_all_ranks(losing_a_rank, shrink)
+
+
+def normal_mode(me, package, async_finish):
+    if package == "deep_ep":
+        buffer = me.deep_buffer()
+        dispatch, combine = buffer.dispatch, buffer.combine
+    else:
+        buffer = me.nixl_buffer()
+        buffer.connect_ranks([0, 1, 2])
+        dispatch, combine = buffer.ht_dispatch, buffer.ht_combine
+
+    def finished(call, *arguments, **keywords):
+        *results, event = call(*arguments, previous_event=buffer.capture(), async_finish=async_finish, **keywords)
+        with event:
+            assert (event.event is not None) == async_finish
+        return results
+
+    x, ids, weights = batch = me.batch(10, tokens=300)
+    all_x, all_ids, all_weights = map(
+        torch.cat, zip(*(me.batch(10, rank, tokens=300) for rank in range(RANKS)), strict=True)
+    )
+    mine = all_ids // LOCAL == me.rank
+    chosen = mine.any(1)
+    counts = [int((all_ids == me.rank * LOCAL + expert).sum()) for expert in range(LOCAL)]
+    per_rank, _, per_expert, in_rank = finished(buffer.get_dispatch_layout, ids, EXPERTS)
+    assert per_expert.tolist() == [int((ids == expert).sum()) for expert in range(EXPERTS)]
+    assert per_rank.tolist() == [int((ids // LOCAL == rank).any(1).sum()) for rank in range(RANKS)]
+    layout = {"num_tokens_per_rank": per_rank, "is_token_in_rank": in_rank, "num_tokens_per_expert": per_expert}
+    routed = {**layout, "topk_idx": ids, "topk_weights": weights}
+
+    rows, local_ids, local_weights, listed, handle = finished(dispatch, x, expert_alignment=128, **routed)
+    assert torch.equal(rows, all_x[chosen])
+    assert torch.equal(local_ids, torch.where(mine, all_ids % LOCAL, -1)[chosen])
+    assert torch.equal(local_weights, (all_weights * mine)[chosen])
+    assert listed == [-(-count // 128) * 128 for count in counts]
+    y = (rows * (local_weights * (local_ids + me.rank * LOCAL + 1)).sum(1, True)).bfloat16()
+    sums, returned_weights = finished(combine, y, handle, topk_weights=local_weights)
+    me.check(sums, batch)
+    assert torch.equal(returned_weights, weights * (ids >= 0))
+    assert torch.equal(finished(combine, y * 0, handle, bias=(x, x))[0], 2 * x)
+
+    buffer.clean_low_latency_buffer(TOKENS, HIDDEN, EXPERTS) if package == "deep_ep" else buffer.barrier()
+    me.step(buffer, 11)
+
+    scales = weights.T.contiguous().T
+    (again, their_scales), *nothing = finished(dispatch, (x.to(torch.float8_e4m3fn), scales), handle=handle)
+    assert torch.equal(again.view(torch.uint8), rows.to(torch.float8_e4m3fn).view(torch.uint8))
+    assert torch.equal(their_scales, all_weights[chosen])
+    assert nothing == [None] * 4
+
+    plain, no_ids, _, listed, _ = finished(dispatch, x, **layout)
+    assert (torch.equal(plain, rows), no_ids, listed) == (True, None, counts)
+
+    padded, padded_ids, _, listed, _ = finished(dispatch, x, num_worst_tokens=900, **routed)
+    assert (len(padded), listed, torch.equal(padded[: len(rows)], rows)) == (900, [], True)
+    assert (padded_ids[len(rows) :] == -1).all()
+    buffer.destroy()
+
+
+@pytest.mark.parametrize(("package", "async_finish"), [("deep_ep", False), ("deep_ep", True), ("nixl_ep", True)])
+def test_normal_mode(on_all_ranks, package, async_finish):
+    on_all_ranks(normal_mode, package, async_finish)
+
+
+def mistakes(me):
+    buffer = me.nixl_buffer()
+    buffer.connect_ranks([0, 1, 2])
+    x, ids, weights = me.batch(12)
+    for call, cause in [
+        (lambda: buffer.update_memory_buffers(RANKS, LOCAL, 1 << 20), "only once"),
+        (lambda: buffer.dispatch(x, ids, TOKENS, EXPERTS + 1), "multiple of 4 from 12 to 12"),
+        (lambda: buffer.dispatch(x, ids, 2, EXPERTS), "max_tokens is 2"),
+        (lambda: buffer.dispatch(x, ids, 100 * TOKENS, EXPERTS), "the exchange was made for"),
+        (lambda: buffer.dispatch(x.float(), ids, TOKENS), "x has the type float32"),
+        (lambda: buffer.dispatch(x[0], ids, TOKENS), "two dimensions"),
+        (lambda: buffer.dispatch(x, ids, TOKENS, use_ue8m0=True), "needs round_scale"),
+        (lambda: buffer.dispatch(x, ids, TOKENS, async_finish=True, return_recv_hook=True), "exclude each other"),
+        (lambda: buffer.combine(x, ids, weights, (x, x, TOKENS, HIDDEN)), "the very object"),
+        (lambda: buffer.update_mask_buffer(me.rank, True), "cannot mask itself"),
+        (lambda: nixl_ep.Buffer().barrier(), "no memory"),
+        (lambda: deep_ep.Buffer(None, comm=object()), "torch.distributed group"),
+    ]:
+        with raises("INVALID_ARGUMENT|LIMIT_EXCEEDED", cause):
+            call()
+    me.step(buffer, 12)
+    buffer.destroy()
+
+
+def test_mistakes_are_named_and_the_next_call_works(on_all_ranks):
+    on_all_ranks(mistakes)

@@ -1,0 +1,174 @@
+"""Ranks that join, leave, lag and die. Every round is checked against the ranks that each survivor calls active."""
+
+import os
+import threading
+
+import numpy as np
+import pytest
+
+from harness import open_descriptors, raises
+from moe_harness import FORMATS, LAYOUTS, PATIENCE, at_once, new_group, small_shape
+from tensorferry import moe
+from tensorferry.cli.moe.player import MOMENTS, Game, Mishap
+
+# Only while a rank is expected to miss it.
+DEADLINE = 1.5
+SEEDS = range(int(os.environ.get("MOE_TEST_SEEDS", "1")))
+
+both_links = pytest.mark.parametrize("link", ["mapped", "proxy"])
+threads_and_processes = pytest.mark.parametrize("processes", [False, True], ids=["threads", "processes"])
+
+
+def each_rank(group, method, arguments):
+    return group.call_each("ask", {rank: (method, [own], {}) for rank, own in arguments.items()})
+
+
+def kill(group, victim, moment):
+    group.ask_all("set_timeout", DEADLINE)
+    rounds = group.new_rounds(3)
+    group.play_together(rounds, {victim: [Mishap(rounds[1].seed, moment)]})
+    group.ask_all("set_timeout", PATIENCE)
+    for rank in group.members:
+        with raises("TIMEOUT|PEER_LOST", f"rank {victim} is masked"):
+            group.call_each("ask", {rank: ("check", [], {})})
+
+
+def sit_out(group, rank):
+    """The rank and the others mask each other, and play different numbers of rounds."""
+    others = [other for other in group.members if other != rank]
+    peers = {rank: others} | {other: [rank] for other in others}
+    each_rank(group, "mask", peers)
+    apart = {rank: [group.new_rounds(3, combines=False)]} | dict.fromkeys(others, (group.new_rounds(1),))
+    assert group.call_each("play", apart) == {rank: [rank]} | dict.fromkeys(others, sorted(others))
+    each_rank(group, "unmask", peers)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("links", ["mapped", "proxy", "mixed"])
+@threads_and_processes
+def test_random_histories(cleanup, device, processes, links, seed):
+    number = 6 * seed + 2 * ["mapped", "proxy", "mixed"].index(links) + processes
+    random = np.random.default_rng(number)
+    game = Game(small_shape(LAYOUTS[number % 4], ranks=4), FORMATS[number // 2 % 4], (0, 3, 9), ragged=True)
+    group = new_group(cleanup, device, game, [0, 1], processes=processes, link=None if links == "mixed" else links)
+    group.admit([2], **({"link": "proxy", "paths": "tcp"} if links == "mixed" else {}))
+    for event in random.permutation(["kill", "leave", "sit out", "join", "join"]):
+        rank = int(random.choice(list(group.members)))
+        absent = sorted(set(range(4)) - set(group.members))
+        if event == "join" and absent:
+            group.admit([int(random.choice(absent))])
+        elif event == "kill":
+            kill(group, rank, random.choice(MOMENTS))
+        elif event == "leave":
+            group.dismiss([rank])
+        else:
+            sit_out(group, rank)
+        rounds = [turn for _ in range(4) for turn in group.new_rounds(1, combines=bool(random.integers(3)))]
+        delays = {rank: [Mishap(rounds[rank].seed, random.choice(MOMENTS), 0.01)] for rank in group.members}
+        group.play_together(rounds, delays)
+
+
+@both_links
+def test_sigkill_at_any_instant_and_a_replacement(cleanup, device, link):
+    group = new_group(cleanup, device, Game(small_shape(ranks=3), "fp8"), processes=True, link=link)
+    group.play_together(group.new_rounds(1))
+    group.ask_all("set_timeout", DEADLINE)
+    victim = group.members.pop(1)
+    cleanup.callback(victim.kill)
+    rounds = group.new_rounds(5000, style="graph")
+    victim.begin("play", rounds)
+    threading.Timer(0.2, victim.process.kill).start()
+    while group.play(rounds[:5]) != {0: [0, 2], 2: [0, 2]}:
+        del rounds[:5]
+    group.ask_all("set_timeout", PATIENCE)
+    group.admit([1])
+    group.play_together(group.new_rounds(2, style="graph"))
+
+
+@pytest.mark.parametrize("moment", MOMENTS)
+def test_a_rank_that_stops_at_each_step(cleanup, device, moment):
+    group = new_group(cleanup, device, Game(small_shape(ranks=3)))
+    kill(group, 1, moment)
+    assert {reports[1].state for reports in group.ask_all("ranks").values()} == {moe.RankState.TIMED_OUT}
+
+
+@both_links
+def test_a_slow_rank_that_writes_late_harms_nobody(cleanup, device, link):
+    group = new_group(cleanup, device, Game(small_shape(ranks=3)), link=link)
+    slow = group.members.pop(2)
+    cleanup.callback(slow.kill)
+    group.ask_all("set_timeout", DEADLINE)
+    group.play_together(missed := group.new_rounds(1))
+    group.ask_all("set_timeout", PATIENCE)
+    group.admit([2])
+    slow.begin("play", [*missed, *group.new_rounds(3)])
+    group.play_together(group.new_rounds(6))
+    assert slow.result() == [2]
+
+
+def test_a_longer_deadline_spares_a_slow_rank_and_a_dropped_one_can_return(cleanup, device):
+    group = new_group(cleanup, device, Game(small_shape()), timeout=0.05)
+    group.ask_all("set_timeout", PATIENCE)
+    rounds = group.new_rounds(2)
+    group.play_together(rounds[:1], {1: [Mishap(rounds[0].seed, "before dispatch", 0.3)]})
+    each_rank(group, "set_timeout", {0: 0.05})
+    assert group.call_each("play", {0: [rounds[1:]]}) == {0: [0]}
+    assert group.call_each("play", {1: [rounds[1:]]}) == {1: [1]}
+    with raises("STALE", "missed the deadline; connect to it again"):
+        each_rank(group, "unmask", {0: 1})
+    group.ask_all("set_timeout", PATIENCE)
+    group.connect([1])
+    group.play_together(group.new_rounds(2))
+
+
+def test_a_rank_joins_masked_and_warms_up_alone(cleanup, device):
+    group = new_group(cleanup, device, Game(small_shape(ranks=3)), [0, 1])
+    group.start([2])
+    group.connect([2], active=False)
+    apart = {2: [group.new_rounds(5)]} | dict.fromkeys((0, 1), (group.new_rounds(2),))
+    assert group.call_each("play", apart) == {0: [0, 1], 1: [0, 1], 2: [2]}
+    each_rank(group, "unmask", {0: 2, 1: 2, 2: [0, 1]})
+    group.play_together(group.new_rounds(3, style="graph"))
+
+
+def test_a_rank_that_closes_is_not_waited_for(lockstep):
+    group = lockstep(small_shape(ranks=3), timeout=1e6)
+    group.ranks.pop().close()
+    group.shape = small_shape(ranks=3)
+    batches = group.new_batches()
+    group.finish(group.dispatch(batches), batches)
+    assert group.states(0) == ["ACTIVE", "ACTIVE", "GONE"]
+    (mask,) = group.upload([np.full(3, 7, np.int32)])
+    group.ranks[0].read_mask(mask)
+    assert group.device.read(mask).tolist() == [0, 0, 1]
+
+
+def test_links_are_reported_and_can_be_forced(lockstep):
+    group = lockstep(small_shape(ranks=3), connect=False)
+    group.ranks[2] = group.new_rank(2, link="proxy")
+    at_once(*(rank.connect for rank in group.ranks))
+    assert [(report.link, report.reason) for report in group.ranks[0].ranks()] == [
+        (None, ""),
+        ("mapped", ""),
+        ("proxy", "the peer asks for the proxy"),
+    ]
+    group.play()
+
+    def refused(rank, peer, code):
+        with raises(code, "proxy"):
+            rank.connect(peer)
+
+    mapped, strict = group.new_rank(0, link="mapped"), group.new_rank(0, strict=True)
+    at_once(lambda: refused(mapped, 2, "NO_PATH"), lambda: refused(group.ranks[2], 0, "NO_PATH"))
+    at_once(lambda: refused(strict, 2, "SLOW_PATH"), lambda: group.ranks[2].connect(0))
+
+
+@both_links
+def test_reconnecting_leaks_no_descriptor(lockstep, link):
+    group = lockstep(small_shape(), link=link)
+    counts = []
+    for _ in range(8):
+        at_once(*(rank.connect for rank in group.ranks))
+        group.play()
+        counts.append(open_descriptors())
+    assert min(counts[-3:]) <= max(counts[:3])

@@ -1,0 +1,117 @@
+"""Ranks that run at the same time, with graphs. On the CPU a "graph" makes the same calls again."""
+
+import numpy as np
+import pytest
+
+from harness import raises
+from moe_harness import FORMATS, LAYOUTS, Emulated, at_once, new_group, small_shape
+from tensorferry import moe
+from tensorferry.cli.moe.devices import Cpu
+from tensorferry.cli.moe.player import MOMENTS, Game, Mishap
+
+every_layout = pytest.mark.parametrize("layout", LAYOUTS)
+both_links = pytest.mark.parametrize("link", ["mapped", "proxy"])
+
+
+@both_links
+@every_layout
+def test_a_graph_with_only_a_dispatch_follows_the_routing(cleanup, device, layout, link):
+    group = new_group(cleanup, device, Game(small_shape(layout, top_k=1, max_tokens=16)), link=link)
+    rounds = [turn for n in range(6) for turn in group.new_rounds(1, hosts=(n % 2,), combines=False, style="graph")]
+    for late in (0, 1):
+        group.play_together(rounds, {late: [Mishap(turn.seed, "before dispatch", 0.02) for turn in rounds]})
+
+
+@both_links
+@every_layout
+def test_graphs_of_several_sizes_among_eager_calls_and_delays(cleanup, device, layout, link):
+    game = Game(small_shape(layout, ranks=3), FORMATS[LAYOUTS.index(layout)], (0, 1, 2, 4, 8), ragged=True)
+    group = new_group(cleanup, device, game, link=link)
+    random = np.random.default_rng(1)
+    rounds = [turn for _ in range(24) for turn in group.new_rounds(1, combines=bool(random.integers(3)))]
+    delays = {
+        rank: [Mishap(turn.seed, random.choice(MOMENTS), 0.01) for turn in rounds if random.random() < 0.2]
+        for rank in group.members
+    }
+    group.play_together(rounds, delays)
+
+
+@every_layout
+def test_a_real_decode_step(cleanup, device, layout):
+    if device is Emulated:
+        pytest.skip("too large for the fake driver")
+    sizes = {"ranks": 4, "experts_per_rank": 4, "hidden": 7168, "top_k": 8, "max_tokens": 32 if device is Cpu else 128}
+    group = new_group(cleanup, device, Game(small_shape(layout, **sizes), "fp8"), sm_budget=32)
+    group.play_together([*group.new_rounds(1, style="graph"), *group.new_rounds(1)])
+
+
+@pytest.mark.parametrize("layout", ["expert_major", "flat"])
+def test_the_highest_ranks_and_experts(cleanup, device, layout):
+    members = (0, 31, 32, 63)
+    shape = small_shape(layout, ranks=64, experts_per_rank=128, hidden=8, top_k=5)
+    group = new_group(cleanup, device, Game(shape), members)
+    group.play_together([*group.new_rounds(2, hosts=members), *group.new_rounds(1)])
+
+
+def test_a_graph_of_three_operations(lockstep):
+    group = lockstep(small_shape())
+    inputs = [group.upload(batch) for batch in group.new_batches()]
+    latest = {}
+
+    def dispatch():
+        return group.receive([rank.send_dispatch(*own) for rank, own in zip(group.ranks, inputs, strict=True)])
+
+    def three():
+        first, latest["arrivals"] = group.keep(dispatch()), group.keep(dispatch())
+        latest["sums"] = group.receive(group.send_combine([got.rows for got in first], first))
+
+    graph = group.device.capture(three)
+    for replay in range(7):
+        batches = [batch._replace(weights=np.float32([[0.25, 0.25, 0.5]] * 9)) for batch in group.new_batches()]
+        for arrays, batch in zip(inputs, batches, strict=True):
+            for array, values in zip(arrays, batch, strict=True):
+                group.device.write(array, values)
+        graph()
+        group.check_arrivals(latest["arrivals"], batches)
+        for sums, batch in zip(latest["sums"], batches, strict=True):
+            np.testing.assert_array_equal(group.device.read(sums), batch.x)
+        if replay % 3 == 0:
+            group.dispatch(batches)
+
+
+@pytest.mark.parametrize("in_flight", [1, 2])
+def test_replaying_sends_without_their_receives_is_reported(lockstep, in_flight):
+    group = lockstep(small_shape(), in_flight=in_flight)
+    if group.device.name == "cpu":
+        pytest.skip("the CPU refuses the call itself")
+    inputs, sent = group.upload(group.new_batches()[0]), []
+    send = group.device.capture(lambda: sent.append(group.ranks[0].send_dispatch(*inputs)))
+    receive = group.device.capture(sent[0].receive)
+    for _ in range(4):
+        send()
+    receive()
+    assert group.states(0) == ["ACTIVE", "MISMATCHED"]
+    for _ in range(2):
+        group.keep(group.ranks[0].dispatch(*inputs))
+    group.device.synchronize()
+    with raises("BUSY|INVALID_ARGUMENT", "too many exchanges"):
+        group.ranks[0].check()
+    at_once(*(rank.connect for rank in group.ranks))
+    group.play()
+
+
+def test_membership_calls_that_wait_refuse_a_capture(lockstep):
+    group = lockstep(small_shape())
+    if group.device.name == "cpu":
+        pytest.skip("the CPU has no graphs")
+
+    def work():
+        group.ranks[0].mask(1)
+        for call in (group.ranks[0].connect, group.ranks[0].disconnect):
+            with raises("INVALID_ARGUMENT", "cannot be captured"):
+                call(1)
+
+    graph = group.device.capture(work)
+    assert group.ranks[0].ranks()[1].state is moe.RankState.ACTIVE
+    graph()
+    assert group.states(0) == ["ACTIVE", "MASKED"]

@@ -1,0 +1,176 @@
+"""Rows and sums against the reference. No rank waits for a later launch here, so compute-sanitizer can run these."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+
+from buffers import MIB
+from harness import raises
+from moe_harness import FORMATS, LAYOUTS, small_shape
+from tensorferry import moe
+from tensorferry.cli.failure import CommandFailed
+from tensorferry.cli.moe import reference
+
+every_layout = pytest.mark.parametrize("layout", LAYOUTS)
+
+
+@every_layout
+def test_every_format(lockstep, layout):
+    group = lockstep(small_shape(layout, ranks=3, hidden=640))
+    for format in FORMATS:
+        group.play(group.new_batches(batch_sizes=(0, 1, 5, 9), ragged=True), format)
+
+
+@every_layout
+def test_whole_calls_which_bypass_the_buffers(lockstep, layout):
+    group = lockstep(small_shape(layout, ranks=1, experts_per_rank=7, hidden=384, max_tokens=70))
+    (rank,) = group.ranks
+    for format in FORMATS:
+        batches = group.new_batches(ragged=True)
+        arrivals = group.keep(rank.dispatch(*group.upload(batches[0]), format=format))
+        (y,) = group.check_arrivals([arrivals], batches, format)
+        group.check_sums([rank.combine(y, arrivals.handle)], batches)
+
+
+@every_layout
+@pytest.mark.parametrize(
+    ("ranks", "experts_per_rank", "hidden", "top_k", "max_tokens"),
+    [
+        (1, 1, 8, 1, 1),
+        (6, 3, 2880, 4, 5),
+        (2, 16, 1024, 22, 30),
+        (3, 8, 3584, 16, 4),
+        (2, 17, 16384, 32, 2),
+        (2, 1024, 8, 8, 40),
+        (2, 1, 136, 2, 700),
+    ],
+)
+def test_shapes(lockstep, layout, ranks, experts_per_rank, hidden, top_k, max_tokens):
+    sizes = {"experts_per_rank": experts_per_rank, "hidden": hidden, "top_k": top_k, "max_tokens": max_tokens}
+    group = lockstep(small_shape(layout, ranks=ranks, **sizes))
+    group.play(group.new_batches(ragged=True), "bf16" if hidden % 128 else "fp8_ue8m0")
+
+
+def test_every_top_k(lockstep):
+    group = lockstep(small_shape(experts_per_rank=16, hidden=8, top_k=32), message_bytes=MIB)
+    for top_k in range(1, 33):
+        group.shape = small_shape(LAYOUTS[top_k % 4], experts_per_rank=16, hidden=8, top_k=top_k)
+        group.play(group.new_batches(ragged=True), shape=group.shape)
+
+
+@pytest.mark.parametrize("layout", ["flat", "packed"])
+def test_a_prefill_of_8192_tokens(lockstep, layout):
+    lockstep(small_shape(layout, hidden=16, top_k=2, max_tokens=8192)).play()
+
+
+@every_layout
+def test_no_tokens_and_all_to_one_expert(lockstep, layout):
+    group = lockstep(small_shape(layout))
+    group.play(group.new_batches(batch_sizes=(0,)))
+    for expert in (-1, 4):
+        group.play([batch._replace(ids=np.full_like(batch.ids, expert, np.int32)) for batch in group.new_batches()])
+
+
+@every_layout
+def test_two_exchanges_in_flight(lockstep, layout):
+    group = lockstep(small_shape(layout))
+    for _ in range(6):  # Far enough to wrap the counters.
+        first, second = group.new_batches(), group.new_batches()
+        sent = group.send_dispatch(first), group.send_dispatch(second)
+        later, earlier = group.receive(sent[1]), group.receive(sent[0])
+        answers = group.check_arrivals(earlier, first), group.check_arrivals(later, second)
+        returned = group.send_combine(answers[1], later), group.send_combine(answers[0], earlier)
+        group.check_sums(group.receive(returned[0]), second)
+        group.check_sums(group.receive(returned[1]), first)
+
+
+def test_the_input_may_change_after_a_send_half(lockstep):
+    group = lockstep(small_shape(), in_flight=1)
+    batches = group.new_batches()
+    inputs = [group.upload(batch) for batch in batches]
+    sent = group.keep([rank.send_dispatch(*own) for rank, own in zip(group.ranks, inputs, strict=True)])
+    for x, ids, _ in inputs:
+        group.device.write(x, np.zeros(x.shape, np.uint16))
+        group.device.write(ids, np.zeros(ids.shape, np.int64))
+    group.finish(group.receive(sent), batches)
+
+
+@pytest.mark.parametrize("format", FORMATS[1:])
+@every_layout
+def test_rows_that_are_fp8_already(lockstep, layout, format):
+    group = lockstep(small_shape(layout, hidden=2176))
+    batches, sent = group.new_batches(), []
+    for rank, (x, ids, weights) in zip(group.ranks, batches, strict=True):
+        rows, scales, *choices = group.upload([*reference.quantize(x, format), ids, weights])
+        sent.append(rank.send_dispatch(rows, *choices, format=format, scales=scales))
+    group.finish(group.receive(group.keep(sent)), batches, format)
+
+
+@pytest.mark.parametrize("format", FORMATS[1:])
+def test_quantising_every_finite_value(lockstep, format):
+    import torch
+
+    finite = np.flatnonzero(np.isfinite(reference.from_bf16(np.arange(1 << 16)))).astype(np.uint16)
+    neighbours = [finite, np.roll(finite, 77), finite.reshape(-1, 128, 10).swapaxes(1, 2).ravel(), finite * 0]
+    x = np.concatenate(neighbours).reshape(-1, 1280)
+    group = lockstep(small_shape("flat", ranks=1, hidden=1280, top_k=1, max_tokens=len(x)))
+    batch = reference.Batch(x, np.zeros((len(x), 1), np.int32), np.ones((len(x), 1), np.float32))
+    group.check_arrivals(group.dispatch([batch], format=format), [batch], format)
+
+    # The reference's own rounding, against PyTorch's.
+    groups = torch.from_numpy(reference.from_bf16(x)).view(len(x), -1, 128)
+    multipliers = torch.tensor(448.0) / groups.abs().amax(-1, keepdim=True).clamp_min(1e-4)
+    theirs = (groups * multipliers).clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8)
+    np.testing.assert_array_equal(reference.quantize(x, "fp8")[0], theirs.flatten(1))
+
+
+@pytest.mark.parametrize("layout", ["flat", "packed"])
+def test_an_output_of_exactly_the_rows_that_come(lockstep, layout):
+    group = lockstep(small_shape(layout, ranks=1))
+    if isinstance(group.device.stream, int):
+        pytest.skip("the fake driver's arrays have no current stream to wait for")
+    batches = group.new_batches(ragged=True)
+    arrivals = group.ranks[0].dispatch(*group.upload(batches[0]), rows="exact")
+    delivery = reference.Delivery(group.shape, 0, {0: batches[0]})
+    assert 0 <= len(arrivals.rows) - (delivery.places[-1] + 1) < group.shape.alignment
+    group.finish([arrivals], batches)
+
+
+def test_results_narrower_than_the_tokens_and_a_handle_used_twice(lockstep):
+    group = lockstep(small_shape())
+    batches = group.new_batches()
+    arrivals = group.dispatch(batches)
+    answers = group.check_arrivals(arrivals, batches)
+    for width in (128, 24):
+        narrow = group.upload([np.ascontiguousarray(group.device.read(y)[..., :width]) for y in answers])
+        cut = [batch._replace(x=batch.x[:, :width]) for batch in batches]
+        group.check_sums(group.receive(group.send_combine(narrow, arrivals)), cut)
+
+
+def test_sums_may_overwrite_the_results(lockstep):
+    group = lockstep(small_shape("flat", ranks=1, max_tokens=40))
+    batches = group.new_batches()
+    batches[0].ids[:5] = -1  # So that rows move.
+    arrivals = group.dispatch(batches)
+    (y,) = group.check_arrivals(arrivals, batches)
+    group.check_sums([group.ranks[0].combine(y, arrivals[0].handle, out=y)], batches)
+
+
+def test_the_check_sees_one_wrong_bit(lockstep):
+    group = lockstep(small_shape())
+    batches = group.new_batches()
+    arrivals = group.dispatch(batches)
+    batches[1].x[3, 100] ^= 1
+    with pytest.raises(CommandFailed, match="rows has"):
+        group.check_arrivals(arrivals, batches)
+
+
+def test_buffers_grow_with_ranks_and_top_k_but_not_with_experts():
+    decode = moe.Shape(ranks=8, experts_per_rank=32, hidden=7168, top_k=8, max_tokens=128)
+    assert decode.buffer_bytes() == 240 * MIB
+    assert dataclasses.replace(decode, experts_per_rank=1024).buffer_bytes() == 240 * MIB
+    assert dataclasses.replace(decode, layout="rank_major").buffer_bytes() == 32 * MIB
+    assert moe.Shape(ranks=8, experts_per_rank=56, hidden=5120, top_k=8, max_tokens=2048).buffer_bytes() < 2600 * MIB
+    with raises("LIMIT_EXCEEDED", "ranks is 65"):
+        dataclasses.replace(decode, ranks=65)
