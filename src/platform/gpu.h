@@ -40,7 +40,7 @@ class GpuLauncher {
  public:
   virtual ~GpuLauncher() = default;
 
-  // From sm_90 on, the kernel must begin with griddepcontrol.wait.
+  // From sm_90 on, the kernel starts early and must wait for the one before it with griddepcontrol.wait.
   virtual GpuKernel load(const void* image, const char* name) = 0;
   virtual void launch(const GpuKernel& kernel, unsigned blocks, unsigned threads, const void* argument,
                       uintptr_t stream) = 0;

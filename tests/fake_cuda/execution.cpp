@@ -134,6 +134,8 @@ CUresult cuFuncGetAttribute(int* value, CUfunction_attribute attribute, CUfuncti
   return give(value, attribute == CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK ? fake_cuda::kMostThreads : 0);
 }
 
+CUresult cuFuncSetAttribute(CUfunction, CUfunction_attribute, int /*value*/) { return CUDA_SUCCESS; }
+
 CUresult cuCtxGetDevice(CUdevice* device) {
   return context_stack.empty() ? CUDA_ERROR_INVALID_CONTEXT : give(device, fake_cuda::current_device());
 }

@@ -51,18 +51,19 @@ struct Block {
   void* scheduler;
   bool polled;
   unsigned launches = 0;
-  Barrier barrier;
+  std::array<Barrier, 16> barriers;
   std::array<Warp, kMostThreads / kWarp> warps;
   std::array<Fiber, kMostThreads> fibers;
 
   Fiber& running() { return fibers[position.thread.x]; }
   void leave() { fake_cuda_switch(&running().top, scheduler); }
 
-  void meet(Barrier& meeting, unsigned threads) {
+  void meet(Barrier& meeting, unsigned threads, bool waits = true) {
     if (++meeting.waiting == threads) {
       meeting = {0, meeting.openings + 1};
       return;
     }
+    if (!waits) return;
     running().barrier = &meeting;
     running().openings = meeting.openings;
     leave();
@@ -121,14 +122,16 @@ void run_grid(unsigned blocks, unsigned threads, const std::function<void()>& ke
   }
 }
 
-void synchronize_block() { block->meet(block->barrier, block->position.block_size.x); }
+void come_to(unsigned barrier, unsigned threads, bool waits) {
+  block->meet(block->barriers.at(barrier), threads, waits);
+}
 
-uint64_t shuffle(uint64_t value, unsigned lane) {
+const std::array<uint64_t, kWarp>& share_in_warp(uint64_t value) {
   Warp& warp = block->warps[block->position.thread.x / kWarp];
   auto& values = warp.values[warp.barrier.openings % 2];
   values[block->position.thread.x % kWarp] = value;
   block->meet(warp.barrier, kWarp);
-  return values[lane % kWarp];
+  return values;
 }
 
 void let_others_run() {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <functional>
 
@@ -7,7 +8,7 @@
 // only where they wait. It shows a kernel's logic and many missing barriers, but nothing of memory ordering.
 namespace fake_cuda {
 
-inline constexpr unsigned kMostThreads = 256;
+inline constexpr unsigned kMostThreads = 320;
 
 struct Index {
   unsigned x = 0;
@@ -21,9 +22,10 @@ const Position& position();
 
 void run_grid(unsigned blocks, unsigned threads, const std::function<void()>& kernel);
 
-void synchronize_block();
-// Every lane of the warp gives a value, and gets that of the lane it names.
-uint64_t shuffle(uint64_t value, unsigned lane);
+// One of the block's barriers, which opens when `threads` have come.
+void come_to(unsigned barrier, unsigned threads, bool waits);
+// Every lane of the warp gives a value, and gets those of all.
+const std::array<uint64_t, 32>& share_in_warp(uint64_t value);
 void let_others_run();
 
 // Copies the argument of the named kernel and gives the body of its threads. Empty for an unknown name.

@@ -5,30 +5,36 @@
 
 #include "moe/cpu/host.h"
 #include "moe/cpu/rows.h"
+#include "moe/protocol/combine.h"
+#include "moe/protocol/dispatch.h"
 
 namespace tensorferry::detail::moe {
 namespace {
 
+using Turns = std::vector<Turn<Host>>;
 using Messages = std::array<std::byte*, kMaxRanks>;
 using RankCounts = std::array<uint32_t, kMaxRanks + 1>;
 
 // Ranks may share cores, so a wait yields at once and then sleeps for a sixteenth of what it has lasted.
 template <class MakeTurn>
-Messages await_all(const Group& group, MakeTurn make_turn) {
-  std::array<Turn<Host>, kMaxRanks> turns;
+Turns await_all(const Group& group, MakeTurn make_turn) {
+  Turns turns(group.ranks);
   for (uint32_t peer = 0; peer < group.ranks; ++peer) turns[peer] = make_turn(peer);
   for (const TimePoint began = Clock::now();;) {
     bool all_over = true;
-    for (uint32_t peer = 0; peer < group.ranks; ++peer) all_over &= turns[peer].poll(group, peer);
-    if (all_over) break;
+    for (Turn<Host>& turn : turns) all_over &= turn.poll(group);
+    if (all_over) return turns;
     if (const auto waited = Clock::now() - began; waited < 1ms) {
       std::this_thread::yield();
     } else {
       std::this_thread::sleep_for(std::min<Clock::duration>(waited / 16, 5ms));
     }
   }
+}
+
+Messages messages_of(const Turns& turns) {
   Messages messages{};
-  for (uint32_t peer = 0; peer < group.ranks; ++peer) messages[peer] = turns[peer].message();
+  for (const Turn<Host>& turn : turns) messages[turn.peer()] = turn.message();
   return messages;
 }
 
@@ -57,9 +63,7 @@ class Router {
       const Pick& pick = picks_[k];
       if (!pick.opens_rank || messages_[pick.rank] == nullptr) continue;
       std::byte* row = messages_[pick.rank] + geometry_.offset_of(rank_tokens_[pick.rank] - 1);
-      for (uint32_t j = 0; j < geometry_.top_k; ++j) {
-        choices_in(geometry_, row)[j] = picks_[j].rank == pick.rank ? picks_[j].choice : Choice{-1, 0, token, 0, 0};
-      }
+      for (uint32_t j = 0; j < geometry_.top_k; ++j) choices_in(geometry_, row)[j] = picks_[j].choice;
       if (half_.bypasses(pick.rank)) continue;
       targets[k] = target_in_message(geometry_, row);
       travels = true;
@@ -87,6 +91,7 @@ class Router {
   void number(uint32_t token, uint32_t k) {
     const uint32_t index = token * geometry_.top_k + k;
     Pick& pick = picks_[k] = {read_expert<Host>(half_, index)};
+    pick.choice.token = token;
     half_.routing.homes[index] = {};
     if (pick.expert < 0) return;
     pick.rank = geometry_.rank_of(pick.expert);
@@ -101,8 +106,7 @@ class Router {
       pick.choice = twin->choice;
     } else {
       const uint32_t expert_row = rank_rows_[pick.rank]++;
-      pick.choice = {static_cast<int16_t>(pick.expert - pick.rank * geometry_.experts_per_rank),
-                     static_cast<uint16_t>(expert_rows_[pick.expert]++), token,
+      pick.choice = {static_cast<int16_t>(pick.expert), static_cast<uint16_t>(expert_rows_[pick.expert]++), token,
                      each_returns ? expert_row : rank_tokens_[pick.rank] - 1};
     }
     pick.choice.weight = half_.weights == nullptr ? 0 : half_.weights[index];
@@ -127,14 +131,18 @@ struct Census {
       const MessageHeader header = read_header<Host>(half, rank, messages[rank]);
       rank_firsts[rank] = header.rows;
       returns[rank] = header.returns;
-      if (rank >= geometry.ranks) continue;
-      if (half.out_rank_counts != nullptr) half.out_rank_counts[rank] = static_cast<int32_t>(header.rows);
-      if (messages[rank] == nullptr) continue;
-      std::copy_n(expert_counts_in(messages[rank]), geometry.experts_per_rank,
-                  &within_expert[rank * geometry.experts_per_rank]);
+      if (rank < geometry.ranks && half.out_rank_counts != nullptr) {
+        half.out_rank_counts[rank] = static_cast<int32_t>(header.rows);
+      }
     }
     for (uint32_t expert = 0; expert < geometry.experts_per_rank; ++expert) {
-      expert_firsts[expert] = extent_of_expert(geometry, place_ranks(half, expert, within_expert.data(), true));
+      uint32_t rows = 0;
+      for (uint32_t rank = 0; rank < geometry.ranks; ++rank) {
+        const uint32_t count = read_count(geometry, messages[rank], expert);
+        publish_range(half, expert, rank, within_expert[expert * geometry.ranks + rank] = rows, count);
+        rows += count;
+      }
+      expert_firsts[expert] = extent_of_expert(geometry, rows);
     }
     sum_before_each(rank_firsts);
     sum_before_each(expert_firsts);
@@ -162,7 +170,7 @@ void deliver(const Dispatch& half, const Messages& messages, const Census& censu
     const Choice* choices = choices_in(geometry, sent);
     std::array<Target, kMaxTopK> targets;
     for (uint32_t k = 0; k < geometry.top_k; ++k) {
-      targets[k] = target_in_output(half, place_choice(half, census.placement(), rank, slot, k, choices[k]));
+      targets[k] = place_choice(half, census.placement(), rank, slot, k, choices[k]);
     }
     spread_row(geometry, source_of_arrival(half, rank, sent, choices->token), half.bypasses(rank) && half.quantizes(),
                std::span(targets).first(geometry.top_k), half.out_scale_stride());
@@ -182,35 +190,44 @@ void send_on_cpu(const Dispatch& half, Team& team) {
   const auto targets_of = [&](size_t token) {
     return std::span(targets).subspan(token * geometry.top_k, geometry.top_k);
   };
-  const Messages messages = await_all(half.group, [&](uint32_t peer) { return turn_to_send<Host>(half, peer); });
+  const Turns turns = await_all(half.group, [&](uint32_t peer) { return turn_to_send<Host>(half, peer); });
+  const Messages messages = messages_of(turns);
   Router router(half, messages);
   for (uint32_t token = 0; token < half.tokens; ++token) {
     if (router.route(token, targets_of(token))) sources[token] = source_in_input(half, token);
   }
   team.for_each(half.tokens, 2 * geometry.hidden,
                 [&](size_t token) { spread_row(geometry, sources[token], half.quantizes(), targets_of(token), 1); });
-  for (uint32_t peer = 0; peer < half.group.ranks; ++peer) {
-    router.write_header(peer);
-    finish_sending<Host>(half, peer);
+  for (const Turn<Host>& turn : turns) {
+    router.write_header(turn.peer());
+    record_send(half, turn);
+    turn.signal();
   }
 }
 
 void receive_on_cpu(const Dispatch& half, Team& team) {
-  const Messages messages = await_all(half.group, [&](uint32_t peer) { return turn_to_receive<Host>(half, peer); });
+  const Turns turns = await_all(half.group, [&](uint32_t peer) { return turn_to_receive<Host>(half, peer); });
+  const Messages messages = messages_of(turns);
   Census census(half, messages);
   if (!half.counts_only) {
     if (overflows(half, census.placement())) census.withhold_all(half);
     deliver(half, messages, census, team);
   }
-  for (uint32_t peer = 0; peer < half.group.ranks; ++peer) finish_receiving<Host>(half, peer, census.returns[peer]);
+  for (const Turn<Host>& turn : turns) {
+    record_receive(half, turn, census.returns[turn.peer()]);
+    if (!half.counts_only) turn.signal();
+  }
 }
 
 void send_on_cpu(const Combine& half, Team& team) {
   const Geometry& geometry = half.geometry;
-  const Messages messages = await_all(half.group, [&](uint32_t peer) { return turn_to_send<Host>(half, peer); });
+  const auto past = [&](uint32_t peer) { return past_with<Host>(half, peer); };
+  const Turns turns = await_all(half.group, [&](uint32_t peer) { return turn_to_send<Host>(half, peer, past(peer)); });
+  const Messages messages = messages_of(turns);
   RankCounts firsts{};
-  for (uint32_t peer = 0; peer < half.group.ranks; ++peer) {
-    if (messages[peer] != nullptr) firsts[peer] = (message_header(messages[peer]) = combine_header(half, peer)).rows;
+  for (const Turn<Host>& turn : turns) {
+    if (turn.message() == nullptr) continue;
+    firsts[turn.peer()] = (message_header(turn.message()) = combine_header(half, turn, past(turn.peer()))).rows;
   }
   sum_before_each(firsts);
   team.for_each(firsts.back(), geometry.channel_bytes, [&](size_t item) {
@@ -225,24 +242,30 @@ void send_on_cpu(const Combine& half, Team& team) {
       spread_row(geometry, {terms[0].row, nullptr}, false, {&target, 1}, 0);
     }
   });
-  for (uint32_t peer = 0; peer < half.group.ranks; ++peer) finish_sending<Host>(half, peer);
+  for (const Turn<Host>& turn : turns) {
+    record_send(half, turn, past(turn.peer()));
+    turn.signal();
+  }
 }
 
 void receive_on_cpu(const Combine& half, Team& team) {
   const Geometry& geometry = half.geometry;
-  Messages messages = await_all(half.group, [&](uint32_t peer) { return turn_to_receive<Host>(half, peer); });
-  for (uint32_t peer = 0; peer < half.group.ranks; ++peer) {
-    messages[peer] = with_expected_rows<Host>(half, peer, messages[peer]);
-  }
+  const auto past = [&](uint32_t peer) { return past_with<Host>(half, peer); };
+  const Turns turns =
+      await_all(half.group, [&](uint32_t peer) { return turn_to_receive<Host>(half, peer, past(peer)); });
+  Messages messages{};
+  for (const Turn<Host>& turn : turns) messages[turn.peer()] = with_expected_rows(half, turn, past(turn.peer()));
   team.for_each(half.tokens, geometry.channel_bytes * geometry.top_k, [&](size_t token) {
     std::array<Term, kMaxTopK> terms;
     for (size_t k = 0, index = token * geometry.top_k; k < geometry.top_k; ++k, ++index) {
-      const float weight = half.weights == nullptr ? 1 : half.weights[index];
-      terms[k] = term_to_receive(half, messages.data(), half.routing.homes[index], weight);
+      terms[k] = term_to_receive(half, row_to_receive<Host>(half, messages.data(), half.routing.homes[index]), index);
     }
     reduce_row(geometry.hidden, std::span(terms).first(geometry.top_k), half.out_rows + token * geometry.channel_bytes);
   });
-  for (uint32_t peer = 0; peer < half.group.ranks; ++peer) finish_receiving<Host>(half, peer);
+  for (const Turn<Host>& turn : turns) {
+    turn.record_receive(half.group);
+    turn.signal();
+  }
 }
 
 }  // namespace tensorferry::detail::moe

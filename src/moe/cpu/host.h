@@ -21,6 +21,14 @@ struct Host {
   }
   static void store_release(uint64_t* word, uint64_t value) { __atomic_store_n(word, value, __ATOMIC_RELEASE); }
 
+  static void fence() {}
+  static void publish(uint64_t* word, uint64_t value) { store_release(word, value); }
+
+  template <class Value>
+  static Value fresh(const Value& value) {
+    return value;
+  }
+
   static uint32_t compare_and_swap(uint32_t* word, uint32_t expected, uint32_t value) {
     std::atomic_ref(*word).compare_exchange_strong(expected, value);
     return expected;

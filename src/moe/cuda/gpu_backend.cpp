@@ -14,6 +14,8 @@ extern "C" const unsigned char tensorferry_send_dispatch_image[], tensorferry_re
 namespace tensorferry::detail::moe {
 namespace {
 
+constexpr uint64_t kMostRowsOfShortHalf = 16;  // For each block.
+
 class VramBuffer final : public ShareableBuffer {
  public:
   VramBuffer(Gpu& gpu, std::unique_ptr<ImportedMemory> memory) : gpu_(gpu), memory_(std::move(memory)) {}
@@ -98,7 +100,9 @@ class GpuBackend final : public Backend {
 
   void send(const Combine& half, Stream stream) override {
     const uint64_t returns_per_token = half.geometry.max_returns / half.geometry.max_tokens;
-    launch(send_combine_, (most_arrivals(half) - (half.bypass ? half.tokens : 0)) * returns_per_token, &half, stream);
+    const uint64_t tokens = most_arrivals(half) - (half.bypass ? half.tokens : 0);
+    // A token's rows are shared among the ranks.
+    launch(send_combine_, tokens * divide_up<uint64_t>(returns_per_token, half.geometry.ranks), &half, stream);
   }
 
   void receive(const Combine& half, Stream stream) override { launch(receive_combine_, half.tokens, &half, stream); }
@@ -117,7 +121,9 @@ class GpuBackend final : public Backend {
 
   void launch(GpuKernel kernel, uint64_t rows, const void* half, Stream stream) {
     const auto blocks = static_cast<unsigned>(std::clamp<uint64_t>(rows, 1, most_blocks_));
-    const unsigned threads = std::min(kernel.most_threads, kBlockThreads);
+    // A short half leaves room on its SMs for the next one, which then takes its turns meanwhile.
+    const bool shares_sms = 2 * blocks > gpu_.sm_count() && rows <= kMostRowsOfShortHalf * blocks;
+    const unsigned threads = std::min(kernel.most_threads, shares_sms ? kBlockThreads / 2 : kBlockThreads);
     launcher_->launch(kernel, blocks, threads, half, stream);
   }
 

@@ -1,6 +1,9 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
+
+#include "moe/protocol/arithmetic.h"
 
 // Every instruction that is not plain C++.
 namespace tensorferry::detail::moe {
@@ -31,6 +34,16 @@ struct Device {
   __device__ static void store_release(uint64_t* word, uint64_t value) {
     asm volatile("st.release.sys.global.u64 [%0], %1;" ::"l"(word), "l"(value) : "memory");
   }
+  __device__ static void fence() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
+  __device__ static void publish(uint64_t* word, uint64_t value) { store(word, value); }
+  template <class Value>
+  __device__ static Value fresh(const Value& value) {
+    std::array<uint64_t, sizeof(Value) / sizeof(uint64_t)> words;
+    static_assert(sizeof words == sizeof value && alignof(Value) >= sizeof(uint64_t));
+#pragma unroll
+    for (uint32_t i = 0; i < words.size(); ++i) words[i] = load(reinterpret_cast<const uint64_t*>(&value) + i);
+    return with_bits_of<Value>(words);
+  }
   __device__ static uint32_t compare_and_swap(uint32_t* word, uint32_t expected, uint32_t value) {
     return atomicCAS(word, expected, value);
   }
@@ -43,8 +56,25 @@ struct Device {
 
 __device__ __forceinline__ void back_off() { __nanosleep(20); }
 
-// Counts from 0 to `last` and back to 0. The block that gets `last` sees all that the others wrote before.
-__device__ __forceinline__ uint32_t count_arrival(uint32_t* counter, uint32_t last) {
+// Makes this thread's writes visible to the whole GPU.
+__device__ __forceinline__ void flush_writes() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
+
+// Each of these barriers opens when `threads` have come to it.
+template <uint32_t kBarrier>
+__device__ __forceinline__ void wait_at(uint32_t threads) {
+  asm volatile("barrier.sync %0, %1;" ::"n"(kBarrier), "r"(threads) : "memory");
+}
+
+template <uint32_t kBarrier>
+__device__ __forceinline__ void pass_by(uint32_t threads) {
+  asm volatile("barrier.arrive %0, %1;" ::"n"(kBarrier), "r"(threads) : "memory");
+}
+
+// Counts from 0 to `last` and back to 0.
+__device__ __forceinline__ uint32_t count_arrival(uint32_t* counter, uint32_t last) { return atomicInc(counter, last); }
+
+// The same, and the block that gets `last` sees all that the others wrote before.
+__device__ __forceinline__ uint32_t count_ordered_arrival(uint32_t* counter, uint32_t last) {
   uint32_t before;
   asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;" : "=r"(before) : "l"(counter), "r"(last) : "memory");
   return before;

@@ -1,6 +1,8 @@
 // Sends the experts' rows back to their tokens' ranks. The packed layout first sums those of each token.
+#include "moe/cuda/links.cuh"
 #include "moe/cuda/reduce.cuh"
 #include "moe/cuda/spread.cuh"
+#include "moe/protocol/combine.h"
 
 namespace tensorferry::detail::moe::send_combine {
 
@@ -11,53 +13,80 @@ struct Shared {
   Reduction reduction;
 };
 
-__device__ __forceinline__ void route(const Combine& half, Shared& shared, Chunk chunk, uint32_t item) {
+// What one worker routes in a chunk.
+struct Errand {
+  const Origin* origin = nullptr;
+  std::byte* output = nullptr;
+};
+
+__device__ __forceinline__ Errand find_errand(const Combine& half, const Shared& shared, Chunk chunk, Span items) {
+  const uint32_t item = items.begin + chunk.row();
+  if (chunk.row() >= chunk.most_rows() || item >= items.end) return {};
   const uint32_t rank = rank_holding(shared.rank_firsts.data(), half.group.ranks, item);
   const uint32_t row = item - shared.rank_firsts[rank];
-  const Term term = term_to_send(half, origins_of(half.geometry, half.routing, rank, row)[chunk.k()]);
-  std::byte* message = shared.messages[rank];
-  std::byte* output = message == nullptr ? nullptr : message + half.geometry.offset_of(row);
+  const Origin* origin = origins_of(half.geometry, half.routing, rank, row) + chunk.k();
+  prefetch(origin);
+  return {chunk.k() < half.geometry.top_k ? origin : nullptr, shared.messages[rank] + half.geometry.offset_of(row)};
+}
+
+__device__ __forceinline__ void route(const Combine& half, Shared& shared, Chunk chunk, Errand errand) {
+  const Term term = errand.origin == nullptr ? Term{} : term_to_send(half, *errand.origin);
   if (half.geometry.layout == Layout::Packed) {
     shared.reduction.terms[threadIdx.x] = term;
-    if (chunk.k() == 0) shared.reduction.outputs[chunk.row()] = output;
+    if (chunk.k() == 0) shared.reduction.outputs[chunk.row()] = errand.output;
   } else {
     shared.spread.sources[threadIdx.x] = {term.row, nullptr};
-    shared.spread.targets[threadIdx.x] = {output, nullptr};
+    shared.spread.targets[threadIdx.x] = {errand.output, nullptr};
+    shared.spread.target_counts[threadIdx.x] = term.row == nullptr ? 0 : 1;
   }
+}
+
+__device__ __forceinline__ void work(const Combine& half, Shared& shared) {
+  const Sharer sharer;
+  const Chunk chunk = half.geometry.layout == Layout::Packed ? chunk_of_terms(half.geometry) : Chunk{0};
+  wait_at<kTurnsTaken>(blockDim.x);
+  if (threadIdx.x < kWarp) sum_before_each(shared.rank_firsts.data(), half.group.ranks);
+  meet_workers(half.group);
+  Span left = sharer.share_of(shared.rank_firsts[half.group.ranks]);
+  Errand errand = find_errand(half, shared, chunk, left);
+  await_previous_kernel();
+
+  while (left.begin < left.end) {
+    const uint32_t rows = lesser(left.end - left.begin, chunk.most_rows());
+    if (errand.output != nullptr) route(half, shared, chunk, errand);
+    meet_workers(half.group);
+    if (half.geometry.layout == Layout::Packed) {
+      reduce_rows(half, shared.reduction, chunk, rows);
+    } else {
+      spread_rows<false>(half, shared.spread, chunk, rows, 0);
+    }
+    if ((left.begin += rows) == left.end) break;
+    errand = find_errand(half, shared, chunk, left);
+    meet_workers(half.group);
+  }
+  pass_by<kRowsMoved>(blockDim.x);
+}
+
+__device__ __forceinline__ void link(const Combine& half, Shared& shared) {
+  Turn<Device> turn;
+  Past past;
+  if (const uint32_t peer = peer_of_thread(half.group); has_peer(half.group)) {
+    past = past_with<Device>(half, peer);
+    turn = await(half.group, turn_to_send<Device>(half, peer, past));
+    shared.messages[peer] = turn.message();
+    shared.rank_firsts[peer] = combine_header(half, turn, past).rows;
+  }
+  pass_by<kTurnsTaken>(blockDim.x);
+  await_previous_kernel();
+  conclude(half.group, turn, true, [&] {
+    if (turn.message() != nullptr) message_header(turn.message()) = combine_header(half, turn, past);
+    record_send(half, turn, past);
+  });
 }
 
 __device__ __forceinline__ void run(const Combine& half) {
   __shared__ Shared shared;
-  const Geometry& geometry = half.geometry;
-  await_previous_kernel();
-  // The count does not depend on the wait, whose end differs between blocks if it fails: all must cut the same shares.
-  if (const uint32_t rank = threadIdx.x; rank < half.group.ranks) {
-    const MessageHeader header = combine_header(half, rank);
-    const Turn<Device> turn = turn_to_send<Device>(half, rank);
-    shared.rank_firsts[rank] = turn.message() == nullptr ? 0 : header.rows;
-    std::byte* message = shared.messages[rank] = await(half.group, turn);
-    if (blockIdx.x == 0 && message != nullptr) message_header(message) = header;
-  }
-  __syncthreads();
-  admit_next_kernel();
-  if (threadIdx.x < kWarp) sum_before_each(shared.rank_firsts.data(), half.group.ranks);
-  __syncthreads();
-
-  const Chunk chunk{geometry.layout == Layout::Packed ? geometry.top_k_bits : 0};
-  const uint32_t terms = origins_per_return(geometry);
-  const Span share = share_of_block(shared.rank_firsts[half.group.ranks]);
-  for (uint32_t first = share.begin; first < share.end; first += chunk.most_rows()) {
-    const uint32_t rows = lesser(share.end - first, chunk.most_rows());
-    if (first != share.begin) __syncthreads();
-    if (chunk.row() < rows && chunk.k() < terms) route(half, shared, chunk, first + chunk.row());
-    __syncthreads();
-    if (half.geometry.layout == Layout::Packed) {
-      reduce_rows(geometry, shared.reduction, chunk, rows, terms);
-    } else {
-      spread_rows<false>(geometry, shared.spread, chunk, rows, 1, 0);
-    }
-  }
-  if (finishes_half(half.group)) finish_sending<Device>(half, threadIdx.x);
+  is_worker(half.group) ? work(half, shared) : link(half, shared);
 }
 
 }  // namespace tensorferry::detail::moe::send_combine

@@ -8,7 +8,18 @@ namespace tensorferry::detail::moe {
 
 struct Spread {
   std::array<Source, kChunkRows> sources;
+  std::array<uint32_t, kChunkRows> target_counts;
   std::array<Target, kChunkChoices> targets;
+
+  // For whole warps, in which each thread brings one target or none.
+  __device__ void add(Chunk chunk, Source source, Target target) {
+    const uint32_t present = chunk.vote(target.channels != nullptr) << (kWarp - (1U << chunk.bits));
+    const uint32_t earlier = __popc(present & bits_below(kWarp - (1U << chunk.bits) + chunk.k()));
+    if (target.channels != nullptr) targets[threadIdx.x - chunk.k() + earlier] = target;
+    if (chunk.k() != 0) return;
+    sources[chunk.row()] = source;
+    target_counts[chunk.row()] = __popc(present);
+  }
 };
 
 #ifndef TENSORFERRY_HAS_FP8
@@ -40,9 +51,9 @@ __device__ __forceinline__ void copy_segment(const Geometry& geometry, const Sou
   const uint32_t word = segment * words + lane_index();
   const bool has_scale = lane_index() < words && word < geometry.scale_words;
   const uint32_t scale = has_scale ? source.scales[word] : 0;
+#pragma unroll 2
   for (uint32_t k = 0; k < to.count; ++k) {
     const Target target = to.targets[k];
-    if (target.channels == nullptr) continue;
 #pragma unroll
     for (uint32_t i = 0; i < kVectorsPerLane; ++i) {
       const uint32_t at = first + i * kWarp * kVector;
@@ -93,9 +104,9 @@ __device__ __forceinline__ void quantize_segment(const Geometry& geometry, const
     word = segment;
     has_scale = lane_index() == 0;
   }
+#pragma unroll 4
   for (uint32_t k = 0; k < to.count; ++k) {
     const Target target = to.targets[k];
-    if (target.channels == nullptr) continue;
     if (inside) store_vector(target.channels + first, {quads[0], quads[1], quads[2], quads[3]});
     if (has_scale) target.scales[uint64_t{word} * to.scale_stride] = stored;
   }
@@ -103,14 +114,16 @@ __device__ __forceinline__ void quantize_segment(const Geometry& geometry, const
 
 // The chunk's rows are all to be quantised or all to be copied.
 template <bool kQuantize>
-__device__ __forceinline__ void spread_rows(const Geometry& geometry, const Spread& spread, Chunk chunk, uint32_t rows,
-                                            uint32_t targets_per_row, uint32_t scale_stride) {
+__device__ __forceinline__ void spread_rows(const Half& half, const Spread& spread, Chunk chunk, uint32_t rows,
+                                            uint32_t scale_stride) {
+  const Geometry& geometry = half.geometry;
   const uint32_t segments = divide_up(geometry.channel_bytes, kQuantize ? kQuantizedSegment : kCopiedSegment);
-  for (uint32_t unit = threadIdx.x / kWarp; unit < rows * segments; unit += blockDim.x / kWarp) {
-    const uint32_t row = unit / segments;
+#pragma unroll 1
+  for (uint32_t unit = threadIdx.x / kWarp; unit < rows * segments; unit += worker_count(half.group) / kWarp) {
+    const uint32_t row = divide_small(unit, segments);
     const Source source = spread.sources[row];
-    if (source.channels == nullptr) continue;
-    const RowTargets to{&spread.targets[row << chunk.bits], targets_per_row, scale_stride};
+    const RowTargets to{&spread.targets[row << chunk.bits], spread.target_counts[row], scale_stride};
+    if (to.count == 0) continue;
     if constexpr (kQuantize) {
       quantize_segment(geometry, source, to, unit - row * segments);
     } else {

@@ -9,7 +9,7 @@ namespace tensorferry::detail::moe {
 template <class To, class From>
 TENSORFERRY_PORTABLE To with_bits_of(From value) {
   To result;
-  memcpy(&result, &value, sizeof result);
+  memcpy(static_cast<void*>(&result), &value, sizeof result);
   return result;
 }
 

@@ -20,7 +20,7 @@ struct alignas(16) MessageHeader {
 
 // The sender numbers everything, so the receiver needs no atomics and the order of rows is fixed.
 struct alignas(16) Choice {
-  int16_t expert = -1;    // Among the receiver's, or -1.
+  int16_t expert = -1;    // Among the group's, or -1.
   uint16_t position = 0;  // Among the sender's tokens for that expert.
   uint32_t token = 0;
   uint32_t return_row = 0;  // In the combine's message.

@@ -39,7 +39,9 @@ struct alignas(16) LinkState {
 struct Control {
   std::array<LinkState, kMaxRanks> links{};
   uint64_t timeout_ns = 0;
-  uint32_t finished_blocks = 0;
+  // The blocks of the running half that have done each, counted for every 32 ranks.
+  std::array<uint32_t, kMaxRanks / 32> have_waited{};
+  std::array<uint32_t, kMaxRanks / 32> have_moved{};
 };
 
 enum class Fault : uint8_t { BadExpert, TooManyRows, RowsWithheld, TooManyInFlight, StaleHandle, Count };

@@ -3,10 +3,10 @@
 #include "moe/protocol/state.h"
 
 // The protocol between two ranks. A send half waits for the bank's credit, writes its message and raises the flag;
-// a receive half waits for the flag, reads and returns the credit. A half leaves the links as they are until its
-// finish, which runs once, after all its blocks.
+// a receive half waits for the flag, reads and returns the credit.
 //
-// Machine supplies system-wide load, load_acquire, store and store_release, compare_and_swap, and now_ns.
+// Machine supplies system-wide load, load_acquire, store, store_release and compare_and_swap; fence and publish, which
+// together make a release; fresh, which reads round any cache; and now_ns.
 namespace tensorferry::detail::moe {
 
 // A rank that waits sends heartbeats, or one death would make the others mask it too. They stretch a wait to at
@@ -37,81 +37,135 @@ TENSORFERRY_PORTABLE bool is_unreceived(const Group& group, const LinkState& lin
   return (link.unreceived >> group.bank_of(sequence) & 1) != 0;
 }
 
-TENSORFERRY_PORTABLE bool can_send(const Group& group, const LinkState& link) {
-  return link.state == RankState::Active && !is_unreceived(group, link, link.sequence);
-}
-
 TENSORFERRY_PORTABLE bool is_current(const LinkState& link, Ticket ticket) {
   return ticket.generation != 0 && ticket.generation == link.generation;
 }
 
-TENSORFERRY_PORTABLE bool is_open(const Group& group, const LinkState& link, Ticket ticket) {
-  return is_current(link, ticket) && link.sequence - 1 - ticket.sequence < group.banks &&
-         is_unreceived(group, link, ticket.sequence);
-}
-
-// A combine's tag names the dispatch that it answers, so two ranks cannot pair different batches.
-TENSORFERRY_PORTABLE uint32_t answering_tag(uint32_t tag, const LinkState& link, Ticket dispatch) {
-  return is_current(link, dispatch) ? tag ^ dispatch.sequence ^ 0x5bd1e995 : tag;
-}
-
-// One half's wait for one peer.
+// One half's dealings with one peer. Every block of the half polls a Turn of its own, and all come to the same end.
+// Then one of them records it, and one signals the peer once all have moved their rows.
 template <class Machine>
 class Turn {
  public:
   Turn() = default;
 
-  TENSORFERRY_PORTABLE static Turn to_send(const Group& group, uint32_t peer, const LinkState& link) {
-    Turn turn;
-    if (!can_send(group, link)) return turn;
+  TENSORFERRY_PORTABLE static Turn to_send(const Group& group, uint32_t peer, const LinkState& link, uint32_t tag) {
+    Turn turn(peer, link, link.sequence);
+    turn.is_open_ = link.state == RankState::Active && !is_unreceived(group, link, link.sequence);
+    if (!turn.is_open_) return turn;
     const uint32_t bank = group.bank_of(link.sequence);
     turn.message_ = link.outbox + group.offset_of(bank);
     if (peer == group.rank) return turn;
-    turn.wait_for(link, &header_of(link.inbox).credits[bank], make_signal(link.sequence - group.banks, 0));
+    turn.wait_for(&header_of(link.inbox).credits[bank], make_signal(link.sequence - group.banks, 0));
+    turn.flag_ = {&header_of(link.outbox).flags[bank], make_signal(link.sequence, tag)};
+    if (group.banks > 1 && !is_unreceived(group, link, link.sequence - 1)) turn.owe_credit(group, link.sequence - 1);
     return turn;
   }
 
   TENSORFERRY_PORTABLE static Turn to_receive(const Group& group, uint32_t peer, const LinkState& link, Ticket ticket,
                                               uint32_t tag) {
-    Turn turn;
-    if (link.state != RankState::Active || !is_open(group, link, ticket)) return turn;
+    Turn turn(peer, link, ticket.sequence);
+    turn.has_ticket_ = ticket.generation != 0;
+    turn.is_open_ = is_current(link, ticket) && link.sequence - 1 - ticket.sequence < group.banks &&
+                    is_unreceived(group, link, ticket.sequence);
+    if (!turn.is_open_) return turn;
+    // The peer has the other bank for its next message, so the credit for the latest can go with this rank's next flag.
+    if (peer != group.rank && (group.banks == 1 || ticket.sequence != link.sequence - 1)) {
+      turn.owe_credit(group, ticket.sequence);
+    }
+    if (link.state != RankState::Active) return turn;
     const uint32_t bank = group.bank_of(ticket.sequence);
     turn.message_ = link.inbox + group.offset_of(bank);
-    if (peer == group.rank) return turn;
-    turn.wait_for(link, &header_of(link.inbox).flags[bank], make_signal(ticket.sequence, tag));
-    turn.needs_agreement_ = true;
+    if (peer != group.rank) turn.wait_for(&header_of(link.inbox).flags[bank], make_signal(ticket.sequence, tag));
     return turn;
   }
 
   // Looks once. True when the wait is over.
-  TENSORFERRY_PORTABLE bool poll(const Group& group, uint32_t peer) {
+  TENSORFERRY_PORTABLE bool poll(const Group& group) {
     if (word_ == nullptr) return true;
-    uint32_t* agreed = &group.control->links[peer].verdict;
+    uint32_t* agreed = &group.control->links[peer_].verdict;
     uint32_t verdict = look();
-    if (verdict == 0) verdict = Machine::load(agreed);
-    if (verdict == 0) verdict = give_up(group);
-    if (verdict == 0) return false;
-    // A message that comes at the deadline must count for every block or for none.
-    if (needs_agreement_ || verdict != kActive) {
-      const uint32_t earlier = Machine::compare_and_swap(agreed, 0, verdict);
-      if (earlier != 0) verdict = earlier;
+    if (__builtin_expect(verdict, kActive) == 0) {
+      verdict = Machine::load(agreed);
+      if (verdict == 0) verdict = give_up(group);
+      if (verdict == 0) return false;
     }
-    if (verdict == kActive && !acquired_) static_cast<void>(Machine::load_acquire(word_));
-    if (verdict != kActive) message_ = nullptr;
+    // A signal that comes at the deadline must count for every block or for none.
+    const uint32_t earlier = Machine::compare_and_swap(agreed, 0, verdict);
+    verdict_ = earlier != 0 ? earlier : verdict;
+    if (verdict_ == kActive && !acquired_) static_cast<void>(Machine::load_acquire(word_));
+    if (verdict_ != kActive) message_ = nullptr;
+    if (verdict_ != kActive) flag_ = credit_ = {};
     word_ = nullptr;
     return true;
   }
 
-  // After the wait. Null if the peer has no part in this half.
+  // The rest is for after the wait. Null if the peer has no part in this half.
   TENSORFERRY_PORTABLE std::byte* message() const { return message_; }
+  TENSORFERRY_PORTABLE uint32_t peer() const { return peer_; }
+  TENSORFERRY_PORTABLE const LinkState& link() const { return link_; }  // As the half found it.
+
+  // Applies what the blocks agreed on. False if that ends the link.
+  TENSORFERRY_PORTABLE bool settle(const Group& group) const {
+    group.control->links[peer_].verdict = 0;
+    if (verdict_ != kActive) end_link<Machine>(group, peer_, static_cast<RankState>(verdict_));
+    return verdict_ == kActive;
+  }
+
+  TENSORFERRY_PORTABLE Ticket record_send(const Group& group) const {
+    if (!is_open_ && link_.state == RankState::Active) abandon_unreceived(group);
+    if (!is_open_ || !settle(group)) return {};
+    group.control->links[peer_].sequence = sequence_ + 1;
+    group.control->links[peer_].unreceived = link_.unreceived | 1U << group.bank_of(sequence_);
+    return {link_.generation, sequence_};
+  }
+
+  // True if the peer's message is read.
+  TENSORFERRY_PORTABLE bool record_receive(const Group& group) const {
+    if (!is_open_) {
+      if (has_ticket_ && link_.state == RankState::Active) report_fault<Machine>(group, Fault::StaleHandle);
+      return false;
+    }
+    free_bank(group);
+    return settle(group) && link_.state == RankState::Active;
+  }
+
+  TENSORFERRY_PORTABLE bool has_signals() const { return flag_.word != nullptr || credit_.word != nullptr; }
+
+  TENSORFERRY_PORTABLE void signal() const {
+    if (has_signals()) Machine::fence();
+    if (flag_.word != nullptr) Machine::publish(flag_.word, flag_.value);
+    if (credit_.word != nullptr) Machine::publish(credit_.word, credit_.value);
+  }
 
  private:
   static constexpr auto kActive = static_cast<uint32_t>(RankState::Active);
 
-  TENSORFERRY_PORTABLE void wait_for(const LinkState& link, const uint64_t* word, uint64_t expected) {
-    header_ = &header_of(link.inbox);
+  struct Signal {
+    uint64_t* word = nullptr;
+    uint64_t value = 0;
+  };
+
+  TENSORFERRY_PORTABLE Turn(uint32_t peer, const LinkState& link, uint32_t sequence)
+      : link_(link), peer_(peer), sequence_(sequence) {}
+
+  TENSORFERRY_PORTABLE void wait_for(const uint64_t* word, uint64_t expected) {
     word_ = word;
     expected_ = expected;
+  }
+
+  TENSORFERRY_PORTABLE void owe_credit(const Group& group, uint32_t sequence) {
+    credit_ = {&header_of(link_.outbox).credits[group.bank_of(sequence)], make_signal(sequence, 0)};
+  }
+
+  TENSORFERRY_PORTABLE void free_bank(const Group& group) const {
+    group.control->links[peer_].unreceived = link_.unreceived & ~(1U << group.bank_of(sequence_));
+  }
+
+  // Only a graph can send into a bank that it has not received. Its ticket for that is lost, so it would stay shut.
+  TENSORFERRY_PORTABLE void abandon_unreceived(const Group& group) const {
+    report_fault<Machine>(group, Fault::TooManyInFlight);
+    free_bank(group);
+    if (peer_ != group.rank) end_link<Machine>(group, peer_, RankState::Mismatched);
   }
 
   TENSORFERRY_PORTABLE uint32_t look() {
@@ -122,13 +176,14 @@ class Turn {
   }
 
   TENSORFERRY_PORTABLE uint32_t give_up(const Group& group) {
-    if (const uint64_t farewell = Machine::load(&header_->farewell); farewell != 0) {
-      static_cast<void>(Machine::load_acquire(&header_->farewell));
+    const InboxHeader& header = header_of(link_.inbox);
+    if (const uint64_t farewell = Machine::load(&header.farewell); farewell != 0) {
+      static_cast<void>(Machine::load_acquire(&header.farewell));
       const uint32_t last_word = look();  // The peer may have signalled just before it left.
       return last_word != 0 ? last_word : static_cast<uint32_t>(farewell);
     }
     const uint64_t now = Machine::now_ns();
-    const uint64_t heartbeat = Machine::load(&header_->heartbeat);
+    const uint64_t heartbeat = Machine::load(&header.heartbeat);
     if (began_ == 0) began_ = beat_at_ = heard_at_ = now;
     if (heartbeat != heartbeat_) heard_at_ = now;
     heartbeat_ = heartbeat;
@@ -140,69 +195,32 @@ class Turn {
   }
 
   TENSORFERRY_PORTABLE static void beat(const Group& group, uint64_t now) {
+#ifdef __CUDA_ARCH__
+#pragma unroll 1
+#endif
     for (uint32_t peer = 0; peer < group.ranks; ++peer) {
       const LinkState& link = group.control->links[peer];
       if (link.state == RankState::Active) Machine::store(&header_of(link.outbox).heartbeat, now);
     }
   }
 
+  LinkState link_;
+  uint32_t peer_ = 0;
+  uint32_t sequence_ = 0;
+  uint32_t verdict_ = kActive;
+  bool is_open_ = false;
+  bool has_ticket_ = false;
   std::byte* message_ = nullptr;
-  const InboxHeader* header_ = nullptr;
+  Signal flag_;
+  Signal credit_;
+
   const uint64_t* word_ = nullptr;
   uint64_t expected_ = 0;
+  bool acquired_ = false;
   uint64_t began_ = 0;
   uint64_t beat_at_ = 0;
   uint64_t heard_at_ = 0;
   uint64_t heartbeat_ = 0;
-  bool needs_agreement_ = false;
-  bool acquired_ = false;
 };
-
-// Applies what the blocks agreed on. False if that ends the link.
-template <class Machine>
-TENSORFERRY_PORTABLE bool settle(const Group& group, uint32_t peer, const LinkState& link) {
-  if (link.verdict == 0) return true;
-  group.control->links[peer].verdict = 0;
-  const auto verdict = static_cast<RankState>(link.verdict);
-  if (verdict != RankState::Active) end_link<Machine>(group, peer, verdict);
-  return verdict == RankState::Active;
-}
-
-// Only a graph can send into a bank that it has not received. Its ticket for that is lost, so the bank would stay shut.
-template <class Machine>
-TENSORFERRY_PORTABLE void abandon_unreceived(const Group& group, uint32_t peer, const LinkState& link) {
-  report_fault<Machine>(group, Fault::TooManyInFlight);
-  group.control->links[peer].unreceived = link.unreceived & ~(1U << group.bank_of(link.sequence));
-  if (peer != group.rank) end_link<Machine>(group, peer, RankState::Mismatched);
-}
-
-template <class Machine>
-TENSORFERRY_PORTABLE Ticket finish_send(const Group& group, uint32_t peer, const LinkState& link, uint32_t tag) {
-  if (!can_send(group, link)) {
-    if (link.state == RankState::Active) abandon_unreceived<Machine>(group, peer, link);
-    return {};
-  }
-  if (!settle<Machine>(group, peer, link)) return {};
-  const uint32_t bank = group.bank_of(link.sequence);
-  if (peer != group.rank) Machine::store_release(&header_of(link.outbox).flags[bank], make_signal(link.sequence, tag));
-  group.control->links[peer].sequence = link.sequence + 1;
-  group.control->links[peer].unreceived = link.unreceived | 1U << bank;
-  return {link.generation, link.sequence};
-}
-
-// True if the peer's message was read.
-template <class Machine>
-TENSORFERRY_PORTABLE bool finish_receive(const Group& group, uint32_t peer, const LinkState& link, Ticket ticket) {
-  if (!is_open(group, link, ticket)) {
-    if (ticket.generation != 0 && link.state == RankState::Active) report_fault<Machine>(group, Fault::StaleHandle);
-    return false;
-  }
-  const uint32_t bank = group.bank_of(ticket.sequence);
-  group.control->links[peer].unreceived = link.unreceived & ~(1U << bank);
-  if (!settle<Machine>(group, peer, link)) return false;
-  if (peer != group.rank)
-    Machine::store_release(&header_of(link.outbox).credits[bank], make_signal(ticket.sequence, 0));
-  return link.state == RankState::Active;
-}
 
 }  // namespace tensorferry::detail::moe

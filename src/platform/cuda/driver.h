@@ -22,6 +22,7 @@ namespace tensorferry::detail {
   CALL(cuEventRecord)                  \
   CALL(cuEventSynchronize)             \
   CALL(cuFuncGetAttribute)             \
+  CALL(cuFuncSetAttribute)             \
   CALL(cuGetErrorName)                 \
   CALL(cuInit)                         \
   CALL(cuIpcCloseMemHandle)            \

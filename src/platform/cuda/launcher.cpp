@@ -8,6 +8,9 @@
 namespace tensorferry::detail {
 namespace {
 
+// Two kernels share an SM only if they divide its memory alike. On an H100 this is 100 KiB, or two blocks.
+constexpr int kSharedPercent = 43;
+
 // Never unloaded: that synchronises the device, and a captured graph may still name the kernel.
 CUmodule module_for(CUcontext context, const void* image) {
   static std::mutex mutex;
@@ -46,6 +49,8 @@ class CudaLauncher final : public GpuLauncher {
     const ContextScope scope(context_);
     CUfunction function = nullptr;
     check_cuda(cuda().cuModuleGetFunction(&function, module_for(context_, image), name), "find a kernel");
+    check_cuda(cuda().cuFuncSetAttribute(function, CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, kSharedPercent),
+               "set up a kernel");
     // The version of the code, not of the GPU: PTX for sm_80 has no instruction to wait with.
     return {function, static_cast<unsigned>(attribute_of(function, CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK)),
             attribute_of(function, CU_FUNC_ATTRIBUTE_PTX_VERSION) >= 90};

@@ -1,6 +1,7 @@
 #pragma once
 
 // Takes the place of the kernels' own ptx.cuh, and of CUDA's built-in names.
+#include <bit>
 #include <cmath>
 #include <cstdlib>
 #include <utility>
@@ -28,13 +29,29 @@ struct alignas(16) uint4 {
   uint32_t x, y, z, w;
 };
 
-inline void __syncthreads() { fake_cuda::synchronize_block(); }
+template <uint32_t kBarrier>
+void wait_at(uint32_t threads) {
+  fake_cuda::come_to(kBarrier, threads, true);
+}
+
+template <uint32_t kBarrier>
+void pass_by(uint32_t threads) {
+  fake_cuda::come_to(kBarrier, threads, false);
+}
+
+inline void __syncwarp() { fake_cuda::share_in_warp(0); }
+
+inline uint32_t __ballot_sync(uint32_t /*lanes*/, bool yes) {
+  uint32_t votes = 0;
+  for (const uint64_t vote : fake_cuda::share_in_warp(yes ? 1 : 0)) votes = votes >> 1 | vote << 31;
+  return votes;
+}
 
 template <class Value>
-Value __shfl_sync(uint32_t /*lanes*/, Value value, uint32_t lane) {
+Value __shfl_sync(uint32_t /*lanes*/, Value value, uint32_t lane, uint32_t width = 32) {
   uint64_t bits = 0;
   memcpy(&bits, &value, sizeof value);
-  return with_bits_of<Value>(fake_cuda::shuffle(bits, lane));
+  return with_bits_of<Value>(fake_cuda::share_in_warp(bits)[threadIdx.x % 32 / width * width + lane % width]);
 }
 
 template <class Value>
@@ -48,9 +65,15 @@ Value __shfl_xor_sync(uint32_t lanes, Value value, uint32_t flipped) {
 }
 
 inline float __fmul_rn(float a, float b) { return a * b; }
+inline float __fdividef(float a, float b) { return a * (1 / b); }
+inline uint32_t __umulhi(uint32_t a, uint32_t b) { return uint64_t{a} * b >> 32; }
+inline int __popc(uint32_t bits) { return std::popcount(bits); }
+inline int __clz(uint32_t bits) { return std::countl_zero(bits); }
+inline int __ffs(uint32_t bits) { return bits == 0 ? 0 : std::countr_zero(bits) + 1; }
 inline void atomicAdd(uint32_t* word, uint32_t value) { *word += value; }
 
 inline void back_off() { fake_cuda::let_others_run(); }
+inline void flush_writes() {}
 inline void await_previous_kernel() {}
 inline void admit_next_kernel() {}
 inline void prefetch(const void* /*address*/) {}
@@ -58,6 +81,8 @@ inline void prefetch(const void* /*address*/) {}
 inline uint32_t count_arrival(uint32_t* counter, uint32_t last) {
   return std::exchange(*counter, *counter >= last ? 0 : *counter + 1);
 }
+
+inline uint32_t count_ordered_arrival(uint32_t* counter, uint32_t last) { return count_arrival(counter, last); }
 
 inline uint4 load_vector(const void* address) {
   if (reinterpret_cast<uintptr_t>(address) % sizeof(uint4) != 0) std::abort();
