@@ -90,7 +90,7 @@ class Router {
 
   void number(uint32_t token, uint32_t k) {
     const uint32_t index = token * geometry_.top_k + k;
-    Pick& pick = picks_[k] = {read_expert<Host>(half_, index)};
+    Pick& pick = picks_[k] = {expert_for<Host>(half_, load_id(half_, index))};
     pick.choice.token = token;
     half_.routing.homes[index] = {};
     if (pick.expert < 0) return;
@@ -177,7 +177,7 @@ void deliver(const Dispatch& half, const Messages& messages, const Census& censu
   });
   if (geometry.has_expert_rows()) return;
   for (uint32_t index = 0; index < half.capacity * geometry.top_k; ++index) {
-    blank_if_unused(half, census.rank_firsts.data(), index);
+    if (!is_filled(geometry, census.rank_firsts.data(), index)) blank(half, index);
   }
 }
 

@@ -9,7 +9,7 @@
 // The last one or two warps of a block are its link threads, one for each rank, which take the turns with the peers.
 // The other warps are its workers. A half lets the next kernel start as soon as it has recorded its turns, and the link
 // threads of the next half then take theirs while the rows of this one still move. Until await_previous_kernel() a half
-// reads only links, tickets, peers' messages and the routing of halves before the last, all of it round L1.
+// reads only links, tickets, flagged messages and the routing of halves before the last, all of it round L1.
 #define TENSORFERRY_KERNEL(name, Arguments)                                                \
   extern "C" __global__ void __launch_bounds__(tensorferry::detail::moe::kBlockThreads, 1) \
       name(const __grid_constant__ Arguments half)

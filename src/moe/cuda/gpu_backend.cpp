@@ -122,7 +122,7 @@ class GpuBackend final : public Backend {
   void launch(GpuKernel kernel, uint64_t rows, const void* half, Stream stream) {
     const auto blocks = static_cast<unsigned>(std::clamp<uint64_t>(rows, 1, most_blocks_));
     // A short half leaves room on its SMs for the next one, which then takes its turns meanwhile.
-    const bool shares_sms = 2 * blocks > gpu_.sm_count() && rows <= kMostRowsOfShortHalf * blocks;
+    const bool shares_sms = most_blocks_ == gpu_.sm_count() && rows <= kMostRowsOfShortHalf * blocks;
     const unsigned threads = std::min(kernel.most_threads, shares_sms ? kBlockThreads / 2 : kBlockThreads);
     launcher_->launch(kernel, blocks, threads, half, stream);
   }

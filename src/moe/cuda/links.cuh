@@ -37,7 +37,7 @@ __device__ __forceinline__ void conclude(const Group& group, const Turn<Device>&
   if (group.ranks > kWarp) wait_at<kAmongLinks>(2 * kWarp);
   admit_next_kernel();
 
-  const bool any_signals = __ballot_sync(kAllLanes, signals && turn.has_signals()) != 0;
+  const bool any_signals = __ballot_sync(kAllLanes, signals && turn.has_signals(group)) != 0;
   wait_at<kRowsMoved>(blockDim.x);
   if (any_signals && arrives_last(&group.control->have_moved[warp], count_ordered_arrival)) turn.signal();
 }

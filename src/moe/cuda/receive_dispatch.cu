@@ -8,10 +8,12 @@ namespace tensorferry::detail::moe::receive_dispatch {
 struct Shared {
   std::array<uint32_t, kMaxExperts> within_expert;
   std::array<uint32_t, kMaxExpertsPerRank + 1> expert_firsts;
+  std::array<uint32_t, kMaxExpertsPerRank> expert_counts;
   std::array<uint32_t, kMaxRanks + 1> rank_firsts;
   std::array<uint32_t, kMaxRanks> returns;
   std::array<std::byte*, kMaxRanks> messages;
   Spread spread;
+  bool has_own_message;
 
   __device__ Placement placement() const { return {rank_firsts.data(), expert_firsts.data(), within_expert.data()}; }
 };
@@ -22,9 +24,6 @@ __device__ __forceinline__ void place_ranks(const Dispatch& half, Shared& shared
     if (rank >= half.group.ranks) return 0U;
     const MessageHeader header = read_header<Device>(half, rank, shared.messages[rank]);
     shared.returns[rank] = header.returns;
-    if (blockIdx.x == 0 && rank < half.geometry.ranks && half.out_rank_counts != nullptr) {
-      half.out_rank_counts[rank] = header.rows;
-    }
     return header.rows;
   });
 }
@@ -44,93 +43,135 @@ __device__ __forceinline__ void place_experts(const Dispatch& half, Shared& shar
       const uint32_t count = exists ? read_count(geometry, shared.messages[rank], expert) : 0;
       const uint32_t end = rows + sum_so_far(count, lanes.bits);
       if (exists) shared.within_expert[expert * geometry.ranks + rank] = end - count;
-      if (exists && blockIdx.x == 0) publish_range(half, expert, rank, end - count, count);
       rows = __shfl_sync(kAllLanes, end, kWarp - 1, 1 << lanes.bits);
     }
     if (expert < geometry.experts_per_rank && lanes.k() == 0) {
+      shared.expert_counts[expert] = rows;
       shared.expert_firsts[expert] =
           extent_of_expert(geometry, rows) * (geometry.layout == Layout::Packed ? 1 : expert);
     }
   }
 }
 
-__device__ __forceinline__ void withhold_all(const Dispatch& half, Shared& shared) {
-  meet_workers(half.group);
-  if (threadIdx.x <= half.geometry.ranks) shared.rank_firsts[threadIdx.x] = 0;
-  if (threadIdx.x < half.geometry.ranks && shared.returns[threadIdx.x] != 0) shared.returns[threadIdx.x] = kWithheld;
-#pragma unroll 1
-  for (uint32_t index = threadIdx.x; blockIdx.x == 0 && index < half.geometry.experts();
-       index += worker_count(half.group)) {
-    retract_counts<Device>(half, index);
-  }
-  meet_workers(half.group);
-}
-
-// Every block works this out for itself, and the first one tells the caller.
+// Every block works this out for itself.
 __device__ __forceinline__ void place_all(const Dispatch& half, Shared& shared) {
   const uint32_t but_last_warp = worker_count(half.group) - kWarp;
   threadIdx.x < but_last_warp ? place_experts(half, shared, but_last_warp) : place_ranks(half, shared);
   meet_workers(half.group);
-  if (half.geometry.layout == Layout::Packed) {
-    if (threadIdx.x < kWarp) sum_before_each(shared.expert_firsts.data(), half.geometry.experts_per_rank);
-    meet_workers(half.group);
+  if (half.geometry.layout != Layout::Packed) return;
+  if (threadIdx.x < kWarp) sum_before_each(shared.expert_firsts.data(), half.geometry.experts_per_rank);
+  meet_workers(half.group);
+}
+
+// This falls to the last workers, which have the least else to do.
+__device__ __forceinline__ void publish_counts(const Dispatch& half, const Shared& shared, bool withholds) {
+  const Geometry& geometry = half.geometry;
+  const uint32_t workers = worker_count(half.group);
+#pragma unroll 1
+  for (uint32_t cell = workers - 1 - threadIdx.x; cell < geometry.experts(); cell += workers) {
+    if (withholds) {
+      retract_counts<Device>(half, cell);
+      continue;
+    }
+    const uint32_t expert = divide_small(cell, geometry.ranks);
+    const uint32_t rank = cell - expert * geometry.ranks;
+    const uint32_t end = rank + 1 < geometry.ranks ? shared.within_expert[cell + 1] : shared.expert_counts[expert];
+    publish_range(half, expert, rank, shared.within_expert[cell], end - shared.within_expert[cell]);
+    if (expert == 0 && half.out_rank_counts != nullptr) {
+      half.out_rank_counts[rank] = shared.rank_firsts[rank + 1] - shared.rank_firsts[rank];
+    }
   }
-  if (!half.counts_only && overflows(half, shared.placement())) withhold_all(half, shared);
+}
+
+// The next rows of the block's share, which are all quantised already or all not.
+struct Batch {
+  Span items;
+  bool is_raw;
+
+  __device__ uint32_t rows() const { return items.end - items.begin; }
+};
+
+__device__ __forceinline__ Batch next_batch(const Dispatch& half, const Shared& shared, Chunk chunk, Span left) {
+  Span raw{0, 0};  // This rank's own tokens, where they bypass its message.
+  if (half.bypass && half.quantizes()) {
+    raw = {shared.rank_firsts[half.group.rank], shared.rank_firsts[half.group.rank + 1]};
+  }
+  const bool is_raw = left.begin >= raw.begin && left.begin < raw.end;
+  const uint32_t boundary = is_raw ? raw.end : left.begin < raw.begin ? raw.begin : left.end;
+  return {{left.begin, lesser(lesser(boundary, left.end), left.begin + chunk.most_rows())}, is_raw};
+}
+
+// What one worker routes in a chunk.
+struct Arrival {
+  std::byte* row = nullptr;
+  uint32_t rank = 0;
+  uint32_t slot = 0;
+  uint4 choice{};
+};
+
+__device__ __forceinline__ Arrival load_arrival(const Dispatch& half, const Shared& shared, Chunk chunk, Span items) {
+  const Geometry& geometry = half.geometry;
+  const uint32_t item = items.begin + chunk.row();
+  if (item >= items.end || chunk.k() >= geometry.top_k) return {};
+  const uint32_t rank = rank_holding(shared.rank_firsts.data(), geometry.ranks, item);
+  const uint32_t slot = item - shared.rank_firsts[rank];
+  std::byte* row = shared.messages[rank] + geometry.offset_of(slot);
+  return {row, rank, slot, load_vector(choices_in(geometry, row) + chunk.k())};
 }
 
 // For whole warps.
-__device__ __forceinline__ void route(const Dispatch& half, Shared& shared, Chunk chunk, Span items) {
-  const Geometry& geometry = half.geometry;
+__device__ __forceinline__ void route(const Dispatch& half, Shared& shared, Chunk chunk, const Arrival& arrival) {
   Source source{};
   Target target{};
-  if (const uint32_t item = items.begin + chunk.row(); item < items.end && chunk.k() < geometry.top_k) {
-    const uint32_t rank = rank_holding(shared.rank_firsts.data(), geometry.ranks, item);
-    const uint32_t slot = item - shared.rank_firsts[rank];
-    std::byte* sent = shared.messages[rank] + geometry.offset_of(slot);
-    const auto choice = with_bits_of<Choice>(load_vector(choices_in(geometry, sent) + chunk.k()));
-    target = place_choice(half, shared.placement(), rank, slot, chunk.k(), choice);
-    source = source_of_arrival(half, rank, sent, choice.token);
+  if (arrival.row != nullptr) {
+    const auto choice = with_bits_of<Choice>(arrival.choice);
+    target = place_choice(half, shared.placement(), arrival.rank, arrival.slot, chunk.k(), choice);
+    source = source_of_arrival(half, arrival.rank, arrival.row, choice.token);
   }
   shared.spread.add(chunk, source, target);
 }
 
-__device__ __forceinline__ void deliver(const Dispatch& half, Shared& shared, Span share) {
-  const Geometry& geometry = half.geometry;
-  const Chunk chunk{geometry.top_k_bits};
-  Span raw{0, 0};  // This rank's own tokens, where nobody has quantised them yet.
-  if (half.bypass && half.quantizes()) {
-    raw = {shared.rank_firsts[half.group.rank], shared.rank_firsts[half.group.rank + 1]};
-  }
-  for (uint32_t first = share.begin; first < share.end;) {
-    const bool is_raw = first >= raw.begin && first < raw.end;
-    const uint32_t boundary = is_raw ? raw.end : first < raw.begin ? raw.begin : share.end;
-    const uint32_t rows = lesser(lesser(boundary, share.end) - first, chunk.most_rows());
-    if (first != share.begin) meet_workers(half.group);
-    if (threadIdx.x < round_up(rows << chunk.bits, kWarp)) route(half, shared, chunk, {first, first + rows});
-    meet_workers(half.group);
-    if (is_raw) {
-      spread_rows<true>(half, shared.spread, chunk, rows, half.out_scale_stride());
-    } else {
-      spread_rows<false>(half, shared.spread, chunk, rows, half.out_scale_stride());
-    }
-    first += rows;
-  }
-  if (geometry.has_expert_rows()) return;
+__device__ __forceinline__ void blank_unused_rows(const Dispatch& half, const Shared& shared, bool withholds) {
   const uint32_t workers = worker_count(half.group);
 #pragma unroll 1
-  for (uint32_t index = blockIdx.x * workers + threadIdx.x; index < half.capacity * geometry.top_k;
+  for (uint32_t index = blockIdx.x * workers + threadIdx.x; index < half.capacity * half.geometry.top_k;
        index += gridDim.x * workers) {
-    blank_if_unused(half, shared.rank_firsts.data(), index);
+    if (withholds || !is_filled(half.geometry, shared.rank_firsts.data(), index)) blank(half, index);
   }
+}
+
+__device__ __forceinline__ bool withholds_all(const Dispatch& half, const Shared& shared) {
+  return !half.counts_only && overflows(half, shared.placement());
 }
 
 __device__ __forceinline__ void work(const Dispatch& half, Shared& shared) {
   const Sharer sharer;
+  const Chunk chunk{half.geometry.top_k_bits};
   wait_at<kTurnsTaken>(blockDim.x);
-  await_previous_kernel();
+  if (!shared.has_own_message) await_previous_kernel();
   place_all(half, shared);
   pass_by<kRowsPlaced>(blockDim.x);
-  if (!half.counts_only) deliver(half, shared, sharer.share_of(shared.rank_firsts[half.geometry.ranks]));
+  const bool withholds = withholds_all(half, shared);
+  const Span share = sharer.share_of(half.counts_only || withholds ? 0 : shared.rank_firsts[half.geometry.ranks]);
+  Batch batch = next_batch(half, shared, chunk, share);
+  Arrival arrival = load_arrival(half, shared, chunk, batch.items);
+  await_previous_kernel();
+
+  if (blockIdx.x == 0) publish_counts(half, shared, withholds);
+  while (batch.rows() > 0) {
+    if (threadIdx.x < round_up(batch.rows() << chunk.bits, kWarp)) route(half, shared, chunk, arrival);
+    meet_workers(half.group);
+    if (batch.is_raw) {
+      spread_rows<true>(half, shared.spread, chunk, batch.rows(), half.out_scale_stride());
+    } else {
+      spread_rows<false>(half, shared.spread, chunk, batch.rows(), half.out_scale_stride());
+    }
+    if (batch.items.end == share.end) break;
+    batch = next_batch(half, shared, chunk, {batch.items.end, share.end});
+    arrival = load_arrival(half, shared, chunk, batch.items);
+    meet_workers(half.group);
+  }
+  if (!half.geometry.has_expert_rows()) blank_unused_rows(half, shared, withholds);
   pass_by<kRowsMoved>(blockDim.x);
 }
 
@@ -140,13 +181,15 @@ __device__ __forceinline__ void link(const Dispatch& half, Shared& shared) {
   if (has_peer(half.group)) {
     turn = await(half.group, turn_to_receive<Device>(half, peer));
     shared.messages[peer] = turn.message();
-    if (turn.message() != nullptr) prefetch(turn.message());
-    if (turn.message() != nullptr) prefetch(turn.message() + half.geometry.rows_offset - 1);
+    if (peer == half.group.rank) shared.has_own_message = turn.sees_own_flag(half.group);
   }
   pass_by<kTurnsTaken>(blockDim.x);
   await_previous_kernel();
   wait_at<kRowsPlaced>(blockDim.x);
-  conclude(half.group, turn, !half.counts_only, [&] { record_receive(half, turn, shared.returns[peer]); });
+  conclude(half.group, turn, !half.counts_only, [&] {
+    record_receive(half, turn,
+                   shared.returns[peer] != 0 && withholds_all(half, shared) ? kWithheld : shared.returns[peer]);
+  });
 }
 
 __device__ __forceinline__ void run(const Dispatch& half) {

@@ -35,14 +35,16 @@ struct Shared {
   Spread spread;
 };
 
-__device__ __forceinline__ int32_t load_choice(const Dispatch& half, Chunk chunk, uint32_t token, uint32_t end) {
+__device__ __forceinline__ RawId load_choice(const Dispatch& half, Chunk chunk, uint32_t token, uint32_t end) {
   const uint32_t top_k = half.geometry.top_k;
-  return token < end && chunk.k() < top_k ? read_expert<Device>(half, token * top_k + chunk.k()) : -1;
+  return token < end && chunk.k() < top_k ? load_id(half, token * top_k + chunk.k()) : RawId{};
 }
 
 // For whole warps. Adds the choice to the counts.
-__device__ __forceinline__ Pick count(const Geometry& geometry, Shared& shared, Chunk chunk, int32_t expert) {
+__device__ __forceinline__ Pick count(const Dispatch& half, Shared& shared, Chunk chunk, RawId id) {
   constexpr uint32_t kAtOnce = 8;  // Shuffles wrap round within a token, which only sets bits above its own.
+  const Geometry& geometry = half.geometry;
+  const int32_t expert = expert_for<Device>(half, id);
   Pick pick{expert < 0 ? Pick::kNone : geometry.rank_of(expert) << 16 | expert};
   uint32_t same_expert = 0;
 #pragma unroll 1
@@ -73,12 +75,12 @@ __device__ __forceinline__ Pick count(const Geometry& geometry, Shared& shared, 
 __device__ __forceinline__ void count_earlier(const Dispatch& half, Shared& shared, Chunk chunk, uint32_t end) {
   const uint32_t step = worker_count(half.group) >> chunk.bits;
   const uint32_t first_of_warp = (threadIdx.x - lane_index()) >> chunk.bits;
-  int32_t expert = load_choice(half, chunk, chunk.row(), end);
+  RawId id = load_choice(half, chunk, chunk.row(), end);
 #pragma unroll 1
   for (uint32_t first = 0; first + first_of_warp < end; first += step) {
-    const int32_t next = load_choice(half, chunk, first + step + chunk.row(), end);
-    count(half.geometry, shared, chunk, expert);
-    expert = next;
+    const RawId next = load_choice(half, chunk, first + step + chunk.row(), end);
+    count(half, shared, chunk, id);
+    id = next;
   }
 }
 
@@ -172,21 +174,21 @@ __device__ __forceinline__ void work(const Dispatch& half, Shared& shared) {
   await_previous_kernel();
 
   Span tokens{share.begin, lesser(share.begin + chunk.most_rows(), share.end)};
-  int32_t expert = load_choice(half, chunk, tokens.begin + chunk.row(), tokens.end);
+  RawId id = load_choice(half, chunk, tokens.begin + chunk.row(), tokens.end);
   count_earlier(half, shared, chunk, share.begin);
   do {
     const uint32_t rows = tokens.end - tokens.begin;
     const bool routes = threadIdx.x < round_up(rows << chunk.bits, kWarp);
-    const bool is_weighted = expert >= 0 && half.weights != nullptr;
+    const bool is_weighted = half.weights != nullptr && chunk.row() < rows && chunk.k() < geometry.top_k;
     const float weight = is_weighted ? half.weights[(tokens.begin + chunk.row()) * geometry.top_k + chunk.k()] : 0;
-    const Pick pick = routes ? count(geometry, shared, chunk, expert) : Pick{};
+    const Pick pick = routes ? count(half, shared, chunk, id) : Pick{};
     if (routes) shared.picks[threadIdx.x] = pick.bits;
     tokens.begin == share.begin ? wait_at<kTurnsTaken>(blockDim.x) : meet_workers(half.group);
     if (routes) route(half, shared, chunk, tokens, pick, weight);
     if (blockIdx.x == gridDim.x - 1 && tokens.end == share.end) write_headers(half, shared);
     meet_workers(half.group);
     tokens = {tokens.end, lesser(tokens.end + chunk.most_rows(), share.end)};
-    expert = load_choice(half, chunk, tokens.begin + chunk.row(), tokens.end);
+    id = load_choice(half, chunk, tokens.begin + chunk.row(), tokens.end);
     write_choices(half, shared, chunk, rows);
     if (half.quantizes()) {
       spread_rows<true>(half, shared.spread, chunk, rows, 1);

@@ -46,7 +46,7 @@ __device__ __forceinline__ void copy_segment(const Geometry& geometry, const Sou
     const uint32_t at = first + i * kWarp * kVector;
     if (at < geometry.channel_bytes) vectors[i] = load_vector(source.channels + at);
   }
-  // A segment has at most 16 scales.
+  // A segment has a scale for each lane at most.
   const uint32_t words = kCopiedSegment / kScaleGroup / (geometry.format == Format::Fp8Ue8m0 ? 4 : 1);
   const uint32_t word = segment * words + lane_index();
   const bool has_scale = lane_index() < words && word < geometry.scale_words;

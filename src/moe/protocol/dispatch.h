@@ -32,12 +32,22 @@ TENSORFERRY_PORTABLE void record_receive(const Dispatch& half, const Turn<Machin
   half.routing.header->returns[turn.peer()] = returns;
 }
 
+// An id as it lies in memory. A GPU stalls at the first use of what it loads, so that is left to expert_for().
+struct RawId {
+  int32_t low = -1;
+  int32_t high = -1;
+};
+
+TENSORFERRY_PORTABLE RawId load_id(const Dispatch& half, uint32_t choice) {
+  const auto* words = static_cast<const int32_t*>(half.id_of(choice));
+  return {words[0], words[half.wide_ids ? 1 : 0]};
+}
+
 // The expert of one choice, or -1.
 template <class Machine>
-TENSORFERRY_PORTABLE int32_t read_expert(const Dispatch& half, uint32_t index) {
-  const int64_t id =
-      half.wide_ids ? static_cast<const int64_t*>(half.ids)[index] : static_cast<const int32_t*>(half.ids)[index];
-  if (id >= -1 && id < int64_t{half.geometry.experts()}) return static_cast<int32_t>(id);
+TENSORFERRY_PORTABLE int32_t expert_for(const Dispatch& half, RawId id) {
+  const bool fits_32_bits = !half.wide_ids || id.high == id.low >> 31;
+  if (fits_32_bits && static_cast<uint32_t>(id.low) + 1 <= half.geometry.experts()) return id.low;
   report_fault<Machine>(half.group, Fault::BadExpert);
   return -1;
 }
@@ -153,16 +163,17 @@ TENSORFERRY_PORTABLE Target place_choice(const Dispatch& half, const Placement& 
           half.out_scales + uint64_t{row - column} * geometry.scale_words + column};
 }
 
-// In the layouts with a row for each token, marks one choice of the output as unused if no token fills its row.
-TENSORFERRY_PORTABLE void blank_if_unused(const Dispatch& half, const uint32_t* rank_firsts, uint32_t index) {
-  const Geometry& geometry = half.geometry;
+// These two are for one choice of the output, in the layouts with a row for each token.
+TENSORFERRY_PORTABLE bool is_filled(const Geometry& geometry, const uint32_t* rank_firsts, uint32_t index) {
   const uint32_t row = index / geometry.top_k;
+  if (geometry.layout == Layout::Flat) return row < rank_firsts[geometry.ranks];
   const uint32_t rank = lesser(row / geometry.max_tokens, geometry.ranks - 1);
-  const bool used = geometry.layout == Layout::Flat
-                        ? row < rank_firsts[geometry.ranks]
-                        : row - rank * geometry.max_tokens < rank_firsts[rank + 1] - rank_firsts[rank];
-  if (!used && half.out_ids != nullptr) half.out_ids[index] = -1;
-  if (!used && half.out_weights != nullptr) half.out_weights[index] = 0;
+  return row - rank * geometry.max_tokens < rank_firsts[rank + 1] - rank_firsts[rank];
+}
+
+TENSORFERRY_PORTABLE void blank(const Dispatch& half, uint32_t index) {
+  if (half.out_ids != nullptr) half.out_ids[index] = -1;
+  if (half.out_weights != nullptr) half.out_weights[index] = 0;
 }
 
 }  // namespace tensorferry::detail::moe

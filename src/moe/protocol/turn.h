@@ -54,9 +54,9 @@ class Turn {
     if (!turn.is_open_) return turn;
     const uint32_t bank = group.bank_of(link.sequence);
     turn.message_ = link.outbox + group.offset_of(bank);
+    turn.flag_ = {&header_of(link.outbox).flags[bank], make_signal(link.sequence, tag)};
     if (peer == group.rank) return turn;
     turn.wait_for(&header_of(link.inbox).credits[bank], make_signal(link.sequence - group.banks, 0));
-    turn.flag_ = {&header_of(link.outbox).flags[bank], make_signal(link.sequence, tag)};
     if (group.banks > 1 && !is_unreceived(group, link, link.sequence - 1)) turn.owe_credit(group, link.sequence - 1);
     return turn;
   }
@@ -114,6 +114,7 @@ class Turn {
   TENSORFERRY_PORTABLE Ticket record_send(const Group& group) const {
     if (!is_open_ && link_.state == RankState::Active) abandon_unreceived(group);
     if (!is_open_ || !settle(group)) return {};
+    if (peer_ == group.rank) Machine::store(flag_.word, uint64_t{0});
     group.control->links[peer_].sequence = sequence_ + 1;
     group.control->links[peer_].unreceived = link_.unreceived | 1U << group.bank_of(sequence_);
     return {link_.generation, sequence_};
@@ -129,10 +130,18 @@ class Turn {
     return settle(group) && link_.state == RankState::Active;
   }
 
-  TENSORFERRY_PORTABLE bool has_signals() const { return flag_.word != nullptr || credit_.word != nullptr; }
+  // This rank's own flag is raised only along with others, and nobody waits for it. It merely lets a receive half
+  // begin before the kernel ahead of it has ended.
+  TENSORFERRY_PORTABLE bool sees_own_flag(const Group& group) const {
+    return message_ == nullptr || Machine::load_acquire(&header_of(link_.inbox).flags[group.bank_of(sequence_)]) != 0;
+  }
+
+  TENSORFERRY_PORTABLE bool has_signals(const Group& group) const {
+    return peer_ != group.rank && (flag_.word != nullptr || credit_.word != nullptr);
+  }
 
   TENSORFERRY_PORTABLE void signal() const {
-    if (has_signals()) Machine::fence();
+    Machine::fence();
     if (flag_.word != nullptr) Machine::publish(flag_.word, flag_.value);
     if (credit_.word != nullptr) Machine::publish(credit_.word, credit_.value);
   }
