@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Builds, tests and times TensorFerry on a machine with a GPU, from the packages installed there and with no network.
-# Usage: scripts/gpu_check.sh RESULTS_FOLDER [build] [test] [bench]     With no step named, it runs all three.
+# Usage: scripts/gpu_check.sh RESULTS_FOLDER [build] [test] [sanitize] [bench] [bench_moe]     By default it runs all.
 set -uo pipefail
 results=$(realpath -m "${1:?name a folder for the results}")
 shift
@@ -15,11 +15,27 @@ step_build() {
 
 step_test() {
   local parallel=() not_offline='not pretrained'
-  python3 -c 'import xdist' 2>/dev/null && parallel=(--numprocesses 8)
+  python3 -c 'import xdist' 2>/dev/null && parallel=(--numprocesses 8 --dist worksteal)
   # Those that read the GPU's free memory must have it to themselves.
   local alone='40_gib or comes_back'
   python3 -m pytest -q --tb=short "${parallel[@]}" -k "$not_offline and not ($alone)" || status=1
   python3 -m pytest -q --tb=short -k "$alone" || status=1
+}
+
+# The sanitizer runs one kernel at a time, so it gets the MoE tests in which no rank waits for a later launch.
+step_sanitize() {
+  local tool running=()
+  for tool in memcheck racecheck synccheck; do
+    PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $tool --error-exitcode 1 --kernel-name kns=tensorferry \
+      python3 -m pytest -q --tb=short -k gpu tests/python/test_moe_{layouts,bad_input}.py >"$results/$tool.txt" 2>&1 &
+    running+=($!)
+  done
+  for process in "${running[@]}"; do wait "$process" || status=1; done
+  tail -n 3 "$results"/*check.txt
+}
+
+step_bench_moe() {
+  python3 -m tensorferry bench moe --json "$results/moe.json" || status=1
 }
 
 step_bench() {
@@ -35,7 +51,7 @@ step_bench() {
 }
 
 status=0
-for step in ${*:-build test bench}; do
+for step in ${*:-build test sanitize bench bench_moe}; do
   "step_$step" > >(tee "$results/$step.log") 2>&1
 done
 exit $status

@@ -10,10 +10,14 @@ target_compile_options(tensorferry_tests PRIVATE ${TENSORFERRY_WARNINGS})
 add_test(NAME cpp COMMAND tensorferry_tests)
 
 # Against the shared library, which shows that the public API is exported.
-add_executable(first_transfer ${PROJECT_SOURCE_DIR}/examples/first_transfer.cpp)
-target_link_libraries(first_transfer PRIVATE tensorferry::tensorferry)
-add_test(NAME example COMMAND first_transfer)
-set_tests_properties(cpp example PROPERTIES TIMEOUT 600 ENVIRONMENT "TENSORFERRY_BIND=127.0.0.1;GTEST_BRIEF=1")
+set(examples first_transfer first_exchange)
+foreach(example ${examples})
+  add_executable(${example} ${PROJECT_SOURCE_DIR}/examples/${example}.cpp)
+  target_link_libraries(${example} PRIVATE tensorferry::tensorferry)
+  add_test(NAME ${example} COMMAND ${example})
+endforeach()
+set_tests_properties(cpp ${examples} PROPERTIES
+  TIMEOUT 600 ENVIRONMENT "TENSORFERRY_BIND=127.0.0.1;GTEST_BRIEF=1")
 
 if(TENSORFERRY_HAS_CUDA)
   add_library(fake_cuda SHARED fake_cuda/execution.cpp fake_cuda/kernels.cpp fake_cuda/memory.cpp fake_cuda/simt.cpp)

@@ -143,8 +143,9 @@ void combine(Exchange& exchange, const Handle& handle, uint64_t rows, uint32_t h
   exchange.combine(handle, {at(rows), hidden}, {at(out), at<float>(weights)}, stream);
 }
 
-Handle send_combine(Exchange& exchange, const Handle& handle, uint64_t rows, uint32_t hidden, Stream stream) {
-  return exchange.send_combine(handle, {at(rows), hidden}, stream);
+Handle send_combine(Exchange& exchange, const Handle& handle, uint64_t rows, uint32_t hidden, Stream stream,
+                    bool rows_stay) {
+  return exchange.send_combine(handle, {at(rows), hidden}, stream, rows_stay);
 }
 
 void receive_combine(Exchange& exchange, const Handle& handle, uint64_t out, uint64_t weights, Stream stream) {

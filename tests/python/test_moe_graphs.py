@@ -1,5 +1,7 @@
 """Ranks that run at the same time, with graphs. On the CPU a "graph" makes the same calls again."""
 
+import functools
+
 import numpy as np
 import pytest
 
@@ -8,6 +10,7 @@ from moe_harness import FORMATS, LAYOUTS, Emulated, at_once, new_group, small_sh
 from tensorferry import moe
 from tensorferry.cli.moe.devices import Cpu
 from tensorferry.cli.moe.player import MOMENTS, Game, Mishap
+from tensorferry.cli.moe.reference import random_batch
 
 every_layout = pytest.mark.parametrize("layout", LAYOUTS)
 both_links = pytest.mark.parametrize("link", ["mapped", "proxy"])
@@ -51,6 +54,52 @@ def test_the_highest_ranks_and_experts(cleanup, device, layout):
     shape = small_shape(layout, ranks=64, experts_per_rank=128, hidden=8, top_k=5)
     group = new_group(cleanup, device, Game(shape), members)
     group.play_together([*group.new_rounds(2, hosts=members), *group.new_rounds(1)])
+
+
+@pytest.mark.parametrize("in_flight", [1, 2])
+@every_layout
+def test_a_long_run_in_which_the_host_never_waits(cleanup, device, layout, in_flight):
+    """Each step's sums are the next one's tokens, so any error lasts. On a GPU each half overlaps the one before."""
+    shape = small_shape(layout, ranks=3, hidden=512, top_k=2, max_tokens=24)
+    store = cleanup.enter_context(moe.StoreServer())
+    steps, replays = 5, {Cpu: 41, Emulated: 1}.get(device, 1251)
+    negates = layout in ("expert_major", "packed")
+
+    def run(rank):
+        own, random = device(), np.random.default_rng(rank)
+        options = {"store": store, "device": own.name, "stream": own.stream, "in_flight": in_flight}
+        exchange = cleanup.enter_context(moe.Exchange(rank, shape, sm_budget=2 if replays == 1 else 12, **options))
+        starts = [random_batch(shape, random, 24).x for _ in range(2)]
+        chains, weights = [own.upload(x) for x in starts], own.upload(np.full((24, 2), -0.5, np.float32))
+        picks = random.integers(0, 9, (steps, 2, 24, 2))
+        routes = [[own.upload(ids if negates else ids[:, :1] // 3 * 3 + ids % 3) for ids in both] for both in picks]
+        kept = []
+
+        def work():
+            kept.clear()
+            for both in routes:
+                if in_flight == 1 or rank == 0:
+                    got = [exchange.dispatch(x, ids, weights) for x, ids in zip(chains, both, strict=True)]
+                    for x, arrivals in zip(chains, got, strict=True):
+                        exchange.combine(arrivals.rows, arrivals.handle, out=x)
+                else:
+                    got = [exchange.send_dispatch(x, ids, weights).output for x, ids in zip(chains, both, strict=True)]
+                    exchange.receive_all()
+                    for x, arrivals in zip(chains, got, strict=True):
+                        exchange.send_combine(arrivals.rows, arrivals.handle, out=x)
+                    exchange.receive_all()
+                kept.append(got)
+
+        graph = own.capture(work)
+        exchange.connect()
+        for _ in range(replays):
+            graph()
+        for x, start in zip(chains, starts, strict=True):
+            np.testing.assert_array_equal(own.read(x), start ^ 0x8000 if negates else start)
+        exchange.check()
+        return graph  # Freeing it could wait for the other ranks.
+
+    at_once(*(functools.partial(run, rank) for rank in range(3)))
 
 
 def test_a_graph_of_three_operations(lockstep):

@@ -22,6 +22,13 @@ def test_every_format(lockstep, layout):
         group.play(group.new_batches(batch_sizes=(0, 1, 5, 9), ragged=True), format)
 
 
+@pytest.mark.parametrize("layout", ["expert_major", "packed"])
+def test_the_whole_gpu_and_own_rows_that_stay(lockstep, layout):
+    group = lockstep(small_shape(layout, ranks=3, hidden=256, max_tokens=48), sm_budget=0)
+    for rows_stay in (False, True):
+        group.play(group.new_batches(ragged=True), "fp8", rows_stay=rows_stay)
+
+
 @every_layout
 def test_whole_calls_which_bypass_the_buffers(lockstep, layout):
     group = lockstep(small_shape(layout, ranks=1, experts_per_rank=7, hidden=384, max_tokens=70))

@@ -9,7 +9,7 @@ from typing import Any, Generic, Literal, NamedTuple, TypeVar
 from tensorferry import _core
 from tensorferry._agent import spell_settings
 from tensorferry._arrays import stream_handle
-from tensorferry._errors import Error, ErrorCode, invalid
+from tensorferry._errors import invalid
 from tensorferry.moe._arrivals import Arrivals, Handle, make_arrivals, scale_layout
 from tensorferry.moe._libraries import ROW_ALIGNMENT, Library, library_in_use, library_of
 from tensorferry.moe._shape import FORMATS, Shape, natural, number_of
@@ -40,18 +40,15 @@ class RankReport(NamedTuple):
 class Pending(Generic[_Output]):
     """An operation between its halves. `output` is what receive() fills and returns."""
 
-    def __init__(self, queue: list[Pending[Any]], output: _Output, receive_half: Callable[[], None]) -> None:
+    def __init__(self, exchange: Exchange, output: _Output, receive_half: Callable[[int], None], read: object) -> None:
         self.output = output
-        self._queue = queue
-        self._receive_half: Callable[[], None] | None = receive_half
-        queue.append(self)
+        self._exchange, self._receive_half, self._kept_alive = exchange, receive_half, read
+        exchange._pending.append(self)
 
     def receive(self) -> _Output:
-        if self._receive_half is None:
-            raise Error(ErrorCode.STALE, "the handle's receive half has been called already")
-        self._receive_half()
-        self._receive_half = None
-        self._queue.remove(self)
+        self._receive_half(self._exchange._stream())
+        self._exchange._pending.remove(self)
+        self._kept_alive = None
         return self.output
 
 
@@ -196,29 +193,37 @@ class Exchange:
         rows: int | None = None,
         shape: Shape | None = None,
         out: Arrivals | None = None,
+        rows_stay: bool = False,
     ) -> Pending[Arrivals]:
-        """The first half of dispatch(), after which its input may be reused."""
+        """The first half of dispatch(), after which its input may be reused.
+
+        `rows_stay` promises to leave `x` and `scales` alone until the second half, which saves a copy of own tokens.
+        """
         handle, tokens, routing = self._describe(x, ids, weights, format, scales, shape)
         arrivals, fields = make_arrivals(handle, format, _row_count(handle, rows), out)
-        sent = handle._native = self._native.send_dispatch(
-            handle._shape._native, tokens, routing, self._stream(), False
-        )
-        return Pending(self._pending, arrivals, lambda: self._native.receive_dispatch(sent, fields, self._stream()))
+        sent = self._native.send_dispatch(handle._shape._native, tokens, routing, self._stream(), bool(rows_stay))
+        handle._native = sent
+        receive = functools.partial(self._native.receive_dispatch, sent, fields)
+        return Pending(self, arrivals, receive, (x, scales) if rows_stay else ())
 
     def combine(self, y: Any, handle: Handle, weights: Any = None, *, out: Any = None) -> Any:
         """Sends the experts' results back, and returns the sum for each of this rank's tokens."""
-        dispatch, rows, sums = _describe_combine(y, handle, weights, out)
-        overlaps = rows < sums.address + sums.array.nbytes and sums.address < rows + y.nbytes
-        if overlaps:  # This rank's own rows would be overwritten while they are read.
+        call = _describe_combine(y, handle, weights, out)
+        if call.overwrites_rows:
             return self.send_combine(y, handle, weights, out=out).receive()
-        self._native.combine(dispatch, rows, y.shape[-1], sums.address, sums.weights_address, self._stream())
-        return sums.array
+        stream = self._stream()
+        self._native.combine(call.dispatch, call.rows, y.shape[-1], call.sums_address, call.weights_address, stream)
+        return call.sums
 
-    def send_combine(self, y: Any, handle: Handle, weights: Any = None, *, out: Any = None) -> Pending[Any]:
-        """The first half of combine(), after which `y` may be reused. The weights are read by the second."""
-        dispatch, rows, sums = _describe_combine(y, handle, weights, out)
-        sent = self._native.send_combine(dispatch, rows, y.shape[-1], self._stream())
-        return Pending(self._pending, sums.array, functools.partial(self._receive_combine, sent, sums))
+    def send_combine(
+        self, y: Any, handle: Handle, weights: Any = None, *, out: Any = None, rows_stay: bool = False
+    ) -> Pending[Any]:
+        """The first half of combine(), after which `y` may be reused unless `rows_stay`. The second reads weights."""
+        call = _describe_combine(y, handle, weights, out)
+        stays = bool(rows_stay) and not call.overwrites_rows
+        sent = self._native.send_combine(call.dispatch, call.rows, y.shape[-1], self._stream(), stays)
+        receive = functools.partial(self._native.receive_combine, sent, call.sums_address, call.weights_address)
+        return Pending(self, call.sums, receive, (handle, weights, y if stays else None))
 
     def receive_all(self) -> None:
         """Receives whatever is in flight, as after an exception between two halves."""
@@ -276,9 +281,6 @@ class Exchange:
             self._native.receive_dispatch(sent, fields, stream)
         return arrivals
 
-    def _receive_combine(self, sent: _core.MoeHandle, sums: _Sums) -> None:
-        self._native.receive_combine(sent, sums.address, sums.weights_address, self._stream())
-
 
 def _row_count(handle: Handle, rows: int | None) -> int | None:
     if rows is not None and handle._shape.layout not in ("flat", "packed"):
@@ -286,14 +288,16 @@ def _row_count(handle: Handle, rows: int | None) -> int | None:
     return None if rows is None else natural("rows", rows)
 
 
-class _Sums(NamedTuple):
-    array: Any
-    address: int
+class _Combine(NamedTuple):
+    dispatch: _core.MoeHandle
+    rows: int
+    sums: Any
+    sums_address: int
     weights_address: int
-    kept: object  # What the receive half reads.
+    overwrites_rows: bool  # So that this rank's own cannot be read in place.
 
 
-def _describe_combine(y: Any, handle: Handle, weights: Any, out: Any) -> tuple[_core.MoeHandle, int, _Sums]:
+def _describe_combine(y: Any, handle: Handle, weights: Any, out: Any) -> _Combine:
     if not isinstance(handle, Handle) or handle._native is None:
         raise TypeError(f"handle must be the `handle` of a dispatch's arrivals, not {type(handle).__name__}")
     library, shape = handle._library, handle._shape
@@ -313,4 +317,5 @@ def _describe_combine(y: Any, handle: Handle, weights: Any, out: Any) -> tuple[_
     address = library.check("out", out, ("bfloat16",), sizes, written=True)
     if address % ROW_ALIGNMENT and handle._tokens:
         raise invalid(f"out does not start at a multiple of {ROW_ALIGNMENT} bytes")
-    return handle._native, rows, _Sums(out, address, weights_address, (weights, handle))
+    overwrites_rows = rows < address + out.nbytes and address < rows + y.nbytes
+    return _Combine(handle._native, rows, out, address, weights_address, overwrites_rows)

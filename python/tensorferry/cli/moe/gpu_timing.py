@@ -34,6 +34,7 @@ SCENARIOS = (
     Scenario("1 rank, 128 tokens, cold cache", cold=True),
     replace(_EIGHT, name="8 ranks, 1 token, one stream", tokens=1),
     _EIGHT,
+    replace(_EIGHT, name="8 ranks, with bypass", rows_stay=True),
     replace(_EIGHT, name="8 ranks, skewed", skewed=True),
     replace(_EIGHT, name="8 ranks, cold cache", cold=True),
     replace(_EIGHT, name="8 ranks, rank-major", layout="rank_major"),
@@ -50,6 +51,7 @@ class _Rank:
         share = torch.cuda.get_device_properties().multi_processor_count // scenario.ranks
         budget = min(model.sm_budget or share, share) if scenario.calls == "streams" else model.sm_budget
         self.exchange = moe.Exchange(rank, shape, store=store, stream=device.stream, sm_budget=budget, link="mapped")
+        self._rows_stay = scenario.rows_stay
         self.batch = scenario.batch(model, rank)
         self._inputs = [device.upload(values) for values in self.batch]
         self.arrivals = self.exchange.dispatch(*self._inputs, format=self._format)
@@ -64,12 +66,14 @@ class _Rank:
         self.exchange.combine(self._y, self.arrivals.handle, out=self._sums)
 
     def send_dispatch(self) -> moe.Pending[Any]:
-        pending = self.exchange.send_dispatch(*self._inputs, format=self._format, out=self.arrivals)
+        pending = self.exchange.send_dispatch(
+            *self._inputs, format=self._format, out=self.arrivals, rows_stay=self._rows_stay
+        )
         self.arrivals = pending.output
         return pending
 
     def send_combine(self) -> moe.Pending[Any]:
-        return self.exchange.send_combine(self._y, self.arrivals.handle, out=self._sums)
+        return self.exchange.send_combine(self._y, self.arrivals.handle, out=self._sums, rows_stay=self._rows_stay)
 
     def answer_with_arrivals(self) -> None:
         self._y.copy_(self.arrivals.rows)

@@ -80,8 +80,8 @@ class _Station:
     def dispatch(self) -> moe.Handle:
         return self._exchange.dispatch(*self.inputs, format=self._format, out=self.arrivals).handle
 
-    def send_dispatch(self) -> moe.Pending[moe.Arrivals]:
-        return self._exchange.send_dispatch(*self.inputs, format=self._format, out=self.arrivals)
+    def send_dispatch(self, rows_stay: bool) -> moe.Pending[moe.Arrivals]:
+        return self._exchange.send_dispatch(*self.inputs, format=self._format, out=self.arrivals, rows_stay=rows_stay)
 
     def combine(self, handle: moe.Handle) -> None:
         self._exchange.combine(self.y, handle, out=self.sums)
@@ -146,6 +146,7 @@ class Player:
         style = turn.style or STYLES[np.random.default_rng([rank, turn.seed, 1]).integers(len(STYLES))]
         if "in dispatch" in mishaps or "in combine" in mishaps:
             style = "halves"
+        rows_stay = (turn.seed + rank) % 2 == 0
         batch = game.batch(turn, rank)
         station = self._load(batch)
 
@@ -155,7 +156,7 @@ class Player:
         elif style == "whole":
             handle = station.dispatch()
         else:
-            sent = station.send_dispatch()
+            sent = station.send_dispatch(rows_stay)
             self._suffer(mishaps.get("in dispatch"))
             handle = sent.receive().handle
         sources = {source: game.batch(turn, source) for source in self._active_ranks()}
@@ -171,7 +172,7 @@ class Player:
         elif style == "whole":
             station.combine(handle)
         else:
-            returned = self.exchange.send_combine(station.y, handle, out=station.sums)
+            returned = self.exchange.send_combine(station.y, handle, out=station.sums, rows_stay=rows_stay)
             self._suffer(mishaps.get("in combine"))
             returned.receive()
         sums = reference.combined(game.shape, batch, self._active_ranks())

@@ -30,6 +30,7 @@ class Scenario:
     layout: str = "expert_major"
     format: str = "fp8"
     calls: str = "whole"  # Or "halves", all sends and then all receives; or "streams", a stream a rank.
+    rows_stay: bool = False  # Halves bypass the buffers for own tokens, as whole calls do.
     skewed: bool = False  # The expert of rank n in popularity is picked in proportion to 1 / n.
     cold: bool = False
 
