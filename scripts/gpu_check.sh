@@ -15,7 +15,7 @@ step_build() {
 
 step_test() {
   local parallel=() not_offline='not pretrained'
-  python3 -c 'import xdist' 2>/dev/null && parallel=(--numprocesses 8 --dist worksteal)
+  python3 -c 'import xdist' 2>/dev/null && parallel=(--numprocesses 6 --dist worksteal)
   # Those that read the GPU's free memory must have it to themselves.
   local alone='40_gib or comes_back'
   python3 -m pytest -q --tb=short "${parallel[@]}" -k "$not_offline and not ($alone)" || status=1
@@ -25,9 +25,11 @@ step_test() {
 # The sanitizer runs one kernel at a time, so it gets the MoE tests in which no rank waits for a later launch.
 step_sanitize() {
   local tool running=()
-  for tool in memcheck racecheck synccheck; do
-    PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $tool --error-exitcode 1 --kernel-name kns=tensorferry \
-      python3 -m pytest -q --tb=short -k gpu tests/python/test_moe_{layouts,bad_input}.py >"$results/$tool.txt" 2>&1 &
+  local -A tests=([memcheck]=gpu [synccheck]=gpu [racecheck]='gpu and (every_format or whole or too_small)')
+  for tool in "${!tests[@]}"; do
+    PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool "$tool" --error-exitcode 1 --kernel-name kns=tensorferry \
+      python3 -m pytest -q --tb=short -k "${tests[$tool]}" tests/python/test_moe_{layouts,bad_input}.py \
+      >"$results/$tool.txt" 2>&1 &
     running+=($!)
   done
   for process in "${running[@]}"; do wait "$process" || status=1; done

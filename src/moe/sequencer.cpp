@@ -72,11 +72,12 @@ std::shared_ptr<Operation> Sequencer::plan_dispatch(const Shape& shape, const To
   check_array(tokens.weights, "weights", sizeof(float),
               any && (tokens.weights != nullptr || shape.layout == Layout::Packed));
 
-  Dispatch half{{group_, geometry, routing_in(routing, geometry), static_cast<uint32_t>(tokens.count), rows_stay}};
+  Dispatch half{{group_, geometry, routing_in(routing, geometry), static_cast<uint32_t>(tokens.count)}};
   half.rows = static_cast<const std::byte*>(tokens.rows);
   half.scales = static_cast<const uint32_t*>(tokens.scales);
   half.ids = tokens.ids;
   half.wide_ids = tokens.wide_ids;
+  half.bypass = rows_stay && !half.quantizes();  // Quantising them later would hold up the few blocks that get them.
   half.weights = shape.layout == Layout::ExpertMajor ? nullptr : tokens.weights;
   return std::make_shared<Operation>(Operation{.owner = id_, .shape = shape, .dispatch = half});
 }

@@ -1,7 +1,9 @@
 """Memory of every kind. Without a GPU, VRAM is the fake driver's."""
 
 import ctypes
+import os
 import struct
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -16,7 +18,10 @@ KINDS = (*HOST_KINDS, "pinned", *VRAM_KINDS)
 
 
 def require_gpu():
-    if reason := why_no_gpu():
+    # MoE ranks in this process need a queue for each stream. A GPU has too few to give as many to every child.
+    with mock.patch.dict(os.environ, CUDA_DEVICE_MAX_CONNECTIONS="32"):
+        reason = why_no_gpu()
+    if reason:
         pytest.skip(f"needs a GPU or the fake driver: {reason}")
     return first_gpu()
 

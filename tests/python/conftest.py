@@ -17,7 +17,6 @@ settings.load_profile("seeded")
 for name in [name for name in os.environ if name.startswith("TENSORFERRY_")]:
     del os.environ[name]
 os.environ["TENSORFERRY_BIND"] = "127.0.0.1"
-os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "32"  # MoE ranks in one process need a queue for each stream.
 
 
 @pytest.fixture

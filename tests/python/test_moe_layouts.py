@@ -25,8 +25,8 @@ def test_every_format(lockstep, layout):
 @pytest.mark.parametrize("layout", ["expert_major", "packed"])
 def test_the_whole_gpu_and_own_rows_that_stay(lockstep, layout):
     group = lockstep(small_shape(layout, ranks=3, hidden=256, max_tokens=48), sm_budget=0)
-    for rows_stay in (False, True):
-        group.play(group.new_batches(ragged=True), "fp8", rows_stay=rows_stay)
+    for format, rows_stay in (("fp8", False), ("fp8", True), ("bf16", True)):
+        group.play(group.new_batches(ragged=True), format, rows_stay=rows_stay)
 
 
 @every_layout
@@ -110,7 +110,7 @@ def test_rows_that_are_fp8_already(lockstep, layout, format):
     batches, sent = group.new_batches(), []
     for rank, (x, ids, weights) in zip(group.ranks, batches, strict=True):
         rows, scales, *choices = group.upload([*reference.quantize(x, format), ids, weights])
-        sent.append(rank.send_dispatch(rows, *choices, format=format, scales=scales))
+        sent.append(rank.send_dispatch(rows, *choices, format=format, scales=scales, rows_stay=rank.rank == 1))
     group.finish(group.receive(group.keep(sent)), batches, format)
 
 

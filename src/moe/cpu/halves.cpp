@@ -172,7 +172,7 @@ void deliver(const Dispatch& half, const Messages& messages, const Census& censu
     for (uint32_t k = 0; k < geometry.top_k; ++k) {
       targets[k] = place_choice(half, census.placement(), rank, slot, k, choices[k]);
     }
-    spread_row(geometry, source_of_arrival(half, rank, sent, choices->token), half.bypasses(rank) && half.quantizes(),
+    spread_row(geometry, source_of_arrival(half, rank, sent, choices->token), false,
                std::span(targets).first(geometry.top_k), half.out_scale_stride());
   });
   if (geometry.has_expert_rows()) return;

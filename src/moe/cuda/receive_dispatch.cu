@@ -83,24 +83,6 @@ __device__ __forceinline__ void publish_counts(const Dispatch& half, const Share
   }
 }
 
-// The next rows of the block's share, which are all quantised already or all not.
-struct Batch {
-  Span items;
-  bool is_raw;
-
-  __device__ uint32_t rows() const { return items.end - items.begin; }
-};
-
-__device__ __forceinline__ Batch next_batch(const Dispatch& half, const Shared& shared, Chunk chunk, Span left) {
-  Span raw{0, 0};  // This rank's own tokens, where they bypass its message.
-  if (half.bypass && half.quantizes()) {
-    raw = {shared.rank_firsts[half.group.rank], shared.rank_firsts[half.group.rank + 1]};
-  }
-  const bool is_raw = left.begin >= raw.begin && left.begin < raw.end;
-  const uint32_t boundary = is_raw ? raw.end : left.begin < raw.begin ? raw.begin : left.end;
-  return {{left.begin, lesser(lesser(boundary, left.end), left.begin + chunk.most_rows())}, is_raw};
-}
-
 // What one worker routes in a chunk.
 struct Arrival {
   std::byte* row = nullptr;
@@ -112,7 +94,7 @@ struct Arrival {
 __device__ __forceinline__ Arrival load_arrival(const Dispatch& half, const Shared& shared, Chunk chunk, Span items) {
   const Geometry& geometry = half.geometry;
   const uint32_t item = items.begin + chunk.row();
-  if (item >= items.end || chunk.k() >= geometry.top_k) return {};
+  if (chunk.row() >= chunk.most_rows() || item >= items.end || chunk.k() >= geometry.top_k) return {};
   const uint32_t rank = rank_holding(shared.rank_firsts.data(), geometry.ranks, item);
   const uint32_t slot = item - shared.rank_firsts[rank];
   std::byte* row = shared.messages[rank] + geometry.offset_of(slot);
@@ -152,23 +134,18 @@ __device__ __forceinline__ void work(const Dispatch& half, Shared& shared) {
   place_all(half, shared);
   pass_by<kRowsPlaced>(blockDim.x);
   const bool withholds = withholds_all(half, shared);
-  const Span share = sharer.share_of(half.counts_only || withholds ? 0 : shared.rank_firsts[half.geometry.ranks]);
-  Batch batch = next_batch(half, shared, chunk, share);
-  Arrival arrival = load_arrival(half, shared, chunk, batch.items);
+  Span left = sharer.share_of(half.counts_only || withholds ? 0 : shared.rank_firsts[half.geometry.ranks]);
+  Arrival arrival = load_arrival(half, shared, chunk, left);
   await_previous_kernel();
 
   if (blockIdx.x == 0) publish_counts(half, shared, withholds);
-  while (batch.rows() > 0) {
-    if (threadIdx.x < round_up(batch.rows() << chunk.bits, kWarp)) route(half, shared, chunk, arrival);
+  while (left.begin < left.end) {
+    const uint32_t rows = lesser(left.end - left.begin, chunk.most_rows());
+    if (threadIdx.x < round_up(rows << chunk.bits, kWarp)) route(half, shared, chunk, arrival);
     meet_workers(half.group);
-    if (batch.is_raw) {
-      spread_rows<true>(half, shared.spread, chunk, batch.rows(), half.out_scale_stride());
-    } else {
-      spread_rows<false>(half, shared.spread, chunk, batch.rows(), half.out_scale_stride());
-    }
-    if (batch.items.end == share.end) break;
-    batch = next_batch(half, shared, chunk, {batch.items.end, share.end});
-    arrival = load_arrival(half, shared, chunk, batch.items);
+    spread_rows<false>(half, shared.spread, chunk, rows, half.out_scale_stride());
+    if ((left.begin += rows) == left.end) break;
+    arrival = load_arrival(half, shared, chunk, left);
     meet_workers(half.group);
   }
   if (!half.geometry.has_expert_rows()) blank_unused_rows(half, shared, withholds);

@@ -82,7 +82,8 @@ def _run_scenarios(options: argparse.Namespace, device: type[Cpu]) -> list[Any]:
 
 def execute(options: argparse.Namespace) -> None:
     phases = plan.read_plan(options.plan) if options.plan else None
-    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")  # Or streams share queues, and wait for each other.
+    if phases is None:
+        os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")  # Or the ranks' streams share queues.
     device, place = choose_device(options.device)
     print(f"Hidden {options.hidden}, top-{options.top_k}, on {place}", flush=True)
     results = _run_plan(options, phases, device) if phases else _run_scenarios(options, device)
