@@ -41,9 +41,18 @@ def test_a_sharded_moe_block_matches_the_whole_block():
     assert (alone.returncode, "the outputs differ" in alone.stderr) == (1, True)
 
 
-def test_the_first_transfer_in_the_readme_runs():
-    code = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+def run_first_listing(page):
     names = {}
-    exec(code, names)
+    exec(re.search(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)[1], names)
+    return names
+
+
+def test_the_first_exchange_in_the_docs_runs():
+    names = run_first_listing("docs/moe.md")
+    assert names["sums"].float().allclose(2 * names["x"] * names["weights"].sum(1, True), rtol=0.01)
+
+
+def test_the_first_transfer_in_the_readme_runs():
+    names = run_first_listing("README.md")
     assert names["mine"].any()
     assert (names["mine"][[0, 1, 2]] == names["theirs"][[7, 42, 3]]).all()
