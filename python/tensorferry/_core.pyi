@@ -79,6 +79,7 @@ class Exchange:
         device: int | None,
         sm_budget: int,
         timeout: float,
+        nan_for_missing: bool,
         store: object,
         name: str,
         proxy: bool | None,

@@ -1,6 +1,7 @@
 #include "moe/rank.h"
 
 #include <algorithm>
+#include <limits>
 #include <list>
 
 #include "base/limits.h"
@@ -51,7 +52,8 @@ Group group_for(const ExchangeOptions& options) {
   return {.message_bytes = round_up<uint64_t>(message_bytes, kRowAlignment),
           .rank = options.rank,
           .ranks = options.shape.ranks,
-          .banks = options.in_flight};
+          .banks = options.in_flight,
+          .missing_weight = options.nan_for_missing ? std::numeric_limits<float>::quiet_NaN() : 0};
 }
 
 uint64_t buffer_bytes(const ExchangeOptions& options) {

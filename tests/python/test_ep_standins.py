@@ -5,6 +5,7 @@ import warnings
 
 import pytest
 
+from buffers import require_real_gpu
 from harness import raises
 from tensorferry.cli.run import STANDINS
 from tensorferry.cli.worker import Worker
@@ -180,6 +181,41 @@ def test_scaling_up_and_down(on_all_ranks):
     on_all_ranks(scaling)
 
 
+def graphs(me):
+    low_latency, normal = me.nixl_buffer(), me.deep_buffer()
+    x, ids, weights = me.batch(20)
+
+    def step():
+        rows, _, handle, _, hook = low_latency.dispatch(x, ids, TOKENS, EXPERTS, use_fp8=False, return_recv_hook=True)
+        hook()
+        sums, event, _ = low_latency.combine(me.experts(rows), ids, weights, handle, async_finish=True)
+        event.current_stream_wait()
+        _, _, per_expert, _, _ = normal.get_dispatch_layout(ids, EXPERTS)
+        rows, local_ids, local_weights, _, handle, _ = normal.dispatch(
+            x, num_tokens_per_expert=per_expert, topk_idx=ids, topk_weights=weights, num_worst_tokens=RANKS * TOKENS
+        )
+        y = (rows * (local_weights * (local_ids + me.rank * LOCAL + 1)).sum(1, True)).bfloat16()
+        return sums, normal.combine(y, handle)[0]
+
+    step()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        results = step()
+    low_latency.connect_ranks([0, 1, 2])
+    for seed in (21, 22, 23):
+        for tensor, values in zip((x, ids, weights), me.batch(seed), strict=True):
+            tensor.copy_(values)
+        graph.replay()
+        for sums in results:
+            me.check(sums, (x, ids, weights))
+    low_latency.destroy()
+    normal.destroy()
+
+
+def test_a_graph_that_was_captured_before_the_ranks_connected(on_all_ranks):
+    require_real_gpu()
+    on_all_ranks(graphs)
+
+
 def recovery(me):
     buffer = me.nixl_buffer(timeout_ms=2000)
     buffer.connect_ranks([0, 1, 2])
@@ -206,9 +242,12 @@ def losing_a_rank(me, shrink):
         me.step(buffer, 9, [0, 1])
         assert me.mask_of(buffer.low_latency_query_mask_buffer) == [0, 0, 1]
     for _ in range(2 if me.rank < 2 and not shrink else 0):
+        x, ids, weights = me.batch(9)
         with raises("PEER_LOST", "rank [0-2]"):
-            for _ in range(2):  # On a GPU the call after the loss reports it.
-                me.step(buffer, 9, [0, 1])
+            for _ in range(2):  # A GPU may not have got that far when the first calls return.
+                rows, _, handle, _, _ = buffer.low_latency_dispatch(x, ids, TOKENS, EXPERTS, use_fp8=False)
+                sums, _, _ = buffer.low_latency_combine(rows, ids, weights, handle)
+                assert sums[(ids // LOCAL == 2).any(1)].isnan().all()
     buffer.destroy()
 
 

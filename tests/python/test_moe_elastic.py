@@ -9,6 +9,7 @@ import pytest
 from harness import open_descriptors, raises
 from moe_harness import FORMATS, LAYOUTS, PATIENCE, at_once, new_group, small_shape
 from tensorferry import moe
+from tensorferry.cli.moe import reference
 from tensorferry.cli.moe.player import MOMENTS, Game, Mishap
 
 # Only while a rank is expected to miss it.
@@ -134,13 +135,26 @@ def test_a_rank_joins_masked_and_warms_up_alone(cleanup, device):
 def test_a_rank_that_closes_is_not_waited_for(lockstep):
     group = lockstep(small_shape(ranks=3), timeout=1e6)
     group.ranks.pop().close()
-    group.shape = small_shape(ranks=3)
     batches = group.new_batches()
     group.finish(group.dispatch(batches), batches)
     assert group.states(0) == ["ACTIVE", "ACTIVE", "GONE"]
     (mask,) = group.upload([np.full(3, 7, np.int32)])
     group.ranks[0].read_mask(mask)
     assert group.device.read(mask).tolist() == [0, 0, 1]
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_sums_that_lack_a_rank_can_be_made_nan(lockstep, layout):
+    group = lockstep(small_shape(layout, max_tokens=30), nan_for_missing=True)
+    group.play(group.new_batches(ragged=True))
+    group.ranks.pop().close()
+    batches = group.new_batches(ragged=True)
+    arrivals = group.dispatch(batches)
+    (sums,) = group.receive(group.send_combine(group.check_arrivals(arrivals, batches), arrivals))
+    lacking = (batches[0].ids >= 3).any(1, keepdims=True)
+    assert 0 < lacking.sum() < 30
+    whole = reference.combined(group.shape, batches[0], [0])
+    np.testing.assert_array_equal(group.device.read(sums), np.where(lacking, 0x7FFF, whole))
 
 
 def test_links_are_reported_and_can_be_forced(lockstep):

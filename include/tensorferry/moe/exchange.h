@@ -39,6 +39,8 @@ struct TENSORFERRY_API ExchangeOptions {
   std::optional<int> device = {};
   unsigned sm_budget = 0;  // 0 allows the whole GPU.
   Seconds timeout{30};     // After which a rank that is waited for is masked.
+  // A token that needs a rank that is not active sums to NaN. For callers who read no mask.
+  bool nan_for_missing = false;
 
   std::shared_ptr<Store> store = {};
   std::string name = "moe";  // Tells apart groups that share a store.

@@ -258,7 +258,8 @@ void receive_on_cpu(const Combine& half, Team& team) {
   team.for_each(half.tokens, geometry.channel_bytes * geometry.top_k, [&](size_t token) {
     std::array<Term, kMaxTopK> terms;
     for (size_t k = 0, index = token * geometry.top_k; k < geometry.top_k; ++k, ++index) {
-      terms[k] = term_to_receive(half, row_to_receive<Host>(half, messages.data(), half.routing.homes[index]), index);
+      const Home home = half.routing.homes[index];
+      terms[k] = term_to_receive(half, home, row_to_receive<Host>(half, messages.data(), home), index);
     }
     reduce_row(geometry.hidden, std::span(terms).first(geometry.top_k), half.out_rows + token * geometry.channel_bytes);
   });

@@ -103,6 +103,10 @@ void spread_row(const Geometry& geometry, Source source, bool quantize, std::spa
 }
 
 void reduce_row(uint32_t hidden, std::span<const Term> terms, std::byte* output) {
+  if (std::any_of(terms.begin(), terms.end(), [](Term term) { return std::isnan(term.weight); })) {
+    std::fill_n(reinterpret_cast<uint16_t*>(output), hidden, to_bf16(NAN));
+    return;
+  }
   run_vectorised<Reduce>(hidden / 2, terms, reinterpret_cast<uint32_t*>(output));
 }
 

@@ -25,7 +25,7 @@ __device__ __forceinline__ Home load_home(const Combine& half, Chunk chunk, Span
 __device__ __forceinline__ void work(const Combine& half, Shared& shared) {
   const Chunk chunk = chunk_of_terms(half.geometry);
   Span left = Sharer().share_of(half.tokens);
-  const Home home = load_home(half, chunk, left);
+  Home home = load_home(half, chunk, left);
   wait_at<kTurnsTaken>(blockDim.x);
   const std::byte* row = row_to_receive<Device>(half, shared.messages.data(), home);
   await_previous_kernel();
@@ -33,14 +33,15 @@ __device__ __forceinline__ void work(const Combine& half, Shared& shared) {
   while (left.begin < left.end) {
     const uint32_t rows = lesser(left.end - left.begin, chunk.most_rows());
     if (chunk.row() < rows) {
-      shared.reduction.terms[threadIdx.x] = term_to_receive(half, row, choice_of_thread(half, chunk, left));
+      shared.reduction.terms[threadIdx.x] = term_to_receive(half, home, row, choice_of_thread(half, chunk, left));
       const uint64_t token = left.begin + chunk.row();
       if (chunk.k() == 0) shared.reduction.outputs[chunk.row()] = half.out_rows + token * half.geometry.channel_bytes;
     }
     meet_workers(half.group);
     reduce_rows(half, shared.reduction, chunk, rows);
     if ((left.begin += rows) == left.end) break;
-    row = row_to_receive<Device>(half, shared.messages.data(), load_home(half, chunk, left));
+    home = load_home(half, chunk, left);
+    row = row_to_receive<Device>(half, shared.messages.data(), home);
     meet_workers(half.group);
   }
   pass_by<kRowsMoved>(blockDim.x);

@@ -26,8 +26,7 @@ using detail::Outcome;
 using detail::TimePoint;
 using detail::WireReader;
 using detail::WireWriter;
-using std::chrono_literals::operator""ms;
-using std::chrono_literals::operator""s;
+using namespace std::chrono_literals;
 
 constexpr uint8_t kStoreVersion = 1;
 constexpr size_t kMostKeys = 65536;

@@ -71,8 +71,9 @@ TENSORFERRY_PORTABLE const std::byte* row_to_receive(const Combine& half, std::b
   return term_to_send(half, Machine::fresh(*origins_of(half.geometry, half.routing, home.rank(), home.row()))).row;
 }
 
-TENSORFERRY_PORTABLE Term term_to_receive(const Combine& half, const std::byte* row, uint32_t choice) {
-  return row == nullptr ? Term{} : Term{row, half.weights == nullptr ? 1 : half.weights[choice]};
+TENSORFERRY_PORTABLE Term term_to_receive(const Combine& half, Home home, const std::byte* row, uint32_t choice) {
+  if (row == nullptr) return {nullptr, home.exists() ? half.group.missing_weight : 0};
+  return {row, half.weights == nullptr ? 1 : half.weights[choice]};
 }
 
 }  // namespace tensorferry::detail::moe

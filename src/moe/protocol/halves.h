@@ -112,7 +112,7 @@ struct alignas(16) Target {
   uint32_t* scales;
 };
 
-// A row to add, or null, and its weight.
+// A row to add, or null for zeros, and its weight.
 struct alignas(16) Term {
   const std::byte* row;
   float weight;

@@ -60,6 +60,7 @@ struct Group {
   uint32_t rank = 0;
   uint32_t ranks = 0;
   uint32_t banks = 0;
+  float missing_weight = 0;  // Of the row of zeros that stands for an absent rank's.
 
   TENSORFERRY_PORTABLE uint32_t bank_of(uint32_t sequence) const { return sequence & (banks - 1); }
   TENSORFERRY_PORTABLE uint64_t offset_of(uint32_t bank) const { return sizeof(InboxHeader) + bank * message_bytes; }

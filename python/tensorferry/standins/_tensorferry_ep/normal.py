@@ -39,7 +39,7 @@ class NormalBuffer(buffer.BufferBase):
                 raise invalid("the first high-throughput dispatch connects the ranks, so it cannot be captured")
             least = buffer.normal_message_bytes(hidden, buffer.NORMAL_TOKENS)
             self._message_bytes = max(self.num_nvl_bytes // self.group_size, least)
-            options = {"sm_budget": (config or self).num_sms, "timeout": self._normal_timeout}
+            options = {"sm_budget": (config or self).num_sms, "timeout": self._normal_timeout, "nan_for_missing": True}
             exchange = self._new_exchange("normal", self._message_bytes * self.group_size, 1, **options)
             exchange.connect(self._members())
             self._normal_exchange = exchange

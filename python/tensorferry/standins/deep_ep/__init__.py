@@ -41,7 +41,11 @@ class Buffer(LowLatencyBuffer, NormalBuffer):
         self._reads_masks = enable_shrink
         self._normal_timeout = _TIMEOUT
         if low_latency_mode:
-            options = {"link": None if allow_nvlink_for_low_latency_mode else "proxy", "timeout": _TIMEOUT}
+            options: dict[str, object] = {
+                "link": None if allow_nvlink_for_low_latency_mode else "proxy",
+                "timeout": _TIMEOUT,
+            }
+            options["nan_for_missing"] = not enable_shrink
             self._low_latency_exchange = self._new_exchange("deep_ep", num_rdma_bytes, buffer.BANKS, **options)
             self._low_latency_exchange.connect()
 
@@ -52,6 +56,8 @@ class Buffer(LowLatencyBuffer, NormalBuffer):
         return self._next_combine_buffer(handle)
 
     def low_latency_update_mask_buffer(self, rank_to_mask: int, mask: bool = False) -> None:
+        if not self.enable_shrink:
+            raise invalid("masking a rank needs enable_shrink")
         self._update_mask(rank_to_mask, mask)
 
     def low_latency_query_mask_buffer(self, mask_status: Any) -> None:
