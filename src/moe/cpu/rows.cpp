@@ -35,25 +35,33 @@ struct Quantize {
 };
 
 struct Reduce {
-  // Works on pairs of channels, which need no shuffling to be widened.
+  // The sums of one step stay in registers, and all rows are read side by side, which keeps more loads in flight.
+  static constexpr uint32_t kWidePairs = 32;
+  static constexpr uint32_t kNarrowPairs = 4;
+  static constexpr uint32_t kPairsPerLine = 16;
+  static constexpr uint32_t kPairsAhead = 256;
+
   TENSORFERRY_PORTABLE static void run(uint32_t pairs, std::span<const Term> terms, uint32_t* output) {
-    constexpr uint32_t kStep = 512;
-    alignas(64) std::array<float, kStep> low;
-    alignas(64) std::array<float, kStep> high;
-    for (uint32_t first = 0; first < pairs; first += kStep) {
-      const size_t count = std::min(kStep, pairs - first);
-      std::fill_n(low.begin(), count, 0.0F);
-      std::fill_n(high.begin(), count, 0.0F);
-      for (const Term term : terms) {
-        if (term.row == nullptr) continue;
-        const uint32_t* row = reinterpret_cast<const uint32_t*>(term.row) + first;
-        for (size_t i = 0; i < count; ++i) {
-          low[i] = __builtin_fmaf(from_bf16(row[i]), term.weight, low[i]);
-          high[i] = __builtin_fmaf(with_bits_of<float>(row[i] & 0xffff0000), term.weight, high[i]);
-        }
+    size_t first = 0;
+    for (; first + kWidePairs <= pairs; first += kWidePairs) step<kWidePairs>(terms, first, output);
+    for (; first < pairs; first += kNarrowPairs) step<kNarrowPairs>(terms, first, output);
+  }
+
+  // Works on pairs of channels, which need no shuffling to be widened.
+  template <size_t kPairs>
+  TENSORFERRY_PORTABLE static void step(std::span<const Term> terms, size_t first, uint32_t* output) {
+    std::array<float, kPairs> low{};
+    std::array<float, kPairs> high{};
+    for (const Term term : terms) {
+      if (term.row == nullptr) continue;
+      const uint32_t* row = reinterpret_cast<const uint32_t*>(term.row) + first;
+      for (size_t i = 0; i < kPairs; i += kPairsPerLine) __builtin_prefetch(row + kPairsAhead + i);
+      for (size_t i = 0; i < kPairs; ++i) {
+        low[i] = __builtin_fmaf(from_bf16(row[i]), term.weight, low[i]);
+        high[i] = __builtin_fmaf(with_bits_of<float>(row[i] & 0xffff0000), term.weight, high[i]);
       }
-      for (size_t i = 0; i < count; ++i) output[first + i] = to_bf16(low[i]) | to_bf16(high[i]) << 16;
     }
+    for (size_t i = 0; i < kPairs; ++i) output[first + i] = to_bf16(low[i]) | to_bf16(high[i]) << 16;
   }
 };
 
