@@ -41,6 +41,10 @@ target_include_directories(tensorferry_objects PUBLIC include src)
 target_link_libraries(tensorferry_objects PUBLIC fmt::fmt OpenSSL::Crypto Threads::Threads ${CMAKE_DL_LIBS})
 target_compile_options(tensorferry_objects PRIVATE ${TENSORFERRY_WARNINGS})
 include(cmake/gpu.cmake)
+if(TENSORFERRY_SANITIZE)  # Only for these: the other builds show a missing include, and clang-tidy cannot read GCC's.
+  target_precompile_headers(tensorferry_objects PRIVATE <algorithm> <chrono> <condition_variable> <functional> <map>
+                            <memory> <mutex> <span> <thread> <unordered_map> <vector> <fmt/format.h>)
+endif()
 
 add_library(tensorferry SHARED)
 add_library(tensorferry::tensorferry ALIAS tensorferry)

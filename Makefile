@@ -25,11 +25,13 @@ test-cpp: test-packages
 	done
 
 # Without a GPU the tests of VRAM run on the fake driver, which can be built wherever there is a CUDA toolkit.
+# On a real GPU they run one at a time, because some read its free memory.
 test-python: build/check/build.ninja
 	set -e; if ! nvidia-smi -L >/dev/null 2>&1 && grep -q fake_cuda build/check/build.ninja; then \
 	  cmake --build build/check --target fake_cuda; \
 	  export LD_LIBRARY_PATH="$(CURDIR)/build/check/fake_cuda$${LD_LIBRARY_PATH:+:$$LD_LIBRARY_PATH}"; \
-	fi; $(BIN)/pytest -q
+	  parallel='--numprocesses 2 --dist worksteal'; \
+	fi; $(BIN)/pytest -q $$parallel
 
 lint: build/check/build.ninja
 	scripts/install_packages.sh clang-format clang-tidy
