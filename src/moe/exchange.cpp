@@ -6,6 +6,16 @@ namespace tensorferry::moe {
 
 using detail::moe::Sequencer;
 
+namespace {
+
+bool overlap(const void* input, uint64_t input_rows, const void* output, uint64_t output_rows, uint64_t row_bytes) {
+  const auto read = reinterpret_cast<uintptr_t>(input);
+  const auto written = reinterpret_cast<uintptr_t>(output);
+  return read < written + output_rows * row_bytes && written < read + input_rows * row_bytes;
+}
+
+}  // namespace
+
 uint64_t ExchangeOptions::buffer_bytes() const { return detail::moe::buffer_bytes(*this); }
 
 Exchange::Exchange(const ExchangeOptions& options) : rank_(std::make_unique<detail::moe::Rank>(options)) {}
@@ -42,7 +52,14 @@ Handle Exchange::dispatch(const Shape& shape, const Tokens& tokens, void* routin
                           Stream stream) {
   return rank_->exclusively([&](const Sequencer& sequencer) {
     auto operation = sequencer.plan_dispatch(shape, tokens, routing, true);
-    const auto second_half = sequencer.plan_receive(*operation, arrivals);
+    auto second_half = sequencer.plan_receive(*operation, arrivals);
+    const auto& geometry = second_half.geometry;
+    // This rank's own rows cannot be read in place while they are overwritten.
+    if (overlap(tokens.rows, tokens.count, arrivals.rows, second_half.capacity, geometry.channel_bytes) ||
+        overlap(tokens.scales, tokens.count, arrivals.scales, second_half.capacity,
+                sizeof(float) * geometry.scale_words)) {
+      operation->dispatch->bypass = second_half.bypass = false;
+    }
     rank_->send(operation, stream);
     rank_->receive(*operation, second_half, stream);
     return Handle(std::move(operation));
@@ -52,7 +69,11 @@ Handle Exchange::dispatch(const Shape& shape, const Tokens& tokens, void* routin
 void Exchange::combine(const Handle& dispatch, const Results& results, const Sums& sums, Stream stream) {
   rank_->exclusively([&](const Sequencer& sequencer) {
     const auto operation = sequencer.plan_combine(*dispatch.operation_, results, true);
-    const auto second_half = sequencer.plan_receive(*operation, sums);
+    auto second_half = sequencer.plan_receive(*operation, sums);
+    const uint64_t capacity = dispatch.operation_->dispatch->capacity;
+    if (overlap(results.rows, capacity, sums.rows, second_half.tokens, second_half.geometry.channel_bytes)) {
+      operation->combine->bypass = second_half.bypass = false;
+    }
     rank_->send(operation, stream);
     rank_->receive(*operation, second_half, stream);
   });

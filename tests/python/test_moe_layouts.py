@@ -1,6 +1,7 @@
 """Rows and sums against the reference. No rank waits for a later launch here, so compute-sanitizer can run these."""
 
 import dataclasses
+import functools
 
 import numpy as np
 import pytest
@@ -162,6 +163,21 @@ def test_sums_may_overwrite_the_results(lockstep):
     arrivals = group.dispatch(batches)
     (y,) = group.check_arrivals(arrivals, batches)
     group.check_sums([group.ranks[0].combine(y, arrivals[0].handle, out=y)], batches)
+
+
+@pytest.mark.parametrize("shared", ["rows", "scales"])
+def test_arrivals_may_overwrite_the_tokens(lockstep, shared):
+    group = lockstep(small_shape("flat", ranks=1, max_tokens=40))
+    batches = group.new_batches()
+    batches[0].ids[:5] = -1  # So that rows move.
+    rows, scales, ids, weights = group.upload([*reference.quantize(batches[0].x, "fp8"), *batches[0][1:]])
+    call = functools.partial(group.ranks[0].dispatch, rows, ids, weights, format="fp8", scales=scales)
+    out = dataclasses.replace(group.keep(call()), **{shared: {"rows": rows, "scales": scales}[shared]})
+    originals = reference.quantize(batches[0].x, "fp8")
+    for _ in range(5):  # The fake driver varies the order of its blocks.
+        for array, values in zip((rows, scales), originals, strict=True):
+            group.device.write(array, values)
+        group.check_arrivals([group.keep(call(out=out))], batches, "fp8")
 
 
 def test_the_check_sees_one_wrong_bit(lockstep):

@@ -211,8 +211,6 @@ class Exchange:
     def combine(self, y: Any, handle: Handle, weights: Any = None, *, out: Any = None) -> Any:
         """Sends the experts' results back, and returns the sum for each of this rank's tokens."""
         call = _describe_combine(y, handle, weights, out)
-        if call.overwrites_rows:
-            return self.send_combine(y, handle, weights, out=out).receive()
         stream = self._stream()
         self._native.combine(call.dispatch, call.rows, y.shape[-1], call.sums_address, call.weights_address, stream)
         return call.sums
@@ -222,7 +220,8 @@ class Exchange:
     ) -> Pending[Any]:
         """The first half of combine(), after which `y` may be reused unless `rows_stay`. The second reads weights."""
         call = _describe_combine(y, handle, weights, out)
-        stays = bool(rows_stay) and not call.overwrites_rows
+        overwrites_y = call.rows < call.sums_address + call.sums.nbytes and call.sums_address < call.rows + y.nbytes
+        stays = bool(rows_stay) and not overwrites_y
         sent = self._native.send_combine(call.dispatch, call.rows, y.shape[-1], self._stream(), stays)
         receive = functools.partial(self._native.receive_combine, sent, call.sums_address, call.weights_address)
         return Pending(self, call.sums, receive, (handle, weights, y if stays else None))
@@ -296,7 +295,6 @@ class _Combine(NamedTuple):
     sums: Any
     sums_address: int
     weights_address: int
-    overwrites_rows: bool  # So that this rank's own cannot be read in place.
 
 
 def _describe_combine(y: Any, handle: Handle, weights: Any, out: Any) -> _Combine:
@@ -319,5 +317,4 @@ def _describe_combine(y: Any, handle: Handle, weights: Any, out: Any) -> _Combin
     address = library.check("out", out, ("bfloat16",), sizes, written=True)
     if address % ROW_ALIGNMENT and handle._tokens:
         raise invalid(f"out does not start at a multiple of {ROW_ALIGNMENT} bytes")
-    overwrites_rows = rows < address + out.nbytes and address < rows + y.nbytes
-    return _Combine(handle._native, rows, out, address, weights_address, overwrites_rows)
+    return _Combine(handle._native, rows, out, address, weights_address)
