@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from typing import Any
 
 import torch
@@ -17,9 +18,11 @@ LOW_LATENCY_TOP_K = 16
 NORMAL_TOP_K = 32
 NORMAL_TOKENS = 8192
 BANKS = 2
+DROPPED = (moe.RankState.TIMED_OUT, moe.RankState.MISMATCHED, moe.RankState.GONE)
 _SCRATCH_BYTES = 4096
 
 
+@functools.lru_cache(maxsize=256)  # Every normal dispatch asks.
 def normal_message_bytes(hidden: int, tokens: int) -> int:
     shape = moe.Shape(
         ranks=1, experts_per_rank=1024, hidden=hidden, top_k=NORMAL_TOP_K, max_tokens=tokens, layout="flat"
@@ -137,5 +140,5 @@ def require_whole_group(exchange: moe.Exchange) -> None:
     """For callers who read no mask, and would take a sum that lacks a rank for the whole."""
     exchange.check()
     for rank, report in enumerate(exchange.ranks()):
-        if report.state not in (moe.RankState.ACTIVE, moe.RankState.MASKED, moe.RankState.UNCONNECTED):
+        if report.state in DROPPED:
             raise Error(ErrorCode.PEER_LOST, f"rank {rank} was lost, and this buffer cannot go on without it")

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from _tensorferry_ep.buffer import BufferBase, require_whole_group
+from _tensorferry_ep.buffer import DROPPED, BufferBase, require_whole_group
 from _tensorferry_ep.events import EventHandle, EventOverlap
 from tensorferry import moe
 from tensorferry._errors import Error, ErrorCode, invalid
@@ -146,9 +146,8 @@ class LowLatencyBuffer(BufferBase):
         self._synchronize()
         exchange.unmask(self._ranks_in(moe.RankState.ACTIVE, moe.RankState.MASKED))  # This also hears who has gone.
         self._synchronize()
-        dropped = self._ranks_in(moe.RankState.TIMED_OUT, moe.RankState.MISMATCHED, moe.RankState.GONE)
         try:
-            exchange.connect(dropped, timeout=patience)
+            exchange.connect(self._ranks_in(*DROPPED), timeout=patience)
         except Error as error:
             if error.code is not ErrorCode.TIMEOUT:
                 raise
