@@ -55,7 +55,7 @@ def _dense_length(shape: Sequence[int], strides: Sequence[int], unit: int) -> in
     return length
 
 
-def stream_handle(stream: Any) -> int:
+def stream_handle(stream: Any, argument: str) -> int:
     if hasattr(stream, "__cuda_stream__"):
         return int(stream.__cuda_stream__()[1])
     for attribute in ("cuda_stream", "ptr"):
@@ -63,4 +63,4 @@ def stream_handle(stream: Any) -> int:
             return int(getattr(stream, attribute))
     if isinstance(stream, int) and not isinstance(stream, bool) and stream >= 0:
         return stream
-    raise TypeError(f"`after` must be a PyTorch or CuPy stream or a cudaStream_t as an int, not {stream!r}")
+    raise TypeError(f"`{argument}` must be a PyTorch or CuPy stream or a cudaStream_t as an int, not {stream!r}")

@@ -41,7 +41,7 @@ class Transfer:
         `deadline` is in seconds from now; without it the transfer fails only if it stalls for the agent's timeout.
         """
         message = notify if notify is None or type(notify) is bytes else message_bytes(notify)
-        self._native.post(message, None if after is None else stream_handle(after), deadline)
+        self._native.post(message, None if after is None else stream_handle(after, "after"), deadline)
         return self
 
     def poll(self) -> bool:

@@ -95,7 +95,7 @@ class Exchange:
             raise TypeError(f"shape must be a Shape, not {type(shape).__name__}")
         self.rank = natural("rank", rank)
         self.shape = shape
-        self._fixed_stream = None if stream is None else stream_handle(stream)
+        self._fixed_stream = None if stream is None else stream_handle(stream, "stream")
         self._library: Library | None = None
         self._pending: list[Pending[Any]] = []
         self._native = _core.Exchange(
