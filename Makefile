@@ -1,8 +1,8 @@
 # Each target does its own set-up on a fresh Debian or Ubuntu.
 PYTHON ?= python3
 BIN := .venv/bin
-SOURCES := pyproject.toml CMakeLists.txt $(shell find cmake include src python -type f -not -path '*/__pycache__/*')
-CXX_FILES := $(shell find examples include src python tests -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
+SOURCES := pyproject.toml CMakeLists.txt $(shell find cmake include plugins src python -type f -not -path '*/__pycache__/*')
+CXX_FILES := $(shell find examples include plugins src python tests -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 CONFIGURE := cmake -S . -G Ninja -DTENSORFERRY_TESTS=ON -DTENSORFERRY_CUDA_ARCHITECTURES= --log-level=WARNING
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --config-settings build-dir=build/wheel
 
@@ -40,7 +40,7 @@ lint: build/check/build.ninja
 	$(BIN)/ruff check
 	$(BIN)/mypy
 	$(BIN)/python scripts/check_layers.py
-	run-clang-tidy -quiet -p build/check '^$(CURDIR)/(examples|src|python|tests)/' >build/check/tidy.log 2>&1 \
+	run-clang-tidy -quiet -p build/check '^$(CURDIR)/(examples|plugins|src|python|tests)/' >build/check/tidy.log 2>&1 \
 	  || { grep -A2 'error: ' build/check/tidy.log; exit 1; }
 
 format: .venv/installed-dev
@@ -51,10 +51,11 @@ clean:
 	rm -rf build .venv
 
 build-packages:
-	@scripts/install_packages.sh g++ cmake ninja-build libfmt-dev libssl-dev python3-dev python3-venv
+	@scripts/install_packages.sh g++ cmake ninja-build libfmt-dev libssl-dev libcurl4-openssl-dev nlohmann-json3-dev \
+	  python3-dev python3-venv
 
 test-packages: build-packages
-	@scripts/install_packages.sh libgtest-dev iproute2
+	@scripts/install_packages.sh libgtest-dev iproute2 etcd-server openssl
 
 $(BIN)/pip: | build-packages
 	$(PYTHON) -m venv .venv

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 # A folder may include its own headers and those of a lower rank. The public headers are the lowest of all.
-LAYERS = ("tensorferry", "base", "platform", "net memory", "paths/common", "paths", "agent", "moe")
+LAYERS = ("tensorferry", "base", "platform", "net memory", "paths/common", "paths discovery", "agent", "moe")
 RANKS = {folder: rank for rank, layer in enumerate(LAYERS) for folder in layer.split()}
 INCLUDE = re.compile(r'^\s*#\s*include\s*(["<])([^">]+)', re.MULTILINE)
 

@@ -7,6 +7,7 @@ endif()
 add_executable(tensorferry_tests ${test_sources})
 target_link_libraries(tensorferry_tests PRIVATE tensorferry_objects GTest::gtest_main)
 target_compile_options(tensorferry_tests PRIVATE ${TENSORFERRY_WARNINGS})
+compile_together(tensorferry_tests)
 add_test(NAME cpp COMMAND tensorferry_tests)
 
 # Against the shared library, which shows that the public API is exported.

@@ -27,6 +27,15 @@ struct RegisterOptions {
   bool read_only = false;
 };
 
+// Where metadata is sent to or fetched from.
+struct DiscoveryOptions {
+  // "host:port" of another agent's metadata listener. Empty means etcd.
+  std::string listener = {};
+  // Tells apart several blobs of one agent in etcd.
+  std::string label = "metadata";
+  Seconds timeout{5};
+};
+
 struct Notification {
   std::string sender;
   std::string message;
@@ -58,6 +67,21 @@ class TENSORFERRY_API Agent {
   // Starts connecting and returns. Further blobs of the same start of an agent update the same Peer.
   Peer add_peer(std::string_view metadata);
   void remove_peer(const Peer& peer);
+  // The current peer of that name, however it came. It asks nobody.
+  std::optional<Peer> find_peer(const std::string& name) const;
+
+  // Empty unless Config::listener_port started one.
+  std::optional<uint16_t> listener_port() const;
+
+  // Hands the metadata of all, or some, regions to another agent, or keeps it in etcd while this agent lives.
+  void publish(const DiscoveryOptions& where = {});
+  void publish(std::span<const Region> regions, const DiscoveryOptions& where = {});
+  // Makes that agent, or all who fetched from etcd, remove this one.
+  void withdraw(const DiscoveryOptions& where = {});
+
+  // Waits for an agent's metadata and adds it. A peer from etcd is kept up to date, and removed when it disappears
+  // there. From a listener, an empty name takes whoever answers.
+  Peer fetch_peer(const std::string& name, const DiscoveryOptions& where = {});
 
   // With `type`, pieces in the other kind of memory are refused.
   PieceList prepare(std::span<const Run> runs, std::optional<MemoryType> type = {}) const;
@@ -65,7 +89,17 @@ class TENSORFERRY_API Agent {
   // Pairs local and remote pieces, which must be equal in number and length, without posting them. A `remote` list
   // that this agent prepared makes a copy within the agent.
   Transfer make_transfer(Direction direction, const PieceList& local, const PieceList& remote,
-                         Indices local_indices = {}, Indices remote_indices = {});
+                         Indices local_indices = {}, Indices remote_indices = {}, const std::optional<Loan>& loan = {});
+
+  // `planes` has a run of blocks for each of the layout's planes, all with one stride and count.
+  KvCache kv_cache(const KvLayout& layout, std::span<const Run> planes) const;
+
+  // `blocks` are the remote indices, or the KV block ids, that a borrower may use. They come back after `duration`, or
+  // once that many agents have given them back.
+  Lease lend(Indices blocks, Seconds duration, unsigned borrowers = 1);
+
+  // Takes the leases whose blocks can be reused, each once, waiting up to `timeout` for the first.
+  std::vector<Lease> returned_leases(Seconds timeout = Seconds{0});
 
   // Takes the notifications that have arrived, waiting up to `timeout` for the first.
   std::vector<Notification> notifications(Seconds timeout = Seconds{0});

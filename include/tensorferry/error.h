@@ -27,6 +27,7 @@ enum class ErrorCode : uint8_t {
   LimitExceeded = 15,  // A documented limit was passed.
   System = 16,         // The operating system refused something.
   Gpu = 17,            // The CUDA driver refused something.
+  Corrupted = 18,      // Bytes changed on their way, and were not written.
 };
 
 class TENSORFERRY_API Error : public std::runtime_error {

@@ -4,10 +4,13 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "tensorferry/config.h"
 #include "tensorferry/export.h"
+#include "tensorferry/kv.h"
+#include "tensorferry/lease.h"
 #include "tensorferry/memory.h"
 
 namespace tensorferry {
@@ -20,6 +23,8 @@ struct PathReport {
   Path path = Path::Local;
   bool usable = false;
   std::string reason;  // Why the path is not usable, or what limits it.
+  std::string transport = {};  // What UCX chose; empty for other paths.
+  bool slow = false;  // Usable, but taking it is a fall: UCX chose TCP.
 };
 
 // One start of another agent. It goes stale when it is removed, or when a later start takes its name.
@@ -32,6 +37,10 @@ class TENSORFERRY_API Peer {
 
   // With `type`, pieces in the other kind of memory are refused.
   PieceList prepare(std::span<const Run> runs, std::optional<MemoryType> type = {}) const;
+
+  // From the bytes of its KvCache::description() and its Lease::token().
+  KvCache kv_cache(std::string_view description) const;
+  Loan borrow(std::string_view token) const;
 
   // Queues a message and returns. Messages to one peer arrive once and in order.
   void notify(std::string message) const;

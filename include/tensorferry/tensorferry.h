@@ -3,6 +3,8 @@
 #include "tensorferry/agent.h"
 #include "tensorferry/config.h"
 #include "tensorferry/error.h"
+#include "tensorferry/kv.h"
+#include "tensorferry/lease.h"
 #include "tensorferry/memory.h"
 #include "tensorferry/peer.h"
 #include "tensorferry/transfer.h"

@@ -18,6 +18,9 @@ class TransferState;
 
 enum class Direction : uint8_t { Read, Write };
 
+// Bulk transfers, such as offloading, make way for the others in their process, and keep a small share meanwhile.
+enum class Priority : uint8_t { Normal, Bulk };
+
 // How long the calls that stop bytes wait before they report ErrorCode::NotStopped.
 inline constexpr Seconds kDefaultStopTimeout{5};
 
@@ -28,6 +31,7 @@ struct PostOptions {
   std::optional<uintptr_t> after_stream = {};
   // Counted from the post. Without it the transfer fails only when it stalls for Config::timeout.
   std::optional<Seconds> deadline = {};
+  Priority priority = Priority::Normal;
 };
 
 struct TransferStats {
@@ -37,6 +41,7 @@ struct TransferStats {
   std::chrono::steady_clock::time_point posted_at;
   Seconds post_time{0};  // Spent inside post().
   Seconds duration{0};   // From the post to the end; 0 until then.
+  std::string transport = {};  // What UCX chose, such as "rc_mlx5/mlx5_0:1"; empty on other paths.
 };
 
 // A read or write that can be posted any number of times. Copies share one transfer; dropping them all lets a
@@ -67,6 +72,7 @@ class TENSORFERRY_API Transfer {
 
  private:
   friend class Agent;
+  friend class KvPair;
   explicit Transfer(std::shared_ptr<detail::TransferState> state) : state_(std::move(state)) {}
   std::shared_ptr<detail::TransferState> state_;
 };

@@ -55,6 +55,7 @@ inline Config config_with(const std::map<std::string, std::string>& settings) {
   return config;
 }
 
+void bind_blocks(nb::module_& module);
 void bind_moe(nb::module_& module);
 
 }  // namespace tensorferry::python

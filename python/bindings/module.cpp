@@ -54,8 +54,8 @@ PieceList prepare(const Owner& owner, const RunTable& table, std::optional<bool>
 }
 
 void post(const Transfer& transfer, const std::optional<nb::bytes>& notification, std::optional<uintptr_t> stream,
-          std::optional<double> deadline) {
-  PostOptions options{.after_stream = stream};
+          std::optional<double> deadline, bool bulk) {
+  PostOptions options{.after_stream = stream, .priority = bulk ? Priority::Bulk : Priority::Normal};
   if (notification) options.notification = view(*notification);
   if (deadline) options.deadline = Seconds(*deadline);
   const WithoutGil released;
@@ -66,12 +66,12 @@ auto stats(const Transfer& transfer) {
   const TransferStats stats = transfer.stats();
   return std::tuple(stats.path ? std::optional(to_string(*stats.path)) : std::nullopt, stats.bytes, stats.pieces,
                     Seconds(stats.posted_at.time_since_epoch()).count(), stats.post_time.count(),
-                    stats.duration.count());
+                    stats.duration.count(), stats.transport);
 }
 
 void bind_transfer(nb::module_& module) {
   nb::class_<Transfer>(module, "Transfer")
-      .def("post", post, nb::arg().none(), nb::arg().none(), nb::arg().none())
+      .def("post", post, nb::arg().none(), nb::arg().none(), nb::arg().none(), nb::arg() = false)
       .def("poll", &Transfer::poll, ReleaseGil())
       .def(
           "wait_for", [](const Transfer& self, double timeout) { return self.wait_for(Seconds(timeout)); },
@@ -99,7 +99,7 @@ auto peer_regions(const Peer& peer) {
 nb::list peer_paths(const Peer& peer) {
   nb::list reports;
   for (const PathReport& report : without_gil([&] { return peer.paths(); })) {
-    reports.append(nb::make_tuple(to_string(report.path), report.usable, to_text(report.reason)));
+    reports.append(nb::make_tuple(to_string(report.path), report.usable, to_text(report.reason), report.transport, report.slow));
   }
   return reports;
 }
@@ -117,6 +117,8 @@ void bind_peer(nb::module_& module) {
       .def("name", [](const Peer& self) { return to_text(self.name()); })
       .def("regions", peer_regions, ReleaseGil())
       .def("prepare", prepare<Peer>, nb::arg(), nb::arg().none())
+      .def("kv_cache", [](const Peer& self, const nb::bytes& bytes) { return without_gil([&self, text = view(bytes)] { return self.kv_cache(text); }); })
+      .def("borrow", [](const Peer& self, const nb::bytes& bytes) { return without_gil([&self, text = view(bytes)] { return self.borrow(text); }); })
       .def("notify", notify)
       .def("paths", peer_paths);
 }
@@ -135,13 +137,44 @@ void deregister(Agent& agent, const RegionTuple& region, double timeout) {
   agent.deregister(from_tuple(region), Seconds(timeout));
 }
 
-nb::bytes metadata(const Agent& agent, const std::optional<std::vector<RegionTuple>>& tuples) {
-  return to_bytes(without_gil([&] {
-    if (!tuples) return agent.metadata();
-    std::vector<Region> regions;
-    for (const RegionTuple& tuple : *tuples) regions.push_back(from_tuple(tuple));
-    return agent.metadata(regions);
-  }));
+using RegionTuples = std::optional<std::vector<RegionTuple>>;
+
+std::vector<Region> from_tuples(const std::vector<RegionTuple>& tuples) {
+  std::vector<Region> regions(tuples.size());
+  std::transform(tuples.begin(), tuples.end(), regions.begin(), from_tuple);
+  return regions;
+}
+
+nb::bytes metadata(const Agent& agent, const RegionTuples& tuples) {
+  return to_bytes(without_gil([&] { return tuples ? agent.metadata(from_tuples(*tuples)) : agent.metadata(); }));
+}
+
+void publish(Agent& agent, const RegionTuples& tuples, const std::string& listener, const std::string& label, double timeout) {
+  const DiscoveryOptions where{listener, label, Seconds(timeout)};
+  tuples ? agent.publish(from_tuples(*tuples), where) : agent.publish(where);
+}
+
+void withdraw(Agent& agent, const std::string& listener, double timeout) {
+  agent.withdraw({.listener = listener, .timeout = Seconds(timeout)});
+}
+
+Peer fetch_peer(Agent& agent, const std::string& name, const std::string& listener, const std::string& label, double timeout) {
+  return agent.fetch_peer(name, {listener, label, Seconds(timeout)});
+}
+
+Lease lend(Agent& agent, nb::handle blocks, double seconds, unsigned borrowers) {
+  const IndexBuffer buffer(blocks);
+  const WithoutGil released;
+  return agent.lend(buffer.indices(), Seconds(seconds), borrowers);
+}
+
+KvCache kv_cache(const Agent& agent, const KvLayout& layout, const RunTable& planes) {
+  const WithoutGil released;
+  std::vector<Run> runs;
+  for (size_t row = 0; row < planes.shape(0) && planes.shape(1) == 4; ++row) {
+    runs.push_back({planes(row, 0), planes(row, 1), planes(row, 2), planes(row, 3)});
+  }
+  return agent.kv_cache(layout, runs);
 }
 
 Peer add_peer(Agent& agent, const nb::bytes& blob) {
@@ -149,12 +182,12 @@ Peer add_peer(Agent& agent, const nb::bytes& blob) {
 }
 
 Transfer make_transfer(Agent& agent, bool write, const PieceList& local, const PieceList& remote,
-                       nb::handle local_indices, nb::handle remote_indices) {
+                       nb::handle local_indices, nb::handle remote_indices, const std::optional<Loan>& loan) {
   const IndexBuffer local_buffer(local_indices);
   const IndexBuffer remote_buffer(remote_indices);
   const WithoutGil released;
   return agent.make_transfer(write ? Direction::Write : Direction::Read, local, remote, local_buffer.indices(),
-                             remote_buffer.indices());
+                             remote_buffer.indices(), loan);
 }
 
 // `record` is tuple or a named tuple, which is filled here because its own constructor takes a microsecond.
@@ -178,7 +211,15 @@ void bind_agent(nb::module_& module) {
       .def("add_peer", add_peer)
       .def("remove_peer", &Agent::remove_peer, ReleaseGil())
       .def("prepare", prepare<Agent>, nb::arg(), nb::arg().none())
-      .def("make_transfer", make_transfer, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none())
+      .def("make_transfer", make_transfer, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg().none() = nb::none())
+      .def("find_peer", &Agent::find_peer)
+      .def("listener_port", &Agent::listener_port)
+      .def("publish", publish, nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), ReleaseGil())
+      .def("withdraw", withdraw, ReleaseGil())
+      .def("fetch_peer", fetch_peer, ReleaseGil())
+      .def("kv_cache", kv_cache)
+      .def("lend", lend, nb::arg().none(), nb::arg(), nb::arg())
+      .def("returned_leases", [](Agent& self, double timeout) { return self.returned_leases(Seconds(timeout)); }, ReleaseGil())
       .def("notifications", notifications)
       .def("notification_descriptor", &Agent::notification_descriptor)
       .def(
@@ -207,6 +248,7 @@ NB_MODULE(_core, module) {
   nb::set_leak_warnings(false);  // An agent that could not stop is kept on purpose.
   nb::register_exception_translator(python::raise_as_python_error);
   python::bind_transfer(module);
+  python::bind_blocks(module);
   python::bind_peer(module);
   python::bind_agent(module);
   python::bind_moe(module);

@@ -2,6 +2,8 @@
 
 from tensorferry._agent import Agent, Notification
 from tensorferry._errors import Error, ErrorCode
+from tensorferry._kv import KvCache, KvLayout, KvPair
+from tensorferry._lease import Lease, Loan
 from tensorferry._memory import PieceList, Region, Run, allocate_shared
 from tensorferry._peer import PathReport, Peer
 from tensorferry._transfer import Transfer, TransferStats
@@ -12,6 +14,11 @@ __all__ = [
     "Agent",
     "Error",
     "ErrorCode",
+    "KvCache",
+    "KvLayout",
+    "KvPair",
+    "Lease",
+    "Loan",
     "Notification",
     "PathReport",
     "Peer",

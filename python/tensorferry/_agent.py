@@ -4,13 +4,15 @@ import os
 import warnings
 import weakref
 from collections.abc import Iterable, Mapping
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from numpy.typing import ArrayLike
 
 from tensorferry import _core
 from tensorferry._arrays import extent_of
-from tensorferry._errors import Error, ErrorCode, invalid
+from tensorferry._errors import Error, ErrorCode
+from tensorferry._kv import KvCache, KvLayout, plane_table
+from tensorferry._lease import Lease, Loan, native_loan
 from tensorferry._memory import (
     Memory,
     PieceList,
@@ -23,8 +25,11 @@ from tensorferry._memory import (
     unsigned,
 )
 from tensorferry._peer import Peer
-from tensorferry._transfer import Transfer
+from tensorferry._transfer import Direction, PostOptions, Transfer, is_write
 from tensorferry._waiting import until_readable, wait_slices
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 
 class Notification(NamedTuple):
@@ -48,10 +53,14 @@ def _close_forgotten(native: _core.Agent, owners: dict[int, object]) -> None:
 def spell_settings(settings: Mapping[str, Any]) -> dict[str, str]:
     """As their TENSORFERRY_* variables would hold them."""
     return {
-        key: ",".join(value) if key == "paths" and not isinstance(value, str) else str(value)
+        key: ",".join(value) if key in ("paths", "etcd") and not isinstance(value, str) else str(value)
         for key, value in settings.items()
         if value is not None
     }
+
+
+def _native_regions(regions: Iterable[Region] | None) -> list[tuple[int, int, bool, int]] | None:
+    return None if regions is None else [region_to_native(region) for region in regions]
 
 
 class Agent:
@@ -72,17 +81,17 @@ class Agent:
         sm_budget: int | Literal["all"] | None = None,
         copy_threads: int | None = None,
         log: str | None = None,
+        checksum: bool | None = None,
+        socket_dir: str | os.PathLike[str] | None = None,
+        ucx_library: str | os.PathLike[str] | None = None,
+        listener_port: int | Literal["off"] | None = None,
+        token: str | None = None,
+        open_listener: bool | None = None,
+        etcd: str | Iterable[str] | None = None,
+        etcd_prefix: str | None = None,
+        etcd_ttl: float | None = None,
     ) -> None:
-        settings = {
-            "paths": paths,
-            "bind": bind,
-            "port": port,
-            "strict": strict,
-            "timeout": timeout,
-            "sm_budget": sm_budget,
-            "copy_threads": copy_threads,
-            "log": log,
-        }
+        settings = {key: value for key, value in locals().items() if key not in ("self", "name")}
         self._name = f"agent-{os.urandom(6).hex()}" if name is None else name
         self._native = _core.Agent(self._name, spell_settings(settings))
         self._owners: dict[int, object] = {}
@@ -125,7 +134,7 @@ class Agent:
 
     def metadata(self, regions: Iterable[Region] | None = None) -> bytes:
         """What a peer needs to reach this agent and all, or some, of its regions. It holds the agent's secret."""
-        return self._native.metadata(None if regions is None else [region_to_native(region) for region in regions])
+        return self._native.metadata(_native_regions(regions))
 
     def add_peer(self, metadata: bytes) -> Peer:
         """Starts connecting and returns. Further blobs of the same start of an agent update the same peer."""
@@ -135,25 +144,68 @@ class Agent:
         """Fails the peer's running transfers and makes its handles stale. Queued notifications are still sent."""
         self._native.remove_peer(peer._native)
 
+    def find_peer(self, name: str) -> Peer | None:
+        """The current peer of that name, however it came. It asks nobody."""
+        native = self._native.find_peer(name)
+        return None if native is None else Peer(self, native)
+
+    @property
+    def listener_port(self) -> int | None:
+        """The port of the metadata listener, if the setting started one."""
+        return self._native.listener_port()
+
+    def publish(self, regions: Iterable[Region] | None = None, *, listener: str | None = None, label: str = "metadata", timeout: float = 5) -> None:
+        """Hands the metadata to the agent that listens at "host:port", or keeps it in etcd while this agent lives."""
+        self._native.publish(_native_regions(regions), listener or "", label, timeout)
+
+    def withdraw(self, *, listener: str | None = None, timeout: float = 5) -> None:
+        """Makes the agent that listens at "host:port", or all who fetched from etcd, remove this one."""
+        self._native.withdraw(listener or "", timeout)
+
+    def fetch_peer(self, name: str | None = None, *, listener: str | None = None, label: str = "metadata", timeout: float = 5) -> Peer:
+        """Waits for an agent's metadata, from its listener at "host:port" or from etcd, and adds it.
+
+        A peer from etcd is kept up to date, and removed when it disappears there.
+        """
+        return Peer(self, self._native.fetch_peer(name or "", listener or "", label, timeout))
+
+    def kv_cache(self, layout: KvLayout, planes: Iterable[Any]) -> KvCache:
+        """Describes registered memory as a KV cache. A plane is a Run of blocks, or an array with one in each row."""
+        if not isinstance(layout, KvLayout):
+            raise TypeError(f"layout must be a KvLayout, not a {type(layout).__name__}")
+        return KvCache(self, self._native.kv_cache(layout._native, plane_table(layout, planes)))
+
+    def lend(self, blocks: ArrayLike, seconds: float, *, borrowers: int = 1) -> Lease:
+        """Lends remote indices or KV block ids. They come back in time, or once that many agents have given them back."""
+        return Lease(self, self._native.lend(blocks, seconds, min(unsigned(borrowers, "borrowers"), 1 << 31)))
+
+    def returned_leases(self, timeout: float | None = 0) -> list[Lease]:
+        """Takes the leases whose blocks can be reused, each once, waiting up to `timeout` for the first."""
+        for seconds in wait_slices(timeout):
+            if taken := self._native.returned_leases(seconds):
+                return [Lease(self, each) for each in taken]
+        return []
+
     def prepare(self, pieces: Pieces, *, memory: Memory | None = None) -> PieceList:
         """Checks pieces of this agent's memory once: a Region or Run, a sequence of them, or an Nx4 or Nx2 array."""
         return PieceList(self._native.prepare(run_table(pieces), is_vram(memory)))
 
     def make_transfer(
         self,
-        direction: Literal["read", "write"],
+        direction: Direction,
         local: PieceList,
         remote: PieceList,
         local_indices: ArrayLike | None = None,
         remote_indices: ArrayLike | None = None,
+        *,
+        loan: Loan | None = None,
     ) -> Transfer:
         """Pairs local and remote pieces without posting them. Indices that are left out pick every piece."""
-        if direction not in ("read", "write"):
-            raise invalid(f'direction must be "read" or "write", not {direction!r}')
+        write, borrowed = is_write(direction), None if loan is None else native_loan(loan)
         if not (isinstance(local, PieceList) and isinstance(remote, PieceList)):
             raise TypeError("local and remote must be lists from Agent.prepare() or Peer.prepare()")
         native = self._native.make_transfer(
-            direction == "write", local._native, remote._native, local_indices, remote_indices
+            write, local._native, remote._native, local_indices, remote_indices, borrowed
         )
         return Transfer(self, native)
 
@@ -164,13 +216,11 @@ class Agent:
         local_indices: ArrayLike | None = None,
         remote_indices: ArrayLike | None = None,
         *,
-        notify: bytes | str | None = None,
-        after: Any = None,
-        deadline: float | None = None,
+        loan: Loan | None = None,
+        **post: Unpack[PostOptions],
     ) -> Transfer:
         """Makes and posts a transfer from the remote pieces into the local ones."""
-        transfer = self.make_transfer("read", local, remote, local_indices, remote_indices)
-        return transfer.post(notify=notify, after=after, deadline=deadline)
+        return self.make_transfer("read", local, remote, local_indices, remote_indices, loan=loan).post(**post)
 
     def write(
         self,
@@ -179,13 +229,11 @@ class Agent:
         local_indices: ArrayLike | None = None,
         remote_indices: ArrayLike | None = None,
         *,
-        notify: bytes | str | None = None,
-        after: Any = None,
-        deadline: float | None = None,
+        loan: Loan | None = None,
+        **post: Unpack[PostOptions],
     ) -> Transfer:
         """Makes and posts a transfer from the local pieces into the remote ones."""
-        transfer = self.make_transfer("write", local, remote, local_indices, remote_indices)
-        return transfer.post(notify=notify, after=after, deadline=deadline)
+        return self.make_transfer("write", local, remote, local_indices, remote_indices, loan=loan).post(**post)
 
     def notifications(self, timeout: float | None = 0) -> list[Notification]:
         """Takes the notifications that have arrived, waiting up to `timeout` (None: for ever) for the first."""

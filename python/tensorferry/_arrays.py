@@ -19,28 +19,42 @@ class Extent(NamedTuple):
     owner: object  # Keeps the memory allocated and in place.
 
 
-def extent_of(array: Any) -> Extent:
+class View(NamedTuple):
+    address: int
+    shape: Sequence[int]
+    strides: Sequence[int]  # In bytes.
+    item_size: int
+    read_only: bool
+    owner: object
+
+
+def view_of(array: Any) -> View:
     if isinstance(array, np.ndarray):
         if array.dtype.hasobject:
             raise invalid("an array of Python objects cannot be registered")
-        length = _dense_length(array.shape, array.strides, array.itemsize)
-        return Extent(array.ctypes.data, length, not array.flags.writeable, array)
+        return View(array.ctypes.data, array.shape, array.strides, array.itemsize, not array.flags.writeable, array)
     if hasattr(array, "data_ptr"):  # PyTorch, whose DLPack export refuses parameters and tensors on other devices.
-        length = _dense_length(array.shape, array.stride(), 1) * array.element_size()
-        return Extent(array.data_ptr(), length, False, (array, array.untyped_storage()))
+        size = array.element_size()
+        strides = [stride * size for stride in array.stride()]
+        return View(array.data_ptr(), array.shape, strides, size, False, (array, array.untyped_storage()))
     if hasattr(getattr(array, "data", None), "ptr"):  # CuPy, whose DLPack export does work on a stream.
-        return Extent(array.data.ptr, _dense_length(array.shape, array.strides, array.itemsize), False, array)
+        return View(array.data.ptr, array.shape, array.strides, array.itemsize, False, array)
     if hasattr(array, "__dlpack__"):
-        address, item_size, shape, strides = _core.describe_dlpack(array)
-        return Extent(address, _dense_length(shape, strides, 1) * item_size, False, array)
+        address, size, shape, strides = _core.describe_dlpack(array)
+        return View(address, shape, [stride * size for stride in strides], size, False, array)
     try:
-        view = memoryview(array)
+        buffer = memoryview(array)
     except TypeError:
         raise TypeError(f"cannot register a {type(array).__name__}: it is not an array or a buffer") from None
-    return extent_of(np.asarray(view))
+    return view_of(np.asarray(buffer))
 
 
-def _dense_length(shape: Sequence[int], strides: Sequence[int], unit: int) -> int:
+def extent_of(array: Any) -> Extent:
+    view = view_of(array)
+    return Extent(view.address, dense_length(view.shape, view.strides, view.item_size), view.read_only, view.owner)
+
+
+def dense_length(shape: Sequence[int], strides: Sequence[int], unit: int) -> int:
     """The axes may be in any order, as in the permuted views that engines keep of their caches."""
     if math.prod(shape) == 0:
         return 0

@@ -23,6 +23,7 @@ class ErrorCode(enum.Enum):
     LIMIT_EXCEEDED = 15
     SYSTEM = 16
     GPU = 17
+    CORRUPTED = 18
 
 
 class Error(Exception):

@@ -3,6 +3,8 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from tensorferry import _core
+from tensorferry._kv import KvCache
+from tensorferry._lease import Loan
 from tensorferry._memory import Memory, PieceList, Pieces, Region, is_vram, region_from_native, run_table
 from tensorferry._transfer import message_bytes
 
@@ -11,6 +13,8 @@ class PathReport(NamedTuple):
     path: str
     usable: bool
     reason: str  # Why the path is not usable, or what limits it.
+    transport: str  # What UCX chose; empty for other paths.
+    slow: bool  # Usable, but taking it is a fall: UCX chose TCP.
 
 
 class Peer:
@@ -37,6 +41,14 @@ class Peer:
     def prepare(self, pieces: Pieces, *, memory: Memory | None = None) -> PieceList:
         """As Agent.prepare(), for the peer's memory."""
         return PieceList(self._native.prepare(run_table(pieces), is_vram(memory)))
+
+    def kv_cache(self, description: bytes) -> KvCache:
+        """The peer's cache, from its KvCache.description()."""
+        return KvCache(self._agent, self._native.kv_cache(memoryview(description).tobytes()))
+
+    def borrow(self, token: bytes) -> Loan:
+        """The blocks that the peer has lent, from its Lease.token()."""
+        return Loan(self._agent, self._native.borrow(memoryview(token).tobytes()))
 
     def notify(self, message: bytes | str) -> None:
         """Queues a message and returns. Messages to one peer arrive once and in order."""

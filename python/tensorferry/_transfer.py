@@ -1,11 +1,24 @@
 from __future__ import annotations
 
 from collections.abc import Generator
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias, TypedDict
 
 from tensorferry import _core
 from tensorferry._arrays import stream_handle
+from tensorferry._errors import invalid
 from tensorferry._waiting import until_ended, wait_slices
+
+Direction: TypeAlias = Literal["read", "write"]
+Priority: TypeAlias = Literal["normal", "bulk"]
+
+
+class PostOptions(TypedDict, total=False):
+    """The arguments of Transfer.post()."""
+
+    notify: bytes | str | None
+    after: Any
+    deadline: float | None
+    priority: Priority
 
 
 class TransferStats(NamedTuple):
@@ -17,6 +30,13 @@ class TransferStats(NamedTuple):
     posted_at: float  # On the clock of time.monotonic().
     post_time: float
     duration: float  # From the post to the end; 0 until then.
+    transport: str  # What UCX chose, such as "rc_mlx5/mlx5_0:1"; empty on other paths.
+
+
+def is_write(direction: Direction) -> bool:
+    if direction not in ("read", "write"):
+        raise invalid(f'direction must be "read" or "write", not {direction!r}')
+    return direction == "write"
 
 
 def message_bytes(message: bytes | str) -> bytes:
@@ -34,14 +54,17 @@ class Transfer:
         self._agent = agent  # Collecting the agent would close it.
         self._native = native
 
-    def post(self, *, notify: bytes | str | None = None, after: Any = None, deadline: float | None = None) -> Transfer:
+    def post(self, *, notify: bytes | str | None = None, after: Any = None, deadline: float | None = None, priority: Priority = "normal") -> Transfer:
         """Starts the transfer without waiting for the peer.
 
         `notify` reaches the peer after the last byte. `after` is a CUDA stream whose present work must finish first.
         `deadline` is in seconds from now; without it the transfer fails only if it stalls for the agent's timeout.
+        A "bulk" transfer makes way for the normal ones in this process.
         """
+        if priority not in ("normal", "bulk"):
+            raise invalid(f'priority must be "normal" or "bulk", not {priority!r}')
         message = notify if notify is None or type(notify) is bytes else message_bytes(notify)
-        self._native.post(message, None if after is None else stream_handle(after, "after"), deadline)
+        self._native.post(message, None if after is None else stream_handle(after, "after"), deadline, priority == "bulk")
         return self
 
     def poll(self) -> bool:

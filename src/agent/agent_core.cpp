@@ -30,9 +30,13 @@ Contact make_contact(std::string name, const Config& config) {
 }  // namespace
 
 AgentCore::AgentCore(std::string name, Config agent_config)
-    : config(std::move(agent_config)), self(make_contact(std::move(name), config)), log(quote(self.name), config.log) {
+    : config(std::move(agent_config)), self(make_contact(std::move(name), config)), log(quote(self.name), config.log),
+      directory(config.socket_dir.empty() ? std::nullopt : std::optional(SocketDirectory(config.socket_dir))) {
   chores.call([this] { registry.generations().owner().hold(); });
-  server_.listen(config, self);
+  inbox.on_lease_return = std::bind_front(&LeaseTable::take_back, &leases);
+  std::vector<UniqueFd> listeners = open_tcp_listeners(config, self);
+  ucx->set_tcp_address(self.outward.ip.empty() ? self.loopback.ip : self.outward.ip);
+  server.listen(std::move(listeners));
 }
 
 void AgentCore::require_own_process() const {
@@ -67,12 +71,39 @@ std::shared_ptr<PeerState> AgentCore::add_peer(const Metadata& metadata) {
 
 void AgentCore::remove_peer(const std::shared_ptr<PeerState>& peer) {
   require_own_process();
+  if (find_peer(peer->contact.name) == peer) discovery.stop_following(peer->contact.name);
+  retire(peer, "was removed");
+}
+
+void AgentCore::remove_peer(const std::string& name, uint64_t incarnation, std::string_view cause) {
+  const auto peer = find_peer(name);
+  if (peer && peer->contact.credentials.incarnation == incarnation) retire(peer, cause);
+}
+
+void AgentCore::retire(const std::shared_ptr<PeerState>& peer, std::string_view cause) {
   {
     const std::lock_guard lock(peers_mutex_);
     const auto known = peers_by_name_.find(peer->contact.name);
     if (known != peers_by_name_.end() && known->second == peer) peers_by_name_.erase(known);
   }
-  peer->retire(make_error(ErrorCode::Stale, "the peer {} was removed", quote(peer->contact.name)));
+  peer->retire(make_error(ErrorCode::Stale, "the peer {} {}", quote(peer->contact.name), cause));
+}
+
+std::shared_ptr<PeerState> AgentCore::find_peer(const std::string& name) {
+  const std::lock_guard lock(peers_mutex_);
+  const auto known = peers_by_name_.find(name);
+  return known == peers_by_name_.end() ? nullptr : known->second;
+}
+
+std::string AgentCore::metadata(std::optional<std::span<const Region>> regions) const {
+  require_open();
+  if (!regions) {
+    auto snapshot = registry.snapshot();
+    return Metadata{self, snapshot.newest_generation, std::move(snapshot.regions)}.encode();
+  }
+  Metadata partial{self, std::nullopt, {}};
+  for (const Region& region : *regions) partial.regions.push_back(registry.require(region));
+  return partial.encode();
 }
 
 std::shared_ptr<PeerState> AgentCore::self_as_peer() {
@@ -91,20 +122,17 @@ void AgentCore::deregister(const Region& region, Seconds timeout) {
     loop.call([&] {
       stop_postings(make_error(ErrorCode::Stale, "the {} was deregistered", record->to_string()),
                     &Posting::uses_revoked_region);
-      server_.release_revoked_regions();
+      server.release_revoked_regions();
+      ucx->release(*record);
     });
   }
   wait_until_unused(record, deadline);
 }
 
 void AgentCore::wait_until_unused(const RegionRef& region, TimePoint deadline) {
-  std::optional<std::string> guest;
-  if (nap_until([&] { return !(guest = server_.who_pins(*region)) && region->users == 0; }, deadline)) {
-    return registry.forget(*region);
-  }
-  fail(ErrorCode::NotStopped, "the {} may still be touched, so do not free it yet: {}", region->to_string(),
-       guest ? fmt::format("{} is in the middle of a copy and may be frozen", quote(*guest))
-             : "a copy by this agent has not finished");
+  std::optional<std::string> obstacle;
+  if (nap_until([&] { return !(obstacle = server.what_touches(*region)); }, deadline)) return registry.forget(*region);
+  fail(ErrorCode::NotStopped, "the {} may still be touched, so do not free it yet: {}", region->to_string(), obstacle.value_or(""));
 }
 
 std::vector<Notification> AgentCore::take_notifications(Seconds timeout) {
@@ -124,6 +152,7 @@ void AgentCore::close(Seconds timeout) {
   require_own_process();
   const TimePoint deadline = time_after(timeout);
   const std::lock_guard closing(close_mutex_);
+  discovery.close();
   std::vector<std::shared_ptr<PeerState>> peers;
   {
     const std::lock_guard lock(peers_mutex_);
@@ -134,11 +163,17 @@ void AgentCore::close(Seconds timeout) {
   inbox.close();
   loop.stop_assisting();
   for (const auto& peer : peers) peer->retire({ErrorCode::Cancelled, "the agent was closed"});
-  loop.call([this] { server_.close(); });
-  const std::vector<RegionRef> regions = registry.close();
+  std::vector<RegionRef> regions;
+  loop.call([&] {
+    server.close();
+    regions = registry.close();
+    leases.close();
+    for (const RegionRef& region : regions) ucx->release(*region);
+  });
 
   wait_for_own_work(deadline);
   for (const RegionRef& region : regions) wait_until_unused(region, deadline);
+  loop.call([this] { ucx->close(); });
   copy_pool.stop();
   chores.stop();
   loop.stop();
@@ -160,10 +195,10 @@ void AgentCore::wait_for_own_work(TimePoint deadline) {
   if (!nap_until(idle, time_after(1s))) fail(ErrorCode::NotStopped, "the agent's links did not close");
 }
 
-bool AgentCore::lend_thread(TimePoint now) {
+bool AgentCore::lend_thread(TimePoint now, bool for_bulk) {
   require_own_process();
   thread_local std::optional<TimePoint> idle_since;
-  if (copy_pool.help() || loop.assist(now) == Activity::Busy) {
+  if (copy_pool.help(for_bulk) || loop.assist(now) == Activity::Busy) {
     idle_since.reset();
     return true;
   }
@@ -172,22 +207,22 @@ bool AgentCore::lend_thread(TimePoint now) {
   return false;
 }
 
-void AgentCore::linger(const std::function<bool()>& done) {
+void AgentCore::linger(const std::function<bool()>& done, bool for_bulk) {
   TimePoint now = Clock::now();
   for (const TimePoint end = now + kLinger; now < end; now = Clock::now()) {
-    lend_thread(now);
+    lend_thread(now, for_bulk);
     if (done()) return;
   }
 }
 
-bool AgentCore::help_until(const std::function<bool()>& done, TimePoint deadline) {
+bool AgentCore::help_until(const std::function<bool()>& done, TimePoint deadline, bool for_bulk) {
   TimePoint now = Clock::now();
   for (TimePoint worked_at = now; !done(); now = Clock::now()) {
     if (now >= deadline || now - worked_at > kWaitSpin) {
       loop.stop_assisting();
       return false;
     }
-    if (lend_thread(now)) worked_at = Clock::now();
+    if (lend_thread(now, for_bulk)) worked_at = Clock::now();
   }
   return true;
 }

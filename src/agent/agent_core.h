@@ -7,6 +7,9 @@
 #include <string>
 #include <unordered_map>
 
+#include "agent/broken_connections.h"
+#include "agent/discovery.h"
+#include "agent/lease_table.h"
 #include "agent/peer_state.h"
 #include "agent/posting.h"
 #include "agent/server.h"
@@ -26,16 +29,23 @@ class AgentCore : public std::enable_shared_from_this<AgentCore> {
 
   std::shared_ptr<PeerState> add_peer(const Metadata& metadata);
   void remove_peer(const std::shared_ptr<PeerState>& peer);
+  // Only that start of it, and with `cause` as the end of a sentence about it.
+  void remove_peer(const std::string& name, uint64_t incarnation, std::string_view cause);
+  // Null if there is none.
+  std::shared_ptr<PeerState> find_peer(const std::string& name);
   std::shared_ptr<PeerState> self_as_peer();
+
+  // Of all regions, unless some are given.
+  std::string metadata(std::optional<std::span<const Region>> regions) const;
 
   void deregister(const Region& region, Seconds timeout);
   std::vector<Notification> take_notifications(Seconds timeout);
   void close(Seconds timeout);
 
   // For a caller who polls in a tight loop: works until `done`, for a few microseconds or one portion of a copy.
-  void linger(const std::function<bool()>& done);
+  void linger(const std::function<bool()>& done, bool for_bulk = false);
   // Works, or spins briefly, until `done`. False means that the caller should sleep instead.
-  bool help_until(const std::function<bool()>& done, TimePoint deadline);
+  bool help_until(const std::function<bool()>& done, TimePoint deadline, bool for_bulk = false);
 
   // In the loop. A peer is tracked while it has links or timers; track() refuses once the agent has shut down.
   void stop_postings(const Error& reason, const std::function<bool(const Posting&)>& affected);
@@ -51,18 +61,25 @@ class AgentCore : public std::enable_shared_from_this<AgentCore> {
   Loop loop{log};
   CopyPool copy_pool{loop, config.copy_threads};
   const std::shared_ptr<GpuQueue> gpu_queue = std::make_shared<GpuQueue>(loop, config.sm_budget);
-  const Services services{log, loop, registry, copy_pool, *gpu_queue, chores};
+  const Services services{config, log, loop, registry, copy_pool, *gpu_queue, chores};
+  const std::optional<SocketDirectory> directory;
+  const std::shared_ptr<UcxHub> ucx = std::make_shared<UcxHub>(services);
+  const Reach reach{services, self, *ucx, directory};
+  Server server{reach, inbox};
+  LeaseTable leases{services, server, self.credentials.incarnation};
+  Discovery discovery{*this};
+  BrokenConnections broken_connections;
   Posting::List postings;
   std::atomic<size_t> running_transfers{0};
 
  private:
   // Does a little of the agent's work on the calling thread. True if there was some.
-  bool lend_thread(TimePoint now);
+  bool lend_thread(TimePoint now, bool for_bulk);
+  void retire(const std::shared_ptr<PeerState>& peer, std::string_view cause);
   void wait_until_unused(const RegionRef& region, TimePoint deadline);
   void wait_for_own_work(TimePoint deadline);
 
   const uint64_t forks_at_start_ = fork_count();
-  Server server_{services, inbox};
   SpinDetector notification_spin_;
   std::atomic<bool> closed_{false};
   std::mutex close_mutex_;

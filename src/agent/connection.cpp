@@ -5,6 +5,7 @@
 #include "paths/local/local_route.h"
 #include "paths/shm/shm_route.h"
 #include "paths/tcp/tcp_route.h"
+#include "paths/ucx/ucx_route.h"
 
 namespace tensorferry::detail {
 namespace {
@@ -19,14 +20,8 @@ void append_reason(std::string& reasons, Path path, const std::string& reason) {
 
 }  // namespace
 
-Connection::Connection(const Services& services, const Contact& self, const Contact& remote, Seconds timeout,
-                       uint64_t notice_sequence_id, Events events)
-    : services_(services),
-      self_(self),
-      remote_(remote),
-      timeout_(timeout),
-      greeting_{self.name, notice_sequence_id},
-      events_(std::move(events)) {
+Connection::Connection(const Reach& reach, const Contact& remote, Greeting greeting, Events events)
+    : reach_(reach), services_(reach.services), self_(reach.self), remote_(remote), greeting_(std::move(greeting)), events_(std::move(events)) {
   for (const Path path : kPathsFastestFirst) candidate(path).verdict = first_look(path);
 }
 
@@ -35,12 +30,11 @@ Verdict Connection::first_look(Path path) const {
   if (!self_.paths.contains(path)) return {Kind::Unsuited, "it is not among this agent's allowed paths"};
   if (path == Path::Local && !same_process) return {Kind::Unsuited, "the peer is another process"};
   if (path == Path::CudaIpc && same_process) return {Kind::Unsuited, "the peer is in this process"};
+  const bool within_host = std::count(kHostPaths.begin(), kHostPaths.end(), path) > 0;
+  if (within_host && !self_.host.same_host(remote_.host)) return {Kind::Unsuited, "the peer is on another host"};
   if (!remote_.paths.contains(path)) return {Kind::Rejected, "it is not among the peer's allowed paths"};
-  if (self_.host.same_network(remote_.host)) return {};
-  if (path != Path::Tcp) {
-    return {Kind::Rejected, self_.host.same_host(remote_.host) ? "the peer is in another network namespace"
-                                                               : "the peer is on another host"};
-  }
+  if (self_.host.same_network(remote_.host) || (within_host && reach_.directory)) return {};
+  if (within_host) return {Kind::Rejected, "the peer is in another network namespace (see TENSORFERRY_SOCKET_DIR)"};
   if (remote_.outward.ip.empty()) return {Kind::Rejected, "the peer listens on loopback only (see TENSORFERRY_BIND)"};
   return {};
 }
@@ -55,7 +49,7 @@ void Connection::open() {
   if (std::any_of(kHostPaths.begin(), kHostPaths.end(), [this](Path path) { return worth_trying(path); })) {
     return dial_host();
   }
-  dial_tcp();
+  dial_ucx();
 }
 
 void Connection::dial(const std::function<UniqueFd()>& connect, Message greeting,
@@ -67,7 +61,7 @@ void Connection::dial(const std::function<UniqueFd()>& connect, Message greeting
     }
   };
   try {
-    dialer_ = std::make_unique<Dialer>(services_.loop, connect(), remote_.credentials, std::move(greeting), timeout_,
+    dialer_ = std::make_unique<Dialer>(services_.loop, connect(), remote_.credentials, std::move(greeting), services_.config.timeout,
                                        Dialer::Callbacks{open_link, failed});
   } catch (const Error& error) {
     failed(error, proves_peer_gone(error));
@@ -75,17 +69,21 @@ void Connection::dial(const std::function<UniqueFd()>& connect, Message greeting
 }
 
 void Connection::dial_host() {
-  dial([this] { return connect_unix(remote_.socket_name()); }, HostLink::greeting(greeting_),
+  const auto connect = [this] {
+    const std::string name = remote_.socket_name();
+    return self_.host.same_network(remote_.host) ? connect_unix(name) : reach_.directory->connect(name);
+  };
+  dial(connect, HostLink::greeting(greeting_),
        [this](MessageSocket socket, Message welcome) {
          open_host_routes(std::move(socket), std::move(welcome));
-         dial_tcp();
+         dial_ucx();
        },
        [this](const Error& error, bool gone) {
          // A peer that is only slow must not end up on TCP for good.
          if (gone || error.code() == ErrorCode::Timeout || error.code() == ErrorCode::PeerLost)
            return lose(error, gone);
          reject(kHostPaths, error);
-         dial_tcp();
+         dial_ucx();
        });
 }
 
@@ -98,27 +96,67 @@ void Connection::open_host_routes(MessageSocket socket, Message welcome) {
   if (worth_trying(Path::Shm)) candidate(Path::Shm).route = make_shm_route(*host_);
 }
 
-void Connection::dial_tcp() {
-  if (worth_trying(Path::Tcp) && candidate(Path::Shm).route) {
-    candidate(Path::Tcp).verdict = {Kind::Unsuited, "not needed: shm carries every kind of memory"};
+bool Connection::still_needed(Path path) {
+  for (const Path faster : {Path::Shm, Path::Ucx}) {
+    if (!candidate(faster).route || candidate(path).verdict.kind == Kind::Unsuited) continue;
+    candidate(path).verdict = {Kind::Unsuited, fmt::format("not needed: {} carries every kind of memory", to_string(faster))};
   }
-  if (!worth_trying(Path::Tcp)) return become_ready();
+  return worth_trying(path);
+}
+
+void Connection::dial_network(Path path, std::function<void(MessageSocket, bool checksums)> connected) {
   const Endpoint& endpoint = self_.host.same_network(remote_.host) ? remote_.loopback : remote_.outward;
+  greeting_.for_ucx = path == Path::Ucx;
   dial([&] { return connect_tcp(endpoint); }, Message{greeting_.encode(), {}},
-       [this](MessageSocket socket, const Message& /*welcome*/) {
-         auto stream = std::make_unique<TcpStream>(services_.loop, socket.release());
-         tcp_ = new_requester();
-         tcp_->open(std::move(stream), [this](const Error& reason) { lose(reason, false); });
-         candidate(Path::Tcp).route = make_tcp_route(tcp_);
-         become_ready();
+       [this, connected = std::move(connected)](MessageSocket socket, const Message& welcome) {
+         connected(std::move(socket), WireReader(welcome.bytes).get_flag() || greeting_.checksums);
        },
-       [this, &endpoint](const Error& error, bool gone) {
-         lose(make_error(error.code(), "tcp to {}: {}", endpoint.to_string(), error.what()), gone);
+       [this, path, &endpoint](const Error& error, bool gone) {
+         lose(make_error(error.code(), "{} to {}: {}", to_string(path), endpoint.to_string(), error.what()), gone);
        });
 }
 
+void Connection::dial_ucx() {
+  if (const Outcome objection = still_needed(Path::Ucx) ? reach_.ucx.objection() : std::nullopt) {
+    reject(std::array{Path::Ucx}, *objection);
+  }
+  if (!worth_trying(Path::Ucx)) return dial_tcp();
+  dial_network(Path::Ucx, [this](MessageSocket socket, bool checksums) {
+    untried_ucx_ = std::make_unique<UcxChannel>(services_, reach_.ucx, UcxHub::Side::Dialer, std::move(socket),
+                                                [this, checksums](const Outcome& failure) { on_ucx_tried(failure, checksums); });
+  });
+}
+
+void Connection::on_ucx_tried(const Outcome& failure, bool checksums) {
+  const auto self = shared_from_this();
+  std::unique_ptr<UcxChannel> channel = std::move(untried_ucx_);
+  // A peer that is only slow must not end up on TCP for good.
+  if (failure && (failure->code() == ErrorCode::Timeout || failure->code() == ErrorCode::PeerLost)) return lose(*failure, false);
+  const UcxTransport transport = channel->transport();
+  if (failure || (transport.is_slow && worth_trying(Path::Tcp))) {  // Our own TCP is the faster one.
+    reject(std::array{Path::Ucx}, failure.value_or(Error(ErrorCode::SlowPath, why_slow(transport))));
+    return dial_tcp();
+  }
+  const LinkOptions options{checksums, channel.get()};
+  network_ = new_requester();
+  network_->open(std::move(channel), [this](const Error& reason) { lose(reason, false); }, options);
+  candidate(Path::Ucx).route = make_ucx_route(network_, transport);
+  dial_tcp();
+}
+
+void Connection::dial_tcp() {
+  if (!still_needed(Path::Tcp)) return become_ready();
+  dial_network(Path::Tcp, [this](MessageSocket socket, bool checksums) {
+    auto stream = std::make_unique<TcpStream>(services_.loop, socket.release(), services_.config.timeout);
+    network_ = new_requester();
+    network_->open(std::move(stream), [this](const Error& reason) { lose(reason, false); }, {checksums});
+    candidate(Path::Tcp).route = make_tcp_route(network_);
+    become_ready();
+  });
+}
+
 void Connection::become_ready() {
-  if (host_ || tcp_) {
+  if (host_ || network_) {
     stage_ = Stage::Ready;
     return Task(events_.changed)();
   }
@@ -147,7 +185,8 @@ void Connection::close(const Error& reason) {
   reject(kPathsFastestFirst, reason);
   dialer_.reset();
   if (const auto host = std::move(host_)) host->requester->close(reason);
-  if (const auto tcp = std::move(tcp_)) tcp->close(reason);
+  untried_ucx_.reset();
+  if (const auto network = std::move(network_)) network->close(reason);
 }
 
 std::optional<Connection::Choice> Connection::choose(const Plan& plan) {
@@ -163,6 +202,7 @@ std::optional<Connection::Choice> Connection::choose(const Plan& plan) {
     if (verdict.kind == Kind::Usable) {
       choice.path = path;
       choice.route = option.route.get();
+      if (const auto slowness = option.route->slowness()) choice.passed_over = PathReport{path, true, *slowness};
       return choice;
     }
     if (!choice.passed_over) choice.passed_over = PathReport{path, false, verdict.reason};
@@ -184,14 +224,16 @@ std::optional<std::vector<PathReport>> Connection::probe(std::span<const RegionR
     const Candidate& option = candidate(path);
     Verdict verdict = option.route ? option.route->probe(remote_regions) : option.verdict;
     if (verdict.kind == Kind::Pending) return std::nullopt;
-    reports.push_back({path, verdict.kind == Kind::Usable, std::move(verdict.reason)});
+    const auto slowness = option.route ? option.route->slowness() : std::nullopt;
+    reports.push_back({path, verdict.kind == Kind::Usable, slowness.value_or(verdict.reason),
+                       option.route ? option.route->transport() : std::string(), slowness.has_value()});
   }
   return reports;
 }
 
 Requester* Connection::notice_link() const {
   if (stage_ != Stage::Ready) return nullptr;
-  return host_ ? host_->requester.get() : tcp_.get();
+  return host_ ? host_->requester.get() : network_.get();
 }
 
 }  // namespace tensorferry::detail

@@ -7,10 +7,20 @@
 #include <vector>
 
 #include "agent/metadata.h"
+#include "net/socket_directory.h"
 #include "paths/common/host_link.h"
+#include "paths/ucx/channel.h"
 #include "tensorferry/peer.h"
 
 namespace tensorferry::detail {
+
+// What an agent reaches its peers with.
+struct Reach {
+  const Services& services;
+  const Contact& self;
+  UcxHub& ucx;
+  const std::optional<SocketDirectory>& directory;
+};
 
 // One attempt to reach a peer, and the routes that came of it. Lives in the loop.
 class Connection : public std::enable_shared_from_this<Connection> {
@@ -24,11 +34,13 @@ class Connection : public std::enable_shared_from_this<Connection> {
   struct Choice {
     Path path = Path::Local;
     Route* route = nullptr;
-    std::optional<PathReport> passed_over;  // The fastest path that was meant for the plan and failed.
+    // The fastest path that was meant for the plan and failed, or the chosen one if it is slow.
+    std::optional<PathReport> passed_over;
   };
 
-  Connection(const Services& services, const Contact& self, const Contact& remote, Seconds timeout,
-             uint64_t notice_sequence_id, Events events);
+  Connection(const Reach& reach, const Contact& remote, Greeting greeting, Events events);
+
+  uint64_t id() const { return greeting_.connection_id; }
 
   void open();
   void close(const Error& reason);
@@ -58,21 +70,26 @@ class Connection : public std::enable_shared_from_this<Connection> {
             const std::function<void(const Error&, bool)>& failed);
   void dial_host();
   void open_host_routes(MessageSocket socket, Message welcome);
+  bool still_needed(Path path);
+  void dial_network(Path path, std::function<void(MessageSocket, bool checksums)> connected);
+  void dial_ucx();
+  void on_ucx_tried(const Outcome& failure, bool checksums);
   void dial_tcp();
   void become_ready();
   std::shared_ptr<Requester> new_requester() const;
   void lose(const Error& reason, bool gone);
 
+  const Reach reach_;
   const Services& services_;
   const Contact& self_;
   const Contact& remote_;
-  Seconds timeout_;
   Greeting greeting_;
   Events events_;
   Stage stage_ = Stage::Dialing;
   std::unique_ptr<Dialer> dialer_;
   std::unique_ptr<HostLink> host_;
-  std::shared_ptr<Requester> tcp_;
+  std::unique_ptr<UcxChannel> untried_ucx_;
+  std::shared_ptr<Requester> network_;  // Over UCX or TCP.
   std::array<Candidate, kPathsFastestFirst.size()> candidates_;
 };
 

@@ -1,14 +1,12 @@
 #include "agent/metadata.h"
 
+#include "base/envelope.h"
 #include "base/limits.h"
-#include "base/wire.h"
 
-// A blob is the magic, a version, the fields in the order below, and the SHA-256 of all that.
 namespace tensorferry::detail {
 namespace {
 
-constexpr std::string_view kMagic = "TFMD";
-constexpr uint32_t kVersion = 1;
+constexpr Envelope kEnvelope{"TFMD", 1, "metadata"};
 constexpr size_t kMaxAddressBytes = 128;
 
 enum RegionFlag : uint8_t { Vram = 1, Pinned = 2, Shared = 4, ReadOnly = 8 };
@@ -48,18 +46,7 @@ RegionRef get_region(WireReader& reader) {
   return std::make_shared<RegionRecord>(region);
 }
 
-Metadata parse(std::string_view blob) {
-  if (!blob.starts_with(kMagic)) fail(ErrorCode::BadMetadata, "it does not come from a TensorFerry agent");
-  WireReader front(blob.substr(kMagic.size()));
-  if (const auto version = front.get<uint32_t>(); version != kVersion) {
-    fail(ErrorCode::BadMetadata, "it has format version {}, and this release reads version {}", version, kVersion);
-  }
-  WireReader reader(front.get_raw(front.remaining() - std::min(front.remaining(), sizeof(Digest))));
-  if (front.remaining() != sizeof(Digest) ||
-      front.get<Digest>() != sha256(blob.substr(0, blob.size() - sizeof(Digest)))) {
-    fail(ErrorCode::BadMetadata, "it is damaged or cut short (the checksum does not match)");
-  }
-
+Metadata parse(WireReader& reader) {
   Metadata metadata;
   Contact& contact = metadata.contact;
   contact.name = reader.get_string(kMaxNameBytes);
@@ -80,8 +67,7 @@ Metadata parse(std::string_view blob) {
 std::string Contact::socket_name() const { return fmt::format("tensorferry-{:016x}", credentials.incarnation); }
 
 std::string Metadata::encode() const {
-  WireWriter writer;
-  writer.put_raw(kMagic).put(kVersion);
+  WireWriter writer = kEnvelope.begin();
   writer.put_string(contact.name).put(contact.credentials).put(contact.host).put(contact.paths);
   put_endpoint(writer, contact.loopback);
   put_endpoint(writer, contact.outward);
@@ -89,15 +75,9 @@ std::string Metadata::encode() const {
   if (complete_up_to) writer.put(*complete_up_to);
   writer.put(static_cast<uint32_t>(regions.size()));
   for (const RegionRef& region : regions) put_region(writer, *region);
-  return writer.put(sha256(writer.bytes())).take();
+  return Envelope::finish(writer);
 }
 
-Metadata Metadata::decode(std::string_view blob) {
-  try {
-    return parse(blob);
-  } catch (const Error& error) {
-    fail(ErrorCode::BadMetadata, "the metadata of {} bytes is unusable: {}", blob.size(), error.what());
-  }
-}
+Metadata Metadata::decode(std::string_view blob) { return kEnvelope.open(blob, parse); }
 
 }  // namespace tensorferry::detail

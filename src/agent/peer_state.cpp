@@ -21,12 +21,13 @@ Outcome PeerState::retirement() const {
   return retired_;
 }
 
-void PeerState::notify(std::string message) {
+void PeerState::notify(std::string message, NoticeKind kind) {
   require_current();
   require_notice_room(message.size());
   if (const std::lock_guard lock(mutex_); gone_) {
     fail(gone_->code(), "cannot notify {}: {}", quote(contact.name), gone_->what());
   }
+  message.insert(message.begin(), static_cast<char>(kind));
   outbox_.count(message.size());
   core->loop.run(
       [self = shared_from_this(), message = std::move(message)]() mutable { self->push_notice(std::move(message)); });
@@ -89,20 +90,21 @@ std::optional<Connection::Choice> PeerState::choose(const Plan& plan, const Comp
 
 void PeerState::warn_of_fall(const Connection::Choice& choice) {
   const PathReport& faster = *choice.passed_over;
-  if (core->config.strict) {
-    fail(ErrorCode::SlowPath, "strict mode refuses the slower path {}, and {} is unusable: {}", to_string(choice.path),
-         to_string(faster.path), faster.reason);
-  }
-  if (warned_of_.contains(faster.path)) return;
+  if (!core->config.strict && warned_of_.contains(faster.path)) return;
+  const std::string taken = faster.usable ? fmt::format("{} over {}", to_string(choice.path), choice.route->transport())
+                                          : std::string(to_string(choice.path));
+  const std::string cause = faster.usable ? faster.reason : fmt::format("{} is unusable: {}", to_string(faster.path), faster.reason);
+  if (core->config.strict) fail(ErrorCode::SlowPath, "strict mode refuses the slower path {}, and {}", taken, cause);
   warned_of_.add(faster.path);
-  core->log(LogLevel::Warning, "transfers with {} take the slower path {}, because {} is unusable: {}",
-            quote(contact.name), to_string(choice.path), to_string(faster.path), faster.reason);
+  core->log(LogLevel::Warning, "transfers with {} take the slower path {}, because {}", quote(contact.name), taken, cause);
 }
 
 void PeerState::connect() {
   if (connection_ || !core->track(shared_from_this())) return;
+  const Greeting greeting{core->self.name, outbox_.sequence_id(), random_value<uint64_t>(),
+                          core->broken_connections.latest_to(contact.credentials.incarnation), false, core->config.checksum};
   const auto connection = connection_ = std::make_shared<Connection>(
-      core->services, core->self, contact, core->config.timeout, outbox_.sequence_id(),
+      core->reach, contact, greeting,
       Connection::Events{[this] { on_changed(); }, std::bind_front(&PeerState::on_lost, this),
                          std::bind_front(&PeerState::on_notice_ack, this)});
   connection->open();
@@ -132,6 +134,7 @@ void PeerState::on_changed() {
 void PeerState::on_lost(const Error& reason, bool gone) {
   const auto self = shared_from_this();
   core->log(LogLevel::Info, "lost {}: {}", quote(contact.name), reason.what());
+  if (was_reached_) core->broken_connections.add(contact.credentials.incarnation, connection_->id());
   reports_when_lost_ = std::exchange(connection_, nullptr)->probe({}).value_or(std::vector<PathReport>());
   unprobed_.clear();
   outbox_.rewind();
@@ -149,6 +152,7 @@ void PeerState::on_lost(const Error& reason, bool gone) {
 }
 
 void PeerState::send_notice(std::string message) {
+  message.insert(message.begin(), static_cast<char>(NoticeKind::Notification));
   outbox_.count(message.size());
   push_notice(std::move(message));
 }

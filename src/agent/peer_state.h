@@ -23,7 +23,7 @@ class PeerState : public std::enable_shared_from_this<PeerState> {
   void require_current() const;
   Outcome retirement() const;
   void require_notice_room(size_t bytes) const { outbox_.require_room(bytes, contact.name); }
-  void notify(std::string message);
+  void notify(std::string message, NoticeKind kind = NoticeKind::Notification);
   std::vector<PathReport> paths();
   // Makes every handle of this peer fail with `reason`. The links stay until their work has ended.
   void retire(const Error& reason);

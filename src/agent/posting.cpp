@@ -16,6 +16,7 @@ Posting::Posting(std::shared_ptr<TransferState> transfer, PostOptions options, T
     : transfer_(std::move(transfer)),
       notification_(std::move(options.notification)),
       deadline_(options.deadline),
+      priority_(options.priority),
       posted_at_(posted_at),
       gate_(std::move(gate)),
       progressed_at_(posted_at) {}
@@ -63,12 +64,12 @@ void Posting::start_plan() {
   if (!choice) return;
   waiting_for_ = "the peer or the GPU";
   path_ = std::max(choice->path, path_.value_or(choice->path));
-  transfer_->set_path(*path_);
+  transfer_->set_path(*path_, choice->route->transport());
   ++next_plan_;
   const auto job = job_ = std::make_shared<Job>(plan, [self = shared_from_this()](const Outcome& outcome) {
     self->job_.reset();
     self->advance(outcome);
-  });
+  }, priority_);
   choice->route->start(job);
 }
 
@@ -118,9 +119,10 @@ void Posting::finish(const Outcome& outcome) {
 }
 
 Error Posting::describe(const Error& cause, std::string_view addition) const {
-  return make_error(cause.code(), "the {} {} {} failed: {}{}",
+  const std::string blocks = transfer_->loan && cause.code() == ErrorCode::Stale ? "; " + transfer_->loan->invalid_blocks() : "";
+  return make_error(cause.code(), "the {} {} {} failed: {}{}{}",
                     transfer_->direction == Direction::Read ? "read from" : "write to", quote(peer().contact.name),
-                    path_ ? fmt::format("over {}", to_string(*path_)) : "(no path chosen)", cause.what(), addition);
+                    path_ ? fmt::format("over {}", to_string(*path_)) : "(no path chosen)", cause.what(), blocks, addition);
 }
 
 }  // namespace tensorferry::detail

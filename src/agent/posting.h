@@ -40,6 +40,7 @@ class Posting : public std::enable_shared_from_this<Posting> {
   std::shared_ptr<TransferState> transfer_;
   std::optional<std::string> notification_;
   std::optional<Seconds> deadline_;
+  Priority priority_;
   TimePoint posted_at_;
   std::unique_ptr<GpuEvent> gate_;
 

@@ -32,6 +32,32 @@ void Transfer::cancel(Seconds timeout) const { state_->cancel(timeout, false); }
 void Transfer::release(Seconds timeout) const { state_->cancel(timeout, true); }
 TransferStats Transfer::stats() const { return state_->stats(); }
 
+uint64_t Lease::id() const { return record_->lease->generation; }
+std::span<const int64_t> Lease::blocks() const { return record_->blocks; }
+LeaseState Lease::state() const { return record_->state; }
+std::string Lease::token() const { return record_->encode(); }
+
+void Lease::renew(Seconds duration) const {
+  core_->require_open();
+  core_->leases.renew(record_, duration);
+}
+
+bool Lease::revoke(Seconds timeout) const {
+  core_->require_open();
+  return core_->leases.revoke(record_, timeout);
+}
+
+std::span<const int64_t> Loan::blocks() const { return state_->blocks; }
+
+void Loan::give_back() const {
+  state_->peer->notify(detail::WireWriter().put(state_->lease->generation).take(), detail::NoticeKind::LeaseReturn);
+}
+
+Loan Peer::borrow(std::string_view token) const {
+  state_->require_current();
+  return Loan(std::make_shared<const detail::LoanState>(state_, detail::LeaseToken::decode(token)));
+}
+
 const std::string& Peer::name() const { return state_->contact.name; }
 
 std::vector<Region> Peer::regions() const {
@@ -49,7 +75,12 @@ void Peer::notify(std::string message) const { state_->notify(std::move(message)
 std::vector<PathReport> Peer::paths() const { return state_->paths(); }
 
 Agent::Agent(std::string name, const Config& config)
-    : core_(std::make_shared<detail::AgentCore>(std::move(name), config)) {}
+    : core_(std::make_shared<detail::AgentCore>(std::move(name), config)) {
+  if (const detail::Outcome failure = detail::attempt([this] { core_->discovery.start(); })) {
+    close();
+    throw Error(*failure);
+  }
+}
 
 Agent::~Agent() {
   const detail::Outcome failure = detail::attempt([this] { close(); });
@@ -71,18 +102,8 @@ Region Agent::register_memory(const void* address, size_t length, const Register
 
 void Agent::deregister(const Region& region, Seconds timeout) { core_->deregister(region, timeout); }
 
-std::string Agent::metadata() const {
-  core_->require_open();
-  auto snapshot = core_->registry.snapshot();
-  return detail::Metadata{core_->self, snapshot.newest_generation, std::move(snapshot.regions)}.encode();
-}
-
-std::string Agent::metadata(std::span<const Region> regions) const {
-  core_->require_open();
-  detail::Metadata metadata{core_->self, std::nullopt, {}};
-  for (const Region& region : regions) metadata.regions.push_back(core_->registry.require(region));
-  return metadata.encode();
-}
+std::string Agent::metadata() const { return core_->metadata(std::nullopt); }
+std::string Agent::metadata(std::span<const Region> regions) const { return core_->metadata(regions); }
 
 Peer Agent::add_peer(std::string_view metadata) { return Peer(core_->add_peer(detail::Metadata::decode(metadata))); }
 
@@ -91,13 +112,37 @@ void Agent::remove_peer(const Peer& peer) {
   core_->remove_peer(peer.state_);
 }
 
+std::optional<Peer> Agent::find_peer(const std::string& name) const {
+  core_->require_open();
+  auto peer = core_->find_peer(name);
+  return peer ? std::optional(Peer(std::move(peer))) : std::nullopt;
+}
+
+std::optional<uint16_t> Agent::listener_port() const { return core_->discovery.listener_port(); }
+void Agent::publish(const DiscoveryOptions& where) { core_->discovery.publish(metadata(), where); }
+void Agent::publish(std::span<const Region> regions, const DiscoveryOptions& where) { core_->discovery.publish(metadata(regions), where); }
+void Agent::withdraw(const DiscoveryOptions& where) { core_->discovery.withdraw(where); }
+Peer Agent::fetch_peer(const std::string& name, const DiscoveryOptions& where) { return Peer(core_->discovery.fetch(name, where)); }
+
+Lease Agent::lend(Indices blocks, Seconds duration, unsigned borrowers) {
+  core_->require_open();
+  return {core_, core_->leases.lend(blocks, duration, borrowers)};
+}
+
+std::vector<Lease> Agent::returned_leases(Seconds timeout) {
+  core_->require_open();
+  std::vector<Lease> leases;
+  for (auto& record : core_->leases.take_returned(timeout)) leases.push_back(Lease(core_, std::move(record)));  // NOLINT(modernize-use-emplace): private
+  return leases;
+}
+
 PieceList Agent::prepare(std::span<const Run> runs, std::optional<MemoryType> type) const {
   core_->require_open();
   return PieceList(share(core_->registry.prepare(runs, type), *core_, nullptr));
 }
 
 Transfer Agent::make_transfer(Direction direction, const PieceList& local, const PieceList& remote,
-                              Indices local_indices, Indices remote_indices) {
+                              Indices local_indices, Indices remote_indices, const std::optional<Loan>& loan) {
   const uint64_t incarnation = core_->self.credentials.incarnation;
   if (local.list_->agent_incarnation != incarnation || remote.list_->agent_incarnation != incarnation) {
     fail(ErrorCode::InvalidArgument, "a list was prepared for another agent");
@@ -105,8 +150,10 @@ Transfer Agent::make_transfer(Direction direction, const PieceList& local, const
   if (local.list_->peer) fail(ErrorCode::InvalidArgument, "the local list describes a peer's memory");
   auto peer = remote.list_->peer ? remote.list_->peer : core_->self_as_peer();
   peer->require_current();
-  auto plans = detail::make_plans(direction, *local.list_, local_indices, *remote.list_, remote_indices);
-  return Transfer(std::make_shared<detail::TransferState>(std::move(peer), direction, std::move(plans)));
+  const auto borrowed = loan ? loan->state_ : nullptr;
+  if (borrowed) borrowed->require_covers(*peer, remote_indices, remote.size());
+  auto plans = detail::make_plans(direction, *local.list_, local_indices, *remote.list_, remote_indices, borrowed ? borrowed->lease : nullptr);
+  return Transfer(std::make_shared<detail::TransferState>(std::move(peer), direction, std::move(plans), borrowed));
 }
 
 std::vector<Notification> Agent::notifications(Seconds timeout) { return core_->take_notifications(timeout); }

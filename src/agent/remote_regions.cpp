@@ -26,6 +26,11 @@ void RemoteRegions::merge(const Metadata& metadata) {
   });
 }
 
+RegionRef RemoteRegions::find(uint64_t generation) const {
+  const std::lock_guard lock(mutex_);
+  return index_.find(generation);
+}
+
 std::vector<RegionRef> RemoteRegions::oldest_first() const {
   const std::lock_guard lock(mutex_);
   return index_.oldest_first();

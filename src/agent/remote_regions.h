@@ -15,6 +15,7 @@ class RemoteRegions {
   // Blobs may come in any order; newer knowledge is never undone.
   void merge(const Metadata& metadata);
 
+  RegionRef find(uint64_t generation) const;
   std::vector<RegionRef> oldest_first() const;
   PreparedList prepare(std::span<const Run> runs, std::optional<MemoryType> type, std::string_view owner_name) const;
 

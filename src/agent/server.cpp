@@ -3,19 +3,17 @@
 #include "net/tcp_stream.h"
 
 namespace tensorferry::detail {
-namespace {
 
 std::vector<UniqueFd> open_tcp_listeners(const Config& config, Contact& self) {
   std::vector<UniqueFd> listeners;
-  const std::string outward = config.bind.empty() ? outward_address() : "";
-  const char* every_address = outward.find(':') == std::string::npos ? "0.0.0.0" : "::";
-  Endpoint bound{config.bind.empty() ? every_address : resolve_bind_address(config.bind), config.port};
+  if (!self.paths.contains(Path::Tcp) && !self.paths.contains(Path::Ucx)) return listeners;
+  Endpoint bound{address_to_bind(config.bind), config.port};
   listeners.push_back(listen_tcp(bound));
   if (bound.is_loopback()) {
     self.loopback = bound;
   } else if (is_wildcard(bound.ip)) {
     self.loopback = {"127.0.0.1", bound.port};
-    self.outward = {config.bind.empty() ? outward : outward_address(), bound.port};
+    self.outward = {outward_address(), bound.port};
   } else {
     self.outward = bound;
     self.loopback = {"127.0.0.1", 0};
@@ -24,14 +22,12 @@ std::vector<UniqueFd> open_tcp_listeners(const Config& config, Contact& self) {
   return listeners;
 }
 
-}  // namespace
-
-void Server::listen(const Config& config, Contact& self) {
-  std::vector<UniqueFd> tcp;
-  if (self.paths.contains(Path::Tcp)) tcp = open_tcp_listeners(config, self);
+void Server::listen(std::vector<UniqueFd> tcp_listeners) {
+  const Contact& self = reach_.self;
   const bool serves_host =
       self.paths.contains(Path::Local) || self.paths.contains(Path::Shm) || self.paths.contains(Path::CudaIpc);
   UniqueFd host = serves_host ? listen_unix(self.socket_name()) : UniqueFd();
+  UniqueFd shared = serves_host && reach_.directory ? reach_.directory->listen(self.socket_name()) : UniqueFd();
 
   services_.loop.call([&] {
     const auto accept_on = [&](UniqueFd listener, Acceptor::Admit admit_link) {
@@ -39,7 +35,8 @@ void Server::listen(const Config& config, Contact& self) {
                               std::move(admit_link));
     };
     if (host) accept_on(std::move(host), std::bind_front(&Server::admit_host_link, this));
-    for (UniqueFd& listener : tcp) accept_on(std::move(listener), std::bind_front(&Server::admit_tcp_link, this));
+    if (shared) accept_on(std::move(shared), std::bind_front(&Server::admit_host_link, this));
+    for (UniqueFd& listener : tcp_listeners) accept_on(std::move(listener), std::bind_front(&Server::admit_network_link, this));
   });
 }
 
@@ -51,15 +48,36 @@ void Server::admit_host_link(MessageSocket& socket, Message greeting) {
   });
 }
 
-void Server::admit_tcp_link(MessageSocket& socket, const Message& greeting) {
-  admit(Greeting::decode(greeting.bytes), [&](const std::shared_ptr<Responder>& responder, LostHandler on_lost) {
-    tune_tcp(socket.fd());
-    Acceptor::send_welcome(socket, {}, {});
-    responder->open(std::make_unique<TcpStream>(services_.loop, socket.release()), std::move(on_lost));
+void Server::admit_network_link(MessageSocket& socket, const Message& message) {
+  const Greeting greeting = Greeting::decode(message.bytes);
+  if (!reach_.self.paths.contains(greeting.for_ucx ? Path::Ucx : Path::Tcp)) {
+    fail(ErrorCode::Refused, "the path is not among the agent's allowed ones");
+  }
+  admit(greeting, [&](const std::shared_ptr<Responder>& responder, LostHandler on_lost) {
+    const bool checksums = greeting.checksums || services_.config.checksum;
+    Acceptor::send_welcome(socket, WireWriter().put_flag(checksums).bytes(), {});
+    if (!greeting.for_ucx) {
+      auto stream = std::make_unique<TcpStream>(services_.loop, socket.release(), services_.config.timeout);
+      return responder->open(std::move(stream), std::move(on_lost), {checksums});
+    }
+    auto channel = std::make_unique<UcxChannel>(services_, reach_.ucx, UcxHub::Side::Acceptor, std::move(socket));
+    const LinkOptions options{checksums, channel.get()};
+    responder->open(std::move(channel), std::move(on_lost), options);
   });
 }
 
+void Server::end_broken_links(const Greeting& greeting) {
+  if (greeting.broken_ids.front() == 0) return;
+  std::vector<std::shared_ptr<Responder>> broken;
+  for (const auto& [key, responder] : responders_) {
+    const auto& ids = greeting.broken_ids;
+    if (std::count(ids.begin(), ids.end(), responder->connection_id()) > 0) broken.push_back(responder);
+  }
+  for (const auto& responder : broken) responder->lose({ErrorCode::PeerLost, "the peer has connected anew"});
+}
+
 void Server::admit(const Greeting& greeting, const Opener& open) {
+  end_broken_links(greeting);
   if (responders_.size() == kMaxIncomingLinks) {
     fail(ErrorCode::LimitExceeded, "an agent serves at most {} links", kMaxIncomingLinks);
   }
@@ -79,6 +97,7 @@ void Server::release_revoked_regions() {
 
 void Server::close() {
   acceptors_.clear();
+  if (reach_.directory) reach_.directory->remove(reach_.self.socket_name());
   {
     const std::lock_guard lock(guests_mutex_);
     for (const auto& guest : guests_) guest->pins.close();
@@ -86,11 +105,14 @@ void Server::close() {
   for (const auto& entry : std::exchange(responders_, {})) entry.second->close({ErrorCode::Released, "closed"});
 }
 
-std::optional<std::string> Server::who_pins(const RegionInfo& region) {
+std::optional<std::string> Server::what_touches(const RegionRecord& region) {
   const std::lock_guard lock(guests_mutex_);
   for (const auto& guest : guests_) {
-    if (guest->pins.is_pinned(region) && !guest->has_ended()) return guest->name;
+    if (guest->pins.is_pinned(region) && !guest->has_ended()) {
+      return fmt::format("{} is in the middle of a copy and may be frozen", quote(guest->name));
+    }
   }
+  if (region.users > 0) return "a copy by this agent has not finished";
   return std::nullopt;
 }
 

@@ -7,35 +7,38 @@
 #include <unordered_map>
 #include <vector>
 
-#include "agent/metadata.h"
-#include "paths/common/host_link.h"
+#include "agent/connection.h"
 
 namespace tensorferry::detail {
+
+// On the calling thread, so that a port in use fails there. It fills in the endpoints.
+std::vector<UniqueFd> open_tcp_listeners(const Config& config, Contact& self);
 
 // An agent's listening sockets and the links that peers have opened to it.
 class Server {
  public:
-  Server(const Services& services, Inbox& inbox) : services_(services), inbox_(inbox) {}
+  Server(const Reach& reach, Inbox& inbox) : reach_(reach), services_(reach.services), inbox_(inbox) {}
 
-  // Opens the sockets on the calling thread, so that a port in use fails there, and fills in the endpoints.
-  void listen(const Config& config, Contact& self);
+  void listen(std::vector<UniqueFd> tcp_listeners);
 
   // In the loop.
   void release_revoked_regions();
   void close();
 
-  // From any thread: the name of a living peer that is copying to or from the region on its own.
-  std::optional<std::string> who_pins(const RegionInfo& region);
+  // From any thread: what keeps a revoked region or lease in use, if anything does.
+  std::optional<std::string> what_touches(const RegionRecord& region);
 
  private:
   using LostHandler = std::function<void(const Error&)>;
   using Opener = std::function<void(const std::shared_ptr<Responder>&, LostHandler)>;
 
   void admit_host_link(MessageSocket& socket, Message greeting);
-  void admit_tcp_link(MessageSocket& socket, const Message& greeting);
+  void admit_network_link(MessageSocket& socket, const Message& message);
   void admit(const Greeting& greeting, const Opener& open);
+  void end_broken_links(const Greeting& greeting);
   void forget_departed_guests();
 
+  const Reach reach_;
   const Services& services_;
   Inbox& inbox_;
   std::list<Acceptor> acceptors_;

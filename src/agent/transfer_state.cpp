@@ -5,8 +5,8 @@
 namespace tensorferry::detail {
 
 TransferState::TransferState(std::shared_ptr<PeerState> target, Direction transfer_direction,
-                             std::vector<PlanRef> transfer_plans)
-    : peer(std::move(target)), direction(transfer_direction), plans(std::move(transfer_plans)) {
+                             std::vector<PlanRef> transfer_plans, std::shared_ptr<const LoanState> transfer_loan)
+    : peer(std::move(target)), direction(transfer_direction), plans(std::move(transfer_plans)), loan(std::move(transfer_loan)) {
   for (const PlanRef& plan : plans) {
     stats_.bytes += plan->bytes;
     stats_.pieces += plan->piece_count;
@@ -24,6 +24,7 @@ void TransferState::post(PostOptions options) {
     fail(ErrorCode::LimitExceeded, "an agent runs at most {} transfers at once", kMaxRunningTransfers);
   }
   auto gate = options.after_stream ? mark_application_stream(*options.after_stream, local_gpu()) : nullptr;
+  const bool is_bulk = options.priority == Priority::Bulk;
   auto posting = std::make_shared<Posting>(shared_from_this(), std::move(options), now, std::move(gate));
   {
     const std::lock_guard lock(mutex_);
@@ -32,6 +33,7 @@ void TransferState::post(PostOptions options) {
     ++posts_;
     ++core.running_transfers;
     phase_ = Phase::Running;
+    is_bulk_ = is_bulk;
     posting_ = posting;
     failure_.reset();
     stats_ = {{}, stats_.bytes, stats_.pieces, now};
@@ -44,13 +46,13 @@ void TransferState::post(PostOptions options) {
 
 bool TransferState::poll() {
   const auto ended = [this] { return phase_ != Phase::Running; };
-  if (!ended()) spin_.help_if_spinning([&] { peer->core->linger(ended); });
+  if (!ended()) spin_.help_if_spinning([&] { peer->core->linger(ended, is_bulk_); });
   return result();
 }
 
 bool TransferState::wait_until(TimePoint deadline) {
   const auto ended = [this] { return phase_ != Phase::Running; };
-  if (!peer->core->help_until(ended, deadline)) {
+  if (!peer->core->help_until(ended, deadline, is_bulk_)) {
     std::unique_lock lock(mutex_);
     changed_.wait_until(lock, deadline, ended);
   }
@@ -115,9 +117,10 @@ TransferStats TransferState::stats() const {
   return stats_;
 }
 
-void TransferState::set_path(Path path) {
+void TransferState::set_path(Path path, std::string transport) {
   const std::lock_guard lock(mutex_);
   stats_.path = path;
+  if (!transport.empty()) stats_.transport = std::move(transport);
 }
 
 void TransferState::end(const Outcome& outcome, bool stopped) {

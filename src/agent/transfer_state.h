@@ -7,6 +7,7 @@
 #include <optional>
 #include <vector>
 
+#include "agent/loan.h"
 #include "agent/peer_state.h"
 #include "agent/posting.h"
 #include "agent/spin_detector.h"
@@ -16,7 +17,7 @@ namespace tensorferry::detail {
 // What a Transfer handle points to: the meeting place of callers and the current Posting. Thread-safe.
 class TransferState : public std::enable_shared_from_this<TransferState> {
  public:
-  TransferState(std::shared_ptr<PeerState> target, Direction transfer_direction, std::vector<PlanRef> transfer_plans);
+  TransferState(std::shared_ptr<PeerState> target, Direction transfer_direction, std::vector<PlanRef> transfer_plans, std::shared_ptr<const LoanState> transfer_loan);
 
   void post(PostOptions options);
   bool poll();
@@ -27,12 +28,13 @@ class TransferState : public std::enable_shared_from_this<TransferState> {
   TransferStats stats() const;
 
   // For the posting. An end that is not `stopped` is followed by one that is.
-  void set_path(Path path);
+  void set_path(Path path, std::string transport);
   void end(const Outcome& outcome, bool stopped);
 
   const std::shared_ptr<PeerState> peer;
   const Direction direction;
   const std::vector<PlanRef> plans;
+  const std::shared_ptr<const LoanState> loan;  // Null without a lease.
 
  private:
   enum class Phase : uint8_t { Unposted, Running, Done, Failed, Released };
@@ -44,6 +46,7 @@ class TransferState : public std::enable_shared_from_this<TransferState> {
   mutable std::mutex mutex_;
   std::condition_variable changed_;
   std::atomic<Phase> phase_{Phase::Unposted};
+  std::atomic<bool> is_bulk_{false};
   std::weak_ptr<Posting> posting_;
   uint64_t posts_ = 0;
   uint64_t stopped_posts_ = 0;

@@ -5,9 +5,35 @@
 #include <openssl/hmac.h>
 #include <unistd.h>
 
+#include <memory>
+
 #include "base/error.h"
 
 namespace tensorferry::detail {
+namespace {
+
+// Sealed bytes are a random vector, the tag and the cipher text.
+constexpr size_t kVectorBytes = 12;
+constexpr size_t kTagBytes = 16;
+
+const unsigned char* raw(std::string_view bytes) { return reinterpret_cast<const unsigned char*>(bytes.data()); }
+
+bool run_cipher(bool sealing, const Secret& key, std::string_view vector, std::string_view context,
+                std::string_view input, char* output, char* tag) {
+  const std::unique_ptr<EVP_CIPHER_CTX, decltype(&EVP_CIPHER_CTX_free)> owner(EVP_CIPHER_CTX_new(), EVP_CIPHER_CTX_free);
+  EVP_CIPHER_CTX* cipher = owner.get();
+  auto* out = reinterpret_cast<unsigned char*>(output);
+  int length = 0;
+  return cipher != nullptr &&
+         EVP_CipherInit_ex(cipher, EVP_aes_256_gcm(), nullptr, key.data(), raw(vector), sealing ? 1 : 0) == 1 &&
+         EVP_CipherUpdate(cipher, nullptr, &length, raw(context), static_cast<int>(context.size())) == 1 &&
+         EVP_CipherUpdate(cipher, out, &length, raw(input), static_cast<int>(input.size())) == 1 &&
+         (sealing || EVP_CIPHER_CTX_ctrl(cipher, EVP_CTRL_GCM_SET_TAG, kTagBytes, tag) == 1) &&
+         EVP_CipherFinal_ex(cipher, out, &length) == 1 &&
+         (!sealing || EVP_CIPHER_CTX_ctrl(cipher, EVP_CTRL_GCM_GET_TAG, kTagBytes, tag) == 1);
+}
+
+}  // namespace
 
 void fill_random(void* bytes, size_t length) { check_system(getentropy(bytes, length), "get random bytes"); }
 
@@ -30,6 +56,26 @@ Digest hmac_sha256(const Secret& secret, std::string_view bytes) {
 
 bool equal_in_constant_time(const Digest& a, const Digest& b) {
   return CRYPTO_memcmp(a.data(), b.data(), a.size()) == 0;
+}
+
+std::string seal(const Secret& key, std::string_view context, std::string_view bytes) {
+  std::string sealed(kVectorBytes + kTagBytes + bytes.size(), '\0');
+  fill_random(sealed.data(), kVectorBytes);
+  if (!run_cipher(true, key, sealed, context, bytes, &sealed[kVectorBytes + kTagBytes], &sealed[kVectorBytes])) {
+    fail(ErrorCode::System, "OpenSSL cannot encrypt with AES-GCM");
+  }
+  return sealed;
+}
+
+std::string unseal(const Secret& key, std::string_view context, std::string_view sealed) {
+  if (sealed.size() < kVectorBytes + kTagBytes) fail(ErrorCode::Refused, "the encrypted bytes are cut short");
+  std::string tag(sealed.substr(kVectorBytes, kTagBytes));
+  const std::string_view text = sealed.substr(kVectorBytes + kTagBytes);
+  std::string bytes(text.size(), '\0');
+  if (!run_cipher(false, key, sealed, context, text, bytes.data(), tag.data())) {
+    fail(ErrorCode::Refused, "the bytes were encrypted with another token, or are damaged");
+  }
+  return bytes;
 }
 
 }  // namespace tensorferry::detail

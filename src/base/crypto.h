@@ -3,6 +3,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <string>
 #include <string_view>
 
 namespace tensorferry::detail {
@@ -22,5 +23,9 @@ T random_value() {
 Digest sha256(std::string_view bytes);
 Digest hmac_sha256(const Secret& secret, std::string_view bytes);
 bool equal_in_constant_time(const Digest& a, const Digest& b);
+
+// AES-256-GCM. Only the same key and `context` open the bytes; otherwise unseal() throws ErrorCode::Refused.
+std::string seal(const Secret& key, std::string_view context, std::string_view bytes);
+std::string unseal(const Secret& key, std::string_view context, std::string_view sealed);
 
 }  // namespace tensorferry::detail

@@ -15,6 +15,9 @@ inline constexpr uint64_t kMaxListPieces = uint64_t{1} << 48;
 inline constexpr size_t kMaxTransferPieces = size_t{1} << 26;
 inline constexpr size_t kMaxRunningTransfers = size_t{1} << 18;
 inline constexpr size_t kMaxIncomingLinks = 4096;
+inline constexpr size_t kMaxLeases = size_t{1} << 18;
+inline constexpr size_t kMaxLeaseBlocks = size_t{1} << 24;
+inline constexpr size_t kMaxMetadataBytes = 64 * kMiB;
 
 inline constexpr size_t kMaxNotificationBytes = kMiB;
 inline constexpr size_t kMaxUnsentNotifications = size_t{1} << 16;

@@ -3,52 +3,32 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <charconv>
 #include <cmath>
 #include <mutex>
 #include <vector>
 
 #include "base/error.h"
 #include "base/log.h"
+#include "base/text.h"
 
 namespace tensorferry {
 namespace {
 
 using detail::fail;
+using detail::lower;
+using detail::parse_number;
+using detail::trim;
 
 constexpr std::string_view kPrefix = "TENSORFERRY_";
 constexpr unsigned kMaxCopyThreads = 64;
-
-std::string_view trim(std::string_view text) {
-  constexpr std::string_view kBlanks = " \t\r\n";
-  text.remove_prefix(std::min(text.size(), text.find_first_not_of(kBlanks)));
-  return text.substr(0, text.find_last_not_of(kBlanks) + 1);
-}
-
-std::string lower(std::string_view text) {
-  std::string result(text);
-  for (char& c : result) {
-    if (c >= 'A' && c <= 'Z') c = static_cast<char>(c - 'A' + 'a');
-  }
-  return result;
-}
-
-template <class Number>
-bool parse_number(std::string_view text, Number& number) {
-  const char* end = text.data() + text.size();
-  const auto result = std::from_chars(text.data(), end, number);
-  return result.ec == std::errc() && result.ptr == end;
-}
+// Anyone who records a connection can try guesses at leisure.
+constexpr size_t kLeastTokenLength = 16;
 
 bool parse_paths(Config& config, std::string_view text) {
   const std::string list = lower(text);
   config.paths.clear();
   if (list == "all") return true;
-  for (size_t start = 0; start < list.size();) {
-    const size_t end = std::min(list.size(), list.find_first_of(", \t", start));
-    const std::string_view word = std::string_view(list).substr(start, end - start);
-    start = end + 1;
-    if (word.empty()) continue;
+  for (const std::string& word : detail::words(list)) {
     const auto& known = detail::kPathsFastestFirst;
     const auto* found = std::find_if(known.begin(), known.end(), [&](Path path) { return to_string(path) == word; });
     if (found == known.end()) return false;
@@ -57,17 +37,36 @@ bool parse_paths(Config& config, std::string_view text) {
   return !config.paths.empty();
 }
 
-bool parse_bind(Config& config, std::string_view text) {
-  config.bind = text;
+template <std::string Config::*kField>
+bool parse_text(Config& config, std::string_view text) {
+  config.*kField = text;
   return true;
+}
+
+template <bool Config::*kField>
+bool parse_flag(Config& config, std::string_view text) {
+  const std::string word = lower(text);
+  config.*kField = word == "1" || word == "true" || word == "yes" || word == "on";
+  return config.*kField || word == "0" || word == "false" || word == "no" || word == "off";
 }
 
 bool parse_port(Config& config, std::string_view text) { return parse_number(text, config.port); }
 
-bool parse_strict(Config& config, std::string_view text) {
-  const std::string word = lower(text);
-  config.strict = word == "1" || word == "true" || word == "yes" || word == "on";
-  return config.strict || word == "0" || word == "false" || word == "no" || word == "off";
+bool parse_listener_port(Config& config, std::string_view text) {
+  config.listener_port.reset();
+  return lower(text) == "off" || parse_number(text, config.listener_port.emplace());
+}
+
+bool parse_token(Config& config, std::string_view text) {
+  config.token = text;
+  return text.empty() || text.size() >= kLeastTokenLength;
+}
+
+bool parse_etcd_ttl(Config& config, std::string_view text) {
+  double seconds = 0;
+  if (!parse_number(text, seconds)) return false;
+  config.etcd_ttl = Seconds(seconds);
+  return seconds >= 1 && seconds <= 3600;
 }
 
 bool parse_timeout(Config& config, std::string_view text) {
@@ -96,17 +95,29 @@ struct Setting {
   std::string_view name;
   std::string_view accepted;
   bool (*parse)(Config&, std::string_view);
+  bool is_secret = false;
 };
 
+constexpr std::string_view kFlag = "1, true, yes, on, 0, false, no or off";
+
 constexpr std::array kSettings{
-    Setting{"paths", "all, or a list of local, cuda_ipc, shm and tcp", parse_paths},
-    Setting{"bind", "an IP address, a host name or an interface name", parse_bind},
+    Setting{"paths", "all, or a list of local, cuda_ipc, shm, ucx and tcp", parse_paths},
+    Setting{"bind", "an IP address, a host name or an interface name", parse_text<&Config::bind>},
     Setting{"port", "a number from 0 to 65535", parse_port},
-    Setting{"strict", "1, true, yes, on, 0, false, no or off", parse_strict},
+    Setting{"strict", kFlag, parse_flag<&Config::strict>},
     Setting{"timeout", "a number of seconds above 0", parse_timeout},
     Setting{"sm_budget", "a number of SMs, or all", parse_sm_budget},
     Setting{"copy_threads", "a number from 0 to 64", parse_copy_threads},
     Setting{"log", "debug, info, warning, error or off", parse_log},
+    Setting{"checksum", kFlag, parse_flag<&Config::checksum>},
+    Setting{"socket_dir", "a directory", parse_text<&Config::socket_dir>},
+    Setting{"ucx_library", "a file or a directory", parse_text<&Config::ucx_library>},
+    Setting{"listener_port", "off, or a number from 0 to 65535", parse_listener_port},
+    Setting{"token", "16 characters or more", parse_token, true},
+    Setting{"open_listener", kFlag, parse_flag<&Config::open_listener>},
+    Setting{"etcd", "a list of endpoints", parse_text<&Config::etcd>},
+    Setting{"etcd_prefix", "any text", parse_text<&Config::etcd_prefix>},
+    Setting{"etcd_ttl", "a number of seconds from 1 to 3600", parse_etcd_ttl},
 };
 
 const Setting* find_setting(std::string_view name) {
@@ -125,8 +136,8 @@ std::string unknown_setting(std::string_view name) {
 void apply(const Setting& setting, Config& config, std::string_view shown_name, std::string_view value) {
   Config changed = config;
   if (!setting.parse(changed, trim(value))) {
-    fail(ErrorCode::InvalidArgument, "{} cannot be {}: it takes {}", shown_name, detail::quote(value),
-         setting.accepted);
+    fail(ErrorCode::InvalidArgument, "{} cannot be {}: it takes {}", shown_name,
+ setting.is_secret ? "as it is" : detail::quote(value), setting.accepted);
   }
   config = std::move(changed);
 }
@@ -134,7 +145,7 @@ void apply(const Setting& setting, Config& config, std::string_view shown_name, 
 }  // namespace
 
 std::string_view to_string(Path path) {
-  static constexpr std::array<std::string_view, 4> kNames{"local", "cuda_ipc", "shm", "tcp"};
+  static constexpr std::array<std::string_view, 5> kNames{"local", "cuda_ipc", "shm", "ucx", "tcp"};
   return kNames.at(static_cast<size_t>(path));
 }
 
@@ -180,6 +191,8 @@ void detail::validate(const Config& config) {
   Config checked;
   checked.set("timeout", fmt::format("{}", config.timeout.count()));
   checked.set("copy_threads", std::to_string(config.copy_threads));
+  checked.set("token", config.token);
+  checked.set("etcd_ttl", fmt::format("{}", config.etcd_ttl.count()));
 }
 
 }  // namespace tensorferry

@@ -7,7 +7,7 @@
 
 namespace tensorferry::detail {
 
-inline constexpr std::array kPathsFastestFirst{Path::Local, Path::CudaIpc, Path::Shm, Path::Tcp};
+inline constexpr std::array kPathsFastestFirst{Path::Local, Path::CudaIpc, Path::Shm, Path::Ucx, Path::Tcp};
 
 struct PathSet {
   uint32_t bits = 0;

@@ -25,7 +25,7 @@ Outcome WireReader::get_outcome() {
   // The text ends up in logs and in Python strings.
   std::replace_if(
       text.begin(), text.end(), [](char c) { return c < ' ' || c > '~'; }, '?');
-  return Error(code > ErrorCode::Gpu ? ErrorCode::Refused : code, text);
+  return Error(code > ErrorCode::Corrupted ? ErrorCode::Refused : code, text);
 }
 
 }  // namespace tensorferry::detail

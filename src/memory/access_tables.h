@@ -71,6 +71,8 @@ class PinTable : public SharedTable<PinLayout> {
     for (const RegionRef& region : regions) --table().by_slot[region->slot];
     --table().total;
   }
+  // Keeps the reads of a copy from passing the check that follows them.
+  void fence() const { table().total += 0; }
   bool any_pinned() const { return table().total > 0; }
   bool is_pinned(const RegionInfo& region) const { return any_pinned() && table().by_slot[region.slot] > 0; }
 

@@ -2,6 +2,7 @@
 
 #include "base/limits.h"
 #include "base/scatter.h"
+#include "memory/right_of_way.h"
 #include "platform/host.h"
 
 namespace tensorferry::detail {
@@ -58,16 +59,17 @@ void CopyPool::start(CopyRef copy, PortionMover mover) {
   auto work = std::make_shared<Work>(Work{std::move(copy), std::move(mover), PlanCursor(plan)});
   {
     const std::lock_guard lock(mutex_);
-    queue_.push_back(std::move(work));
+    Queue& queue = work->copy->job->is_bulk ? bulk_queue_ : queue_;
+    queue.push_back(std::move(work));
     may_have_work_ = true;
   }
   has_work_.notify_one();
 }
 
-bool CopyPool::help() {
+bool CopyPool::help(bool also_bulk) {
   if (!may_have_work_.load(std::memory_order_relaxed)) return false;
   std::unique_lock lock(mutex_);
-  if (queue_.empty()) return false;
+  if (also_bulk ? !has_queued() : queue_.empty()) return false;
   move_next_portion(lock);
   return true;
 }
@@ -86,25 +88,33 @@ void CopyPool::stop() {
 void CopyPool::work() {
   for (;;) {
     std::unique_lock lock(mutex_);
-    has_work_.wait(lock, [this] { return stopping_ || !queue_.empty(); });
-    if (queue_.empty()) return;
+    has_work_.wait(lock, [this] { return stopping_ || has_queued(); });
+    if (!has_queued()) return;
     move_next_portion(lock);
   }
 }
 
+CopyPool::Queue& CopyPool::next_queue() {
+  if (queue_.empty()) return bulk_queue_;
+  const TimePoint now = Clock::now();
+  RightOfWay::note_normal_step(now);
+  return !bulk_queue_.empty() && RightOfWay::bulk_may_step(now) ? bulk_queue_ : queue_;
+}
+
 void CopyPool::move_next_portion(std::unique_lock<std::mutex>& lock) {
-  const std::shared_ptr<Work> work = queue_.front();
+  Queue& queue = next_queue();
+  const std::shared_ptr<Work> work = queue.front();
   const Portion portion(work->cursor);
   const bool failed = work->outcome.has_value();
   const uint64_t bytes = work->cursor.take(Portion::kMaxBytes, Portion::kMaxPieces, [](const Slice&) {});
   work->exhausted = failed || work->cursor.done();
   if (work->exhausted) {
-    queue_.pop_front();
+    queue.pop_front();
   } else {
-    queue_.splice(queue_.end(), queue_, queue_.begin());
+    queue.splice(queue.end(), queue, queue.begin());
   }
   ++work->portions_in_progress;
-  const bool more = may_have_work_ = !queue_.empty();
+  const bool more = may_have_work_ = has_queued();
   lock.unlock();
 
   if (more) has_work_.notify_one();  // Threads wake each other, which keeps the post short.

@@ -46,8 +46,9 @@ class CopyPool {
   // In the loop. A tiny copy is finished on the spot.
   void start(CopyRef copy, PortionMover mover);
 
-  // Moves one portion on the calling thread, which would otherwise spin. False if there was none.
-  bool help();
+  // Moves one portion on the calling thread, which would otherwise spin. False if there was none. A caller who
+  // waits for something else is not given bulk work.
+  bool help(bool also_bulk);
 
   // Lets the queued copies end first.
   void stop();
@@ -62,13 +63,18 @@ class CopyPool {
     Outcome outcome = {};
   };
 
+  using Queue = std::list<std::shared_ptr<Work>>;
+
+  bool has_queued() const { return !queue_.empty() || !bulk_queue_.empty(); }
+  Queue& next_queue();
   void work();
   void move_next_portion(std::unique_lock<std::mutex>& lock);
 
   Loop& loop_;
   std::mutex mutex_;
   std::condition_variable has_work_;
-  std::list<std::shared_ptr<Work>> queue_;
+  Queue queue_;
+  Queue bulk_queue_;
   std::atomic<bool> may_have_work_{false};
   bool stopping_ = false;
   std::vector<std::thread> threads_;

@@ -3,7 +3,7 @@
 #include "base/scatter.h"
 #include "memory/entry_writer.h"
 #include "memory/payload.h"
-#include "memory/pinned_block.h"
+#include "memory/right_of_way.h"
 
 namespace tensorferry::detail {
 namespace {
@@ -16,26 +16,27 @@ class SteppedCopy : public std::enable_shared_from_this<SteppedCopy> {
   virtual ~SteppedCopy() = default;
 
   void advance() {
+    if (copy_->job->is_bulk) return advance_in_turn();
+    RightOfWay::note_normal_step(Clock::now());
     bool starved = false;
-    while (!outcome_ && !cursor_.done() && in_flight_ < kStepsInFlight && !starved) {
-      record(attempt([&] {
-        copy_->check();
-        starved = !issue_step();
-      }));
-    }
+    while (has_steps_left() && in_flight_ < kStepsInFlight && !starved) starved = !try_step();
     if (in_flight_ > 0) return;
     if (starved) return queue_.retry_soon([self = shared_from_this()] { self->advance(); });
     copy_->finish(outcome_);
   }
 
  protected:
+  // A step cannot be recalled, so its size bounds how long a cancellation waits, and a bulk step's how long others do.
+  static constexpr uint64_t kStepBytes = 256 * kMiB;
+  uint64_t step_bytes() const { return copy_->job->is_bulk ? 8 * kMiB : kStepBytes; }
+
   // False if there is no pinned block for it.
   virtual bool issue_step() = 0;
 
   // Counts a step as in flight. The result ends it, and must be called from the loop later.
   Completion begin_step(uint64_t bytes) {
     ++in_flight_;
-    return [self = shared_from_this(), bytes](const Outcome& outcome) {
+    return [self = shared_from_this(), bytes, turn = bulk_turn_](const Outcome& outcome) {
       --self->in_flight_;
       self->copy_->job->bytes_moved += bytes;
       self->record(outcome);
@@ -55,8 +56,34 @@ class SteppedCopy : public std::enable_shared_from_this<SteppedCopy> {
  private:
   static constexpr unsigned kStepsInFlight = 3;
 
+  bool has_steps_left() const { return !outcome_ && !cursor_.done(); }
+
+  bool try_step() {
+    bool issued = true;
+    record(attempt([&] {
+      copy_->check();
+      issued = issue_step();
+    }));
+    return issued;
+  }
+
+  void advance_in_turn() {
+    if (awaits_turn_) return;
+    if (!has_steps_left()) return in_flight_ == 0 ? copy_->finish(outcome_) : void();
+    awaits_turn_ = true;
+    queue_.await_bulk_turn([self = shared_from_this()](const GpuQueue::BulkTurn& turn) {
+      self->awaits_turn_ = false;
+      self->bulk_turn_ = turn;
+      if (self->has_steps_left()) self->try_step();
+      self->bulk_turn_.reset();
+      self->advance_in_turn();
+    });
+  }
+
   unsigned in_flight_ = 0;
   Outcome outcome_;
+  bool awaits_turn_ = false;
+  GpuQueue::BulkTurn bulk_turn_;
 };
 
 class KernelCopy final : public SteppedCopy {
@@ -64,18 +91,17 @@ class KernelCopy final : public SteppedCopy {
   using SteppedCopy::SteppedCopy;
 
  private:
-  // A step cannot be recalled, so its size bounds how long a cancellation waits.
-  static constexpr uint64_t kStepBytes = 256 * kMiB;
   static constexpr uint64_t kStepPieces = 32768;
+  static constexpr uint64_t kStepCells = uint64_t{1} << 20;
   static constexpr uint64_t kTile = 16 * kKiB;
   static constexpr uint64_t kSmallCopyTile = 4 * kKiB;
-  static_assert((kStepPieces + kStepBytes / kTile) * sizeof(CopyEntry) <= kPinnedBlockBytes);
+  static_assert((kStepPieces + kStepBytes / kTile) * sizeof(CopyEntry) <= kStagingBlockBytes);
 
   bool issue_step() override {
-    PinnedBlock borrowed = borrow_pinned_block(gpu_, BlockUse::CopyList);
+    StagingBlock borrowed = borrow_block(&gpu_, BlockUse::CopyList);
     if (!borrowed) return false;
     const std::shared_ptr<std::byte> block = std::move(borrowed);
-    const uint64_t tile = copy_->plan.bytes < 16 * kMiB ? kSmallCopyTile : kTile;
+    const uint64_t tile = copy_->plan.bytes < 16 * kMiB && !takes_grids() ? kSmallCopyTile : kTile;
     auto narrow = NarrowEntryWriter::if_suited(block.get(), tile, *copy_);
     const uint64_t bytes = narrow ? launch(*narrow) : launch(EntryWriter(block.get(), tile));
     auto event = gpu_.mark();
@@ -83,12 +109,25 @@ class KernelCopy final : public SteppedCopy {
     return true;
   }
 
+  // Cells that need cutting into tiles are few enough to list.
+  bool takes_grids() const { return copy_->plan.cell_offsets && copy_->plan.batches.front().length <= kTile; }
+
   template <class Writer>
   uint64_t launch(Writer writer) {
-    const uint64_t bytes = cursor_.take(
-        kStepBytes, kStepPieces, [&](const Slice& slice) { writer.add(copy_->mapped(slice), copy_->plan.direction); });
-    queue_.launch(gpu_, writer.list(bytes));
-    return bytes;
+    const Plan& plan = copy_->plan;
+    const auto add = [&](const Slice& slice) { writer.add(copy_->mapped(slice), plan.direction); };
+    if (!takes_grids()) {
+      const uint64_t bytes = cursor_.take(step_bytes(), kStepPieces, add);
+      queue_.launch(gpu_, writer.list(bytes));
+      return bytes;
+    }
+    const uint64_t length = plan.batches.front().length;
+    const uint64_t most_grids = std::min(step_bytes() / length, kStepCells) / plan.grid.cells;
+    CopyList list = writer.list(length * cursor_.take_grids(std::clamp<uint64_t>(most_grids, 1, kStepPieces), add));
+    list.grid = plan.grid;
+    list.count *= plan.grid.cells;
+    queue_.launch(gpu_, list);
+    return list.count * length;
   }
 };
 
@@ -111,7 +150,7 @@ class EngineCopy final : public SteppedCopy {
   bool issue_step() override {
     uint64_t bytes = 0;
     // Copies that were queued before a failure must still be waited for.
-    record(attempt([&] { bytes = cursor_.take(256 * kMiB, 32, [this](const Slice& slice) { issue(slice); }); }));
+    record(attempt([&] { bytes = cursor_.take(step_bytes(), 32, [this](const Slice& slice) { issue(slice); }); }));
     auto event = gpu_.mark();
     queue_.when_reached(std::move(event), begin_step(bytes));
     return true;
@@ -146,7 +185,7 @@ class StagedCopy final : public SteppedCopy {
       }
     });
     const auto payload = std::make_shared<Payload>(std::move(vram), &gpu_, nullptr);
-    if (!payload->reserve(BlockUse::CopyList)) return false;
+    if (!payload->stage(BlockUse::CopyList)) return false;
     cursor_ = after;
 
     // A failed launch calls back at once, which advance() does not expect.

@@ -1,9 +1,12 @@
 #include "memory/gpu_queue.h"
 
+#include "memory/right_of_way.h"
+
 namespace tensorferry::detail {
 namespace {
 // Thousands of transfers may be waiting for a few blocks.
 constexpr size_t kRetriesPerPoll = 16;
+constexpr long kBulkTurns = 2;
 }  // namespace
 
 void GpuQueue::launch(Gpu& gpu, const CopyList& list) const {
@@ -21,7 +24,12 @@ void GpuQueue::retry_soon(Task task) {
   loop_.activate(shared_from_this());
 }
 
-Activity GpuQueue::poll(TimePoint /*now*/) {
+void GpuQueue::await_bulk_turn(std::function<void(const BulkTurn&)> step) {
+  bulk_steps_.push_back(std::move(step));
+  loop_.activate(shared_from_this());
+}
+
+Activity GpuQueue::poll(TimePoint now) {
   std::vector<std::pair<Waiter, Outcome>> finished;
   for (auto stream = by_stream_.begin(); stream != by_stream_.end();) {
     auto& waiters = stream->second;
@@ -40,8 +48,13 @@ Activity GpuQueue::poll(TimePoint /*now*/) {
     retries_.pop_front();
     task();
   }
+  if (!bulk_steps_.empty() && bulk_turns_.use_count() <= kBulkTurns && RightOfWay::bulk_may_step(now)) {
+    const auto step = std::move(bulk_steps_.front());
+    bulk_steps_.pop_front();
+    step(bulk_turns_);
+  }
   if (!finished.empty()) return Activity::Busy;
-  return by_stream_.empty() && retries_.empty() ? Activity::Idle : Activity::Waiting;
+  return by_stream_.empty() && retries_.empty() && bulk_steps_.empty() ? Activity::Idle : Activity::Waiting;
 }
 
 }  // namespace tensorferry::detail

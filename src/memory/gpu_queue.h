@@ -22,6 +22,11 @@ class GpuQueue final : public Pollable, public std::enable_shared_from_this<GpuQ
   // For work that found no pinned block.
   void retry_soon(Task task);
 
+  // Calls `step` when a bulk copy may put one step on the stream, where it cannot be overtaken. The turn lasts as
+  // long as its argument.
+  using BulkTurn = std::shared_ptr<void>;
+  void await_bulk_turn(std::function<void(const BulkTurn&)> step);
+
   Activity poll(TimePoint now) override;
 
  private:
@@ -34,6 +39,8 @@ class GpuQueue final : public Pollable, public std::enable_shared_from_this<GpuQ
   unsigned sm_budget_;
   std::map<uintptr_t, std::deque<Waiter>> by_stream_;
   std::deque<Task> retries_;
+  std::deque<std::function<void(const BulkTurn&)>> bulk_steps_;
+  const BulkTurn bulk_turns_ = std::make_shared<char>();
 };
 
 }  // namespace tensorferry::detail

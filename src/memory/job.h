@@ -14,7 +14,7 @@ namespace tensorferry::detail {
 // One execution of a plan, shared by the agent and the path that carries it. Only the atomics may be touched
 // outside the loop.
 struct Job {
-  Job(PlanRef job_plan, Completion completion) : plan(std::move(job_plan)), on_end_(std::move(completion)) {}
+  Job(PlanRef job_plan, Completion completion, Priority priority = Priority::Normal) : plan(std::move(job_plan)), is_bulk(priority == Priority::Bulk), on_end_(std::move(completion)) {}
 
   // Asks for an early end. The outcome no longer matters then.
   void stop() {
@@ -29,6 +29,7 @@ struct Job {
   }
 
   const PlanRef plan;
+  const bool is_bulk;
   std::atomic<uint64_t> bytes_moved{0};
   std::atomic<bool> stopping{false};
   Task on_stop;  // For a path that does not look at `stopping` by itself.

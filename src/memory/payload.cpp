@@ -7,19 +7,27 @@ namespace tensorferry::detail {
 namespace {
 
 constexpr uint64_t kTile = 4 * kKiB;
-static_assert(kSegmentBytes + (kSegmentPieces + kSegmentBytes / kTile) * sizeof(CopyEntry) <= kPinnedBlockBytes);
+static_assert(kSegmentBytes + (kSegmentPieces + kSegmentBytes / kTile) * sizeof(CopyEntry) <= kStagingBlockBytes);
 
 }  // namespace
 
-bool Payload::reserve(BlockUse use) {
-  if (gpu_ == nullptr || size_ == 0 || block_) return true;
-  block_ = borrow_pinned_block(*gpu_, use);
+bool Payload::stage(BlockUse use, const std::shared_ptr<BlockCounts>& holder) {
+  if (size_ == 0 || block_) return true;
+  block_ = borrow_block(gpu_, use, holder);
   if (block_) staged_.add(block_.get(), size_);
   return block_ != nullptr;
 }
 
+void Payload::copy(GpuQueue& queue, bool gathering, Completion done) {
+  if (!block_ || abandoned_) return done({});
+  if (gpu_ != nullptr) return run_kernel(queue, gathering, std::move(done));
+  ScatterCursor pieces(memory_.remaining());
+  gathering ? pieces.gather_into(block_.get(), size_) : pieces.scatter_from(block_.get(), size_);
+  uses_.reset();
+  done({});
+}
+
 void Payload::run_kernel(GpuQueue& queue, bool gathering, Completion done) {
-  if (!block_) return done({});
   EntryWriter writer(block_.get() + kSegmentBytes, kTile);
   auto staged = reinterpret_cast<uint64_t>(block_.get());
   for (const iovec& span : memory_.remaining()) {
@@ -33,19 +41,30 @@ void Payload::run_kernel(GpuQueue& queue, bool gathering, Completion done) {
     event = gpu_->mark();
   });
   if (failure) return done(failure);
-  queue.when_reached(std::move(event), [self = shared_from_this(), done = std::move(done)](const Outcome& outcome) {
-    self->uses_.reset();
+  queue.when_reached(std::move(event), [self = shared_from_this(), uses = std::move(uses_),
+                                        done = std::move(done)](const Outcome& outcome) mutable {
+    uses.reset();
     done(outcome);
   });
 }
 
 void Payload::detach() {
-  if (block_ || !uses_) return;  // The gather lets go of VRAM by itself.
+  if (block_ || lent_ || !uses_) return;  // The gather lets go by itself.
   detached_.resize(memory_.bytes());
   ScatterCursor(memory_.remaining()).gather_into(detached_.data(), detached_.size());
   memory_.clear();
   memory_.add(detached_.data(), detached_.size());
   uses_.reset();
+}
+
+void Payload::abandon() {
+  abandoned_ = true;
+  if (!lent_) uses_.reset();
+}
+
+void Payload::take_back() {
+  if (std::exchange(lent_, false)) uses_.reset();
+  if (const Task hook = std::exchange(on_taken_back, nullptr)) hook();
 }
 
 }  // namespace tensorferry::detail

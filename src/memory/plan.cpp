@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "base/limits.h"
+#include "memory/indices.h"
 #include "memory/stretch.h"
 
 namespace tensorferry::detail {
@@ -11,17 +12,6 @@ namespace {
 
 // Once this many pieces in a row have come from the same two runs, more probably follow.
 constexpr size_t kLeastStretch = 4;
-
-struct EveryIndex {
-  int64_t operator[](size_t position) const { return static_cast<int64_t>(position); }
-};
-
-template <class Visit>
-void with_indices(const Indices& indices, Visit&& visit) {
-  if (indices.picks_all()) return visit(EveryIndex{});
-  if (indices.width() == sizeof(int32_t)) return visit(static_cast<const int32_t*>(indices.data()));
-  visit(static_cast<const int64_t*>(indices.data()));
-}
 
 uint64_t checked(const PreparedList& list, int64_t index, size_t position, const char* side) {
   if (static_cast<uint64_t>(index) >= list.size) {
@@ -75,13 +65,12 @@ class PlanBuilder {
     }
   }
 
-  std::vector<PlanRef> finish() {
+  std::vector<PlanRef> finish(const RegionRef& lease) {
     std::vector<PlanRef> plans;
     for (Leg& leg : legs_) {
-      for (const RegionRef& region : direction_ == Direction::Read ? leg.plan.local_regions : leg.plan.remote_regions) {
-        if (region->read_only) fail(ErrorCode::InvalidArgument, "the {} is read-only", region->to_string());
-      }
       leg.plan.direction = direction_;
+      require_writable(leg.plan);
+      leg.plan.lease = lease;
       leg.plan.pieces = pieces_;
       leg.plan.local_unit = local_.unit;
       leg.plan.remote_unit = remote_.unit;
@@ -149,7 +138,7 @@ class PlanBuilder {
 }  // namespace
 
 std::vector<PlanRef> make_plans(Direction direction, const PreparedList& local, Indices local_indices,
-                                const PreparedList& remote, Indices remote_indices) {
+                                const PreparedList& remote, Indices remote_indices, const RegionRef& lease) {
   const uint64_t count = local_indices.picks_all() ? local.size : local_indices.size();
   const uint64_t remote_count = remote_indices.picks_all() ? remote.size : remote_indices.size();
   if (count != remote_count) {
@@ -162,7 +151,13 @@ std::vector<PlanRef> make_plans(Direction direction, const PreparedList& local, 
   with_indices(local_indices, [&](auto local_values) {
     with_indices(remote_indices, [&](auto remote_values) { builder.resolve(local_values, remote_values); });
   });
-  return builder.finish();
+  return builder.finish(lease);
+}
+
+void require_writable(const Plan& plan) {
+  for (const RegionRef& region : plan.is_read() ? plan.local_regions : plan.remote_regions) {
+    if (region->read_only) fail(ErrorCode::InvalidArgument, "the {} is read-only", region->to_string());
+  }
 }
 
 }  // namespace tensorferry::detail

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <sys/uio.h>
+
 #include <atomic>
 #include <cstdint>
 #include <memory>
@@ -9,6 +11,7 @@
 
 #include "platform/gpu.h"
 #include "platform/shared_memory.h"
+#include "tensorferry/error.h"
 #include "tensorferry/memory.h"
 
 namespace tensorferry::detail {
@@ -27,7 +30,7 @@ struct Place {
 
 const char* to_string(MemoryType type);
 
-// A registration, as its metadata describes it.
+// A registration, as its metadata describes it. A lease is one without memory, so the same tables and counts guard both.
 struct RegionInfo {
   uint64_t generation = 0;  // Grows with each registration in a process; never 0.
   uint32_t slot = 0;        // Its index in the tables that same-host peers share.
@@ -35,6 +38,7 @@ struct RegionInfo {
   uint64_t length = 0;
   Place place;
   bool read_only = false;
+  bool is_lease = false;
 
   // Safe against overflow, whatever the arguments.
   bool holds(uint64_t start, uint64_t size) const {
@@ -56,6 +60,9 @@ struct RegionRecord : RegionInfo {
 
 using RegionRef = std::shared_ptr<RegionRecord>;
 
+// What an access under a lease that has expired, or was given back or revoked, fails with.
+Error lease_ended();
+
 // Keeps deregistration of local regions from succeeding for as long as it lives.
 class RegionUses {
  public:
@@ -69,6 +76,7 @@ class RegionUses {
   static std::shared_ptr<RegionUses> of(std::span<const RegionRef> regions);
 
   bool any_revoked() const;
+  RegionRef holding(const iovec& span) const;
 
  private:
   std::vector<RegionRef> regions_;

@@ -12,7 +12,7 @@ namespace {
 std::atomic<uint64_t> last_generation{0};
 
 bool matches(const RegionInfo& known, const Region& region) {
-  return known.address == region.address && known.length == region.length;
+  return !known.is_lease && known.address == region.address && known.length == region.length;
 }
 
 [[noreturn]] void fail_unknown(const Region& region) {
@@ -58,18 +58,29 @@ RegionRef examine(uint64_t address, uint64_t length, std::optional<MemoryType> d
 RegionRef Registry::add(uint64_t address, uint64_t length, std::optional<MemoryType> declared, bool read_only) {
   RegionRef region = examine(address, length, declared, read_only);
   const std::lock_guard lock(mutex_);
+  enter_locked(region);
+  live_.insert(region);
+  if (region->place.is_vram() && region->gpu != nullptr) ++vram_regions_[region->gpu];
+  return region;
+}
+
+RegionRef Registry::add_lease() {
+  auto lease = std::make_shared<RegionRecord>(RegionInfo{.place = {}, .is_lease = true});
+  const std::lock_guard lock(mutex_);
+  enter_locked(lease);
+  return lease;
+}
+
+void Registry::enter_locked(const RegionRef& region) {
   if (closed_) fail(ErrorCode::Released, "the agent is closed");
   if (unforgotten_.size() == kMaxRegions) {
-    fail(ErrorCode::LimitExceeded, "an agent can have at most {} regions", kMaxRegions);
+    fail(ErrorCode::LimitExceeded, "an agent can have at most {} regions and leases", kMaxRegions);
   }
   region->generation = newest_generation_ = ++last_generation;
   region->slot = free_slots_.empty() ? static_cast<uint32_t>(unforgotten_.size()) : free_slots_.back();
   if (!free_slots_.empty()) free_slots_.pop_back();
   unforgotten_.emplace(region->generation, region);
-  live_.insert(region);
-  if (region->place.is_vram() && region->gpu != nullptr) ++vram_regions_[region->gpu];
   generations_.publish(*region);
-  return region;
 }
 
 RegionRef Registry::revoke(const Region& region) {
@@ -78,6 +89,11 @@ RegionRef Registry::revoke(const Region& region) {
   if (found == unforgotten_.end() || !matches(*found->second, region)) fail_unknown(region);
   revoke_locked(found->second);
   return found->second;
+}
+
+void Registry::revoke_lease(const RegionRef& lease) {
+  const std::lock_guard lock(mutex_);
+  revoke_locked(lease);
 }
 
 void Registry::revoke_locked(const RegionRef& region) {
@@ -118,6 +134,18 @@ RegionRef Registry::require(const Region& region) const {
   return known;
 }
 
+RegionRef Registry::require_lease(uint64_t generation) const {
+  const std::shared_lock lock(mutex_);
+  const auto found = unforgotten_.find(generation);
+  if (found == unforgotten_.end() || !found->second->is_lease) throw lease_ended();
+  return found->second;
+}
+
+RegionRef Registry::covering(uint64_t address, uint64_t length) const {
+  const std::shared_lock lock(mutex_);
+  return live_.covering(address, length);
+}
+
 Registry::Snapshot Registry::snapshot() const {
   const std::shared_lock lock(mutex_);
   return {live_.oldest_first(), newest_generation_};
@@ -126,6 +154,13 @@ Registry::Snapshot Registry::snapshot() const {
 PreparedList Registry::prepare(std::span<const Run> runs, std::optional<MemoryType> type) const {
   const std::shared_lock lock(mutex_);
   return {runs, type, live_, "this agent"};
+}
+
+std::vector<Gpu*> Registry::gpus() const {
+  const std::shared_lock lock(mutex_);
+  std::vector<Gpu*> gpus;
+  for (const auto& entry : vram_regions_) gpus.push_back(entry.first);
+  return gpus;
 }
 
 Gpu* Registry::only_gpu() const {

@@ -20,10 +20,13 @@ class Registry {
   };
 
   RegionRef add(uint64_t address, uint64_t length, std::optional<MemoryType> declared, bool read_only);
+  // It is in no snapshot and no list.
+  RegionRef add_lease();
 
   // Deregistration has two steps: revoke() admits no new access, and forget() follows once the last has ended.
   // revoke() may be repeated until then.
   RegionRef revoke(const Region& region);
+  void revoke_lease(const RegionRef& lease);
   void forget(const RegionRecord& region);
 
   // Revokes everything and refuses further regions. Returns all that is not forgotten.
@@ -32,16 +35,23 @@ class Registry {
   // These throw if there is no such live region.
   RegionRef require(uint64_t generation) const;
   RegionRef require(const Region& region) const;
+  RegionRef require_lease(uint64_t generation) const;
+
+  // Null if no one region holds the range.
+  RegionRef covering(uint64_t address, uint64_t length) const;
 
   Snapshot snapshot() const;
   PreparedList prepare(std::span<const Run> runs, std::optional<MemoryType> type) const;
 
+  // Those that hold registered VRAM.
+  std::vector<Gpu*> gpus() const;
   // The GPU that holds all registered VRAM; null if there is none or there are several.
   Gpu* only_gpu() const;
 
   const GenerationTable& generations() const { return generations_; }
 
  private:
+  void enter_locked(const RegionRef& region);
   void revoke_locked(const RegionRef& region);
 
   mutable std::shared_mutex mutex_;

@@ -9,8 +9,6 @@ namespace tensorferry::detail {
 namespace {
 
 constexpr std::string_view kMagic = "TFRY";
-constexpr auto kCallerPatience = 5s;
-constexpr size_t kMaxCallers = 512;
 
 Digest proof(const Secret& secret, std::string_view role, const Nonce& dialers, const Nonce& acceptors) {
   return hmac_sha256(secret, WireWriter().put_raw(role).put(dialers).put(acceptors).bytes());
@@ -86,36 +84,22 @@ std::optional<Message> Dialer::advance() {
 }
 
 Acceptor::Acceptor(Loop& loop, const Log& log, UniqueFd listener, const Credentials& credentials, Admit admit)
-    : loop_(loop),
-      log_(log),
-      listener_(std::move(listener)),
-      credentials_(credentials),
-      admit_(std::move(admit)),
-      watch_(loop.watch(listener_.get(), EPOLLIN, [this] { accept_all(); })) {}
-
-Acceptor::~Acceptor() { hang_up(listener_.get()); }
+    : loop_(loop), credentials_(credentials), admit_(std::move(admit)),
+      doorway_(loop, log, std::move(listener), std::bind_front(&Acceptor::greet, this)) {}
 
 void Acceptor::send_welcome(MessageSocket& socket, std::string_view bytes, std::span<const int> files) {
   socket.send(WireWriter().put_outcome({}).put_raw(bytes).bytes(), files);
 }
 
-void Acceptor::accept_all() {
-  const Outcome failure = attempt([this] {
-    while (UniqueFd socket = accept_connection(listener_.get())) {
-      if (callers_.size() == kMaxCallers) {
-        drop(callers_.begin(), {ErrorCode::LimitExceeded, "too many connections are waiting to prove themselves"});
-      }
-      const auto caller = callers_.emplace(callers_.end(), std::move(socket));
-      caller->timer = loop_.at(Clock::now() + kCallerPatience, [this, caller] {
-        drop(caller, {ErrorCode::Timeout, "the caller stayed silent during the handshake"});
-      });
-      caller->watch = loop_.watch(caller->socket.fd(), EPOLLIN, [this, caller] { on_event(caller); });
-    }
+void Acceptor::greet(UniqueFd socket) {
+  if (callers_.size() == Doorway::kMostCallers) {
+    drop(callers_.begin(), {ErrorCode::LimitExceeded, "too many connections are waiting to prove themselves"});
+  }
+  const auto caller = callers_.emplace(callers_.end(), std::move(socket));
+  caller->timer = loop_.at(Clock::now() + Doorway::kPatience, [this, caller] {
+    drop(caller, {ErrorCode::Timeout, "the caller stayed silent during the handshake"});
   });
-  if (!failure) return;
-  // The waiting connections raise no new event once descriptors are free again.
-  log_(LogLevel::Warning, "{}", failure->what());
-  retry_ = loop_.at(Clock::now() + 1s, [this] { accept_all(); });
+  caller->watch = loop_.watch(caller->socket.fd(), EPOLLIN, [this, caller] { on_event(caller); });
 }
 
 void Acceptor::on_event(Callers::iterator caller) {
@@ -158,11 +142,7 @@ void Acceptor::challenge(Caller& caller, std::string_view hello) const {
 }
 
 void Acceptor::drop(Callers::iterator caller, const Error& reason) {
-  // A port scan must not flood the log, and a caller that simply left is no news.
-  const TimePoint now = Clock::now();
-  const bool warn = now >= quiet_until_ && reason.code() != ErrorCode::PeerLost;
-  if (warn) quiet_until_ = now + 1s;
-  log_(warn ? LogLevel::Warning : LogLevel::Debug, "dropped a connection: {}", reason.what());
+  doorway_.log_drop(reason);
   attempt([&] { caller->socket.try_send(WireWriter().put_outcome(reason).bytes()); });
   callers_.erase(caller);
 }

@@ -8,6 +8,7 @@
 
 #include "base/crypto.h"
 #include "base/loop.h"
+#include "net/doorway.h"
 #include "net/message_socket.h"
 
 // Both ends of a new connection prove that they hold the listener's secret, without sending it:
@@ -57,7 +58,6 @@ class Acceptor {
   using Admit = std::function<void(MessageSocket&, Message greeting)>;
 
   Acceptor(Loop& loop, const Log& log, UniqueFd listener, const Credentials& credentials, Admit admit);
-  ~Acceptor();
 
   static void send_welcome(MessageSocket& socket, std::string_view bytes, std::span<const int> files);
 
@@ -71,20 +71,16 @@ class Acceptor {
   };
   using Callers = std::list<Caller>;
 
-  void accept_all();
+  void greet(UniqueFd socket);
   void on_event(Callers::iterator caller);
   void challenge(Caller& caller, std::string_view hello) const;
   void drop(Callers::iterator caller, const Error& reason);
 
   Loop& loop_;
-  const Log& log_;
-  UniqueFd listener_;
   Credentials credentials_;
   Admit admit_;
   Callers callers_;
-  TimePoint quiet_until_;
-  Loop::Subscription watch_;
-  Loop::Subscription retry_;
+  Doorway doorway_;
 };
 
 }  // namespace tensorferry::detail

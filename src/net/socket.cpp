@@ -8,12 +8,14 @@
 #include <sys/socket.h>
 #include <sys/un.h>
 
+#include <algorithm>
 #include <array>
 #include <fstream>
 #include <memory>
 #include <sstream>
 
 #include "base/log.h"
+#include "base/text.h"
 
 namespace tensorferry::detail {
 namespace {
@@ -44,13 +46,18 @@ std::string numeric_host(const sockaddr* address) {
   return text.data();
 }
 
+using InterfaceList = std::unique_ptr<ifaddrs, decltype(&freeifaddrs)>;
+
+InterfaceList list_interfaces() {
+  ifaddrs* first = nullptr;
+  return {getifaddrs(&first) == 0 ? first : nullptr, freeifaddrs};
+}
+
 // IPv4 if there is one. An empty name takes any interface but loopback.
 std::string interface_address(const std::string& name) {
-  ifaddrs* first = nullptr;
-  if (getifaddrs(&first) != 0) return {};
-  const std::unique_ptr<ifaddrs, decltype(&freeifaddrs)> owner(first, freeifaddrs);
+  const InterfaceList interfaces = list_interfaces();
   for (const int family : {AF_INET, AF_INET6}) {
-    for (const ifaddrs* entry = first; entry != nullptr; entry = entry->ifa_next) {
+    for (const ifaddrs* entry = interfaces.get(); entry != nullptr; entry = entry->ifa_next) {
       const bool wanted =
           name.empty() ? (entry->ifa_flags & (IFF_UP | IFF_LOOPBACK)) == IFF_UP : name == entry->ifa_name;
       if (!wanted || entry->ifa_addr == nullptr || entry->ifa_addr->sa_family != family) continue;
@@ -81,7 +88,7 @@ void set_option(int socket, int level, int option, int value) {
 
 struct UnixAddress {
   explicit UnixAddress(const std::string& name)
-      : size(offsetof(sockaddr_un, sun_path) + 1 + name.copy(address.sun_path + 1, sizeof address.sun_path - 1)) {}
+      : size(offsetof(sockaddr_un, sun_path) + 1 + name.copy(address.sun_path + (name.starts_with('/') ? 0 : 1), sizeof address.sun_path - 1)) {}
   const sockaddr* get() const { return reinterpret_cast<const sockaddr*>(&address); }
 
   sockaddr_un address{AF_UNIX, {}};
@@ -90,15 +97,30 @@ struct UnixAddress {
 
 }  // namespace
 
-bool Endpoint::is_loopback() const { return ip.starts_with("127.") || ip == "::1"; }
+bool Endpoint::is_loopback() const { return ip.starts_with("127.") || ip.starts_with("::ffff:127.") || ip == "::1"; }
 
 std::string Endpoint::to_string() const {
   return ip.find(':') == std::string::npos ? fmt::format("{}:{}", ip, port) : fmt::format("[{}]:{}", ip, port);
 }
 
+std::optional<Endpoint> parse_endpoint(std::string_view text) {
+  const size_t colon = text.rfind(':');
+  Endpoint endpoint;
+  if (colon == std::string_view::npos || !parse_number(text.substr(colon + 1), endpoint.port)) return std::nullopt;
+  std::string_view host = text.substr(0, colon);
+  if (host.starts_with('[') && host.ends_with(']')) host = host.substr(1, host.size() - 2);
+  endpoint.ip = host;
+  return host.empty() || endpoint.port == 0 ? std::nullopt : std::optional(endpoint);
+}
+
 std::string resolve_bind_address(const std::string& text) {
   std::string address = interface_address(text);
   return address.empty() ? numeric_host(look_up(text, 0, 0)->ai_addr) : address;
+}
+
+std::string address_to_bind(const std::string& text) {
+  if (!text.empty()) return resolve_bind_address(text);
+  return outward_address().find(':') == std::string::npos ? "0.0.0.0" : "::";
 }
 
 bool is_wildcard(const std::string& ip) { return ip == "0.0.0.0" || ip == "::"; }
@@ -152,12 +174,41 @@ UniqueFd connect_unix(const std::string& name) {
   return socket;
 }
 
-void tune_tcp(int socket) {
+void tune_tcp(int socket, Seconds patience) {
+  const int sixth = static_cast<int>(std::clamp(patience.count() / 6, 1.0, 600.0));
   set_option(socket, IPPROTO_TCP, TCP_NODELAY, 1);
   set_option(socket, SOL_SOCKET, SO_KEEPALIVE, 1);
-  set_option(socket, IPPROTO_TCP, TCP_KEEPIDLE, 10);
-  set_option(socket, IPPROTO_TCP, TCP_KEEPINTVL, 5);
-  set_option(socket, IPPROTO_TCP, TCP_KEEPCNT, 4);
+  set_option(socket, IPPROTO_TCP, TCP_KEEPIDLE, 2 * sixth);
+  set_option(socket, IPPROTO_TCP, TCP_KEEPINTVL, sixth);
+  set_option(socket, IPPROTO_TCP, TCP_KEEPCNT, patience.count() < 6 ? 2 : 4);
+}
+
+bool is_cut_off(int socket, Seconds patience) {
+  tcp_info info{};
+  socklen_t size = sizeof info;
+  getsockopt(socket, IPPROTO_TCP, TCP_INFO, &info, &size);
+  return (info.tcpi_retransmits > 1 || info.tcpi_probes > 1) && std::chrono::milliseconds(info.tcpi_last_ack_recv) > patience;
+}
+
+void discard_unsent(int socket) {
+  const linger at_once{1, 0};
+  setsockopt(socket, SOL_SOCKET, SO_LINGER, &at_once, sizeof at_once);
+}
+
+std::string interface_with(const std::string& ip) {
+  const InterfaceList interfaces = list_interfaces();
+  for (const ifaddrs* entry = interfaces.get(); entry != nullptr; entry = entry->ifa_next) {
+    if (entry->ifa_addr == nullptr || (entry->ifa_addr->sa_family != AF_INET && entry->ifa_addr->sa_family != AF_INET6)) continue;
+    if (numeric_host(entry->ifa_addr) == ip) return entry->ifa_name;
+  }
+  return {};
+}
+
+std::string peer_address(int socket) {
+  sockaddr_in6 address{};
+  socklen_t size = sizeof address;
+  auto* generic = reinterpret_cast<sockaddr*>(&address);
+  return getpeername(socket, generic, &size) == 0 ? numeric_host(generic) : std::string();
 }
 
 pid_t peer_pid(int socket) {

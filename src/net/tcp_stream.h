@@ -9,7 +9,8 @@ namespace tensorferry::detail {
 
 class TcpStream final : public ByteStream {
  public:
-  TcpStream(Loop& loop, UniqueFd socket);
+  // The stream is lost when the peer's host has been silent for `patience`.
+  TcpStream(Loop& loop, UniqueFd socket, Seconds patience);
   ~TcpStream() override;
 
   size_t send(std::span<const iovec> spans) override;
@@ -20,8 +21,11 @@ class TcpStream final : public ByteStream {
   size_t send_vectored(std::span<const iovec> spans);
   size_t receive_vectored(std::span<const iovec> spans);
 
+  void watch_for_cut(Loop& loop, Seconds patience);
+
   UniqueFd socket_;
   Loop::Subscription watch_;
+  Loop::Subscription cut_timer_;
   bool full_ = false;  // Until the next event; saves packing bytes that the socket would not take.
   int send_error_ = 0;
 };

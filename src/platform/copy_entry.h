@@ -42,16 +42,42 @@ struct alignas(8) NarrowCopyEntry {
   uint32_t source;
 };
 
+// Makes each entry of a list stand for `cells` pieces of its length, in rows of `columns`.
+struct CopyGrid {
+  struct Steps {
+    uint32_t column = 0;
+    uint32_t row = 0;
+  };
+
+  uint32_t cells = 1;
+  uint32_t columns = 1;
+  Steps destination = {};
+  Steps source = {};
+
+  constexpr uint32_t offset(uint32_t cell, Steps steps) const {
+    return cell % columns * steps.column + cell / columns * steps.row;
+  }
+};
+
 // The kernel's argument.
 struct CopyList {
   const void* entries = nullptr;  // In pinned memory.
-  uint32_t count = 0;
+  uint32_t count = 0;  // Of pieces: entries times cells.
   uint32_t mean_length = 0;
   bool narrow = false;
   AddressScale destinations = {};  // For narrow entries.
   AddressScale sources = {};
+  CopyGrid grid = {};
 
   constexpr CopyEntry operator[](uint32_t index) const {
+    if (grid.cells == 1) return stored(index);
+    const CopyEntry first = stored(index / grid.cells);
+    const uint32_t cell = index % grid.cells;
+    return {first.destination_and_low_length + grid.offset(cell, grid.destination),
+            first.source_and_high_length + grid.offset(cell, grid.source)};
+  }
+
+  constexpr CopyEntry stored(uint32_t index) const {
     if (!narrow) return static_cast<const CopyEntry*>(entries)[index];
     const NarrowCopyEntry entry = static_cast<const NarrowCopyEntry*>(entries)[index];
     return CopyEntry::make(destinations.address(entry.destination), sources.address(entry.source), mean_length);

@@ -3,6 +3,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -61,6 +62,13 @@ class Gpu {
   virtual const GpuUuid& uuid() const = 0;
   virtual unsigned sm_count() const = 0;
   virtual uintptr_t stream() const = 0;
+
+  // As sysfs spells it.
+  virtual std::string pci_address() const = 0;
+  virtual bool exports_dma_buf() const = 0;
+
+  // For another library's CUDA calls: runs them in this GPU's context, apart from any graph capture.
+  virtual void within_context(const std::function<void()>& calls) = 0;
 
   // Never freed, because freeing pinned memory synchronises the device.
   virtual std::byte* allocate_pinned(size_t length) = 0;

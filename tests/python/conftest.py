@@ -5,7 +5,7 @@ import sys
 import pytest
 from hypothesis import settings
 
-from harness import Link, Node
+from harness import Link, Node, packaged_ucx
 from moe_harness import Lockstep, using_device
 from tensorferry.cli.run import STANDINS
 
@@ -14,9 +14,12 @@ sys.path.insert(0, str(STANDINS))
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 
-for name in [name for name in os.environ if name.startswith("TENSORFERRY_")]:
+for name in [name for name in os.environ if name.startswith(("TENSORFERRY_", "UCX_", "NIXL_", "ETCD"))]:
     del os.environ[name]
 os.environ["TENSORFERRY_BIND"] = "127.0.0.1"
+# The same UCX everywhere, whatever the machine has: TEST_UCX_LIBRARY, or else the one from PyPI.
+if library := os.environ.get("TEST_UCX_LIBRARY") or packaged_ucx():
+    os.environ["TENSORFERRY_UCX_LIBRARY"] = library
 
 
 @pytest.fixture

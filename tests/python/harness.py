@@ -1,11 +1,13 @@
 """Agents with memory, in this process or another, and links between them."""
 
 import contextlib
+import importlib.util
 import os
 import signal
 import time
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -21,9 +23,14 @@ class Route(NamedTuple):
     path: str
     local: str
     remote: str
+    variant: str = ""  # "checksum", or "tcp" to hold UCX to that transport instead of shared memory.
 
     def __str__(self):
-        return "-".join(self)
+        return "-".join(filter(None, self))
+
+    @property
+    def options(self):
+        return {"paths": self.path, "checksum": self.variant == "checksum"}
 
 
 def carries(route):
@@ -32,7 +39,7 @@ def carries(route):
 
 EVERY_ROUTE = [
     route
-    for path in ("local", "cuda_ipc", "shm", "tcp")
+    for path in ("local", "cuda_ipc", "shm", "ucx", "tcp")
     for local in KINDS
     for remote in KINDS
     if carries(route := Route(path, local, remote))
@@ -49,7 +56,11 @@ ROUTES = [
         "shm dram dram",
         "shm dram shared",
         "shm vram vram",
+        "ucx dram dram",
+        "ucx dram dram tcp",
+        "ucx vram vram",
         "tcp dram dram",
+        "tcp dram dram checksum",
         "tcp vram vram",
     )
 ]
@@ -72,6 +83,11 @@ def eventually(condition):
     while not condition():
         assert time.monotonic() < end, "the condition never came true"
         time.sleep(0.002)
+
+
+def packaged_ucx():
+    package = importlib.util.find_spec("libucx")
+    return package and str(Path(package.origin).with_name("lib"))
 
 
 def open_descriptors():
@@ -148,7 +164,9 @@ class Link:
         if not {route.local, route.remote} <= set(HOST_KINDS):
             require_gpu()
         self._cleanup, self.route, self.length = cleanup, route, length
-        self.near = Node("near", {"paths": route.path, **options})
+        if route.variant == "tcp":
+            cleanup.enter_context(mock.patch.dict(os.environ, UCX_TLS="tcp"))
+        self.near = Node("near", {**route.options, **options})
         self.agent = self.near.agent
         cleanup.callback(self.near.close)
         self.local_region = self.near.add(route.local, length)

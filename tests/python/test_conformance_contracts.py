@@ -222,7 +222,7 @@ class TestStaleIsAnError:
 
 
 class TestNoSilentSlowPath:
-    @on([route for route in ROUTES if route.path != "tcp" and route[:3] != ("shm", "vram", "vram")])
+    @on([route for route in ROUTES if route.path not in ("ucx", "tcp") and route[:3] != ("shm", "vram", "vram")])
     def test_the_default_is_the_fastest_path(self, connect, route, capfd):
         link = connect(route, paths="all", strict=True)
         assert link.transfer("read").post().wait().path == route.path

@@ -35,7 +35,8 @@ class TENSORFERRY_API StoreServer {
   std::unique_ptr<Service> service_;
 };
 
-// Connects on first use.
+// A StoreServer's address, or "etcd://" and a list of endpoints; without a list, those of TENSORFERRY_ETCD. It connects
+// on first use.
 TENSORFERRY_API std::shared_ptr<Store> open_store(const std::string& address);
 
 }  // namespace tensorferry::moe

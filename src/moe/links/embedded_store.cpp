@@ -1,7 +1,6 @@
 // The embedded store: one request and one reply at a time over TCP, each request with the token.
 #include <poll.h>
 
-#include <charconv>
 #include <list>
 #include <map>
 #include <mutex>
@@ -11,6 +10,7 @@
 #include "base/log.h"
 #include "base/thread.h"
 #include "base/wire.h"
+#include "moe/links/etcd_store.h"
 #include "net/message_socket.h"
 #include "net/socket.h"
 #include "tensorferry/moe/store.h"
@@ -41,15 +41,11 @@ class Client final : public Store {
  public:
   explicit Client(const std::string& address) {
     const size_t at = address.rfind('@');
-    const size_t colon = address.rfind(':');
-    const char* end = address.data() + address.size();
-    if (at == std::string::npos || colon == std::string::npos || colon <= at + 1 ||
-        std::from_chars(&address[colon + 1], end, server_.port).ptr != end || server_.port == 0) {
-      fail(ErrorCode::InvalidArgument, "a store's address has the form token@host:port");
-    }
+    const auto server = at == std::string::npos ? std::nullopt : detail::parse_endpoint(address.substr(at + 1));
+    if (!server) fail(ErrorCode::InvalidArgument, "a store's address has the form token@host:port or etcd://host:port");
     token_ = detail::sha256(address.substr(0, at));
-    host_ = address.substr(at + 1, colon - at - 1);
-    if (host_.starts_with('[') && host_.ends_with(']')) host_ = host_.substr(1, host_.size() - 2);
+    server_ = *server;
+    host_ = server->ip;
   }
 
   void set(const std::string& key, const std::string& value) override { ask(Verb::Set, key, value); }
@@ -205,6 +201,10 @@ StoreServer::~StoreServer() = default;
 
 const std::string& StoreServer::address() const { return service_->address; }
 
-std::shared_ptr<Store> open_store(const std::string& address) { return std::make_shared<Client>(address); }
+std::shared_ptr<Store> open_store(const std::string& address) {
+  constexpr std::string_view kEtcd = "etcd://";
+  if (address.starts_with(kEtcd)) return detail::moe::open_etcd_store(address.substr(kEtcd.size()));
+  return std::make_shared<Client>(address);
+}
 
 }  // namespace tensorferry::moe

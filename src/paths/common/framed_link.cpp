@@ -1,5 +1,9 @@
 #include "paths/common/framed_link.h"
 
+#include <numeric>
+
+#include "base/checksum.h"
+
 namespace tensorferry::detail {
 namespace {
 
@@ -13,22 +17,28 @@ constexpr size_t kPartsPerPoll = 256;
 // Small frames are joined to save system calls.
 constexpr size_t kMostJoinedBytes = 16 * kKiB;
 
-void append_frame(std::string& bytes, FrameType type, std::string_view control, size_t payload_bytes) {
-  const FrameHeader header{type, static_cast<uint32_t>(control.size()), static_cast<uint32_t>(payload_bytes)};
-  bytes.append(reinterpret_cast<const char*>(&header), sizeof header).append(control);
+constexpr auto kInsistence = 1s;
+
+std::string_view summed_part(const FrameHeader& header) {
+  return {reinterpret_cast<const char*>(&header), offsetof(FrameHeader, header_sum)};
+}
+
+// Whether no message would straddle two spans. Their totals are equal.
+bool messages_fit(std::span<const size_t> lengths, std::span<const iovec> spans) {
+  size_t room = 0;
+  for (const size_t length : lengths) {
+    if (room == 0) room = std::exchange(spans, spans.subspan(1)).front().iov_len;
+    if (length > room) return false;
+    room -= length;
+  }
+  return true;
 }
 
 }  // namespace
 
-FramedLink::OutgoingFrame::OutgoingFrame(FrameType type, std::string_view control,
-                                         std::shared_ptr<Payload> frame_payload)
-    : payload(std::move(frame_payload)) {
-  head.reserve(sizeof(FrameHeader) + control.size());
-  append_frame(head, type, control, payload ? payload->size() : 0);
-}
-
-void FramedLink::open(std::unique_ptr<ByteStream> stream, std::function<void(const Error&)> on_lost) {
+void FramedLink::open(std::unique_ptr<ByteStream> stream, std::function<void(const Error&)> on_lost, LinkOptions options) {
   stream_ = std::move(stream);
+  options_ = options;
   on_lost_ = std::move(on_lost);
   stream_->on_ready = [this] { wake(); };
   wake();
@@ -37,14 +47,24 @@ void FramedLink::open(std::unique_ptr<ByteStream> stream, std::function<void(con
 void FramedLink::close(const Error& reason) {
   if (!is_open()) return;
   stream_.reset();
+  options_.carrier = nullptr;
   on_lost_ = nullptr;
   outgoing_.clear();
   incoming_payload_.reset();
+  insistence_ = {};
   on_close(reason);
+  for (const Expected& each : std::exchange(expected_, {})) each.arrived(reason);
+}
+
+void FramedLink::lose(const Error& reason) {
+  const auto on_lost = std::move(on_lost_);
+  // The owner goes first, so that whoever the failed jobs wake already finds the link gone.
+  on_lost(reason);
+  close(reason);
 }
 
 void FramedLink::break_link(const Error& reason) {
-  broken_ = reason;
+  if (!broken_) broken_ = reason;
   wake();
 }
 
@@ -54,46 +74,82 @@ Activity FramedLink::poll(TimePoint now) {
   const Outcome failure = broken_ ? broken_ : attempt([&] {
     starved_ = false;
     busy = receive_some();
+    busy |= receive_carried();
     starved_ |= produce(now);
     busy |= send_some();
   });
   if (failure) {
-    const auto on_lost = std::move(on_lost_);
-    // The owner goes first, so that whoever the failed jobs wake already finds the link gone.
-    on_lost(*failure);
-    close(*failure);
+    lose(*failure);
     return Activity::Idle;
   }
   if (busy) return Activity::Busy;
   if (starved_ || now - busy_at_ < kLinger) return Activity::Waiting;
-  return stream_->prepare_to_sleep(!outgoing_.empty() && outgoing_.front()->ready) ? Activity::Idle : Activity::Waiting;
+  const bool sending = !outgoing_.empty() && !outgoing_.front()->head.empty();
+  return stream_->prepare_to_sleep(sending) ? Activity::Idle : Activity::Waiting;
+}
+
+void FramedLink::append_head(std::string& bytes, FrameType type, std::string_view control, const Payload* payload) const {
+  FrameHeader header{type, static_cast<uint32_t>(control.size()), static_cast<uint32_t>(payload != nullptr ? payload->size() : 0)};
+  if (options_.checksums) {
+    header.control_sum = crc32c(control);
+    if (payload != nullptr) header.payload_sum = crc32c(payload->block(), payload->size());
+    header.header_sum = crc32c(summed_part(header));
+  }
+  bytes.reserve(bytes.size() + sizeof header + control.size());
+  bytes.append(reinterpret_cast<const char*>(&header), sizeof header).append(control);
 }
 
 void FramedLink::queue(FrameType type, std::string_view control) {
   OutgoingFrame* last = outgoing_.empty() ? nullptr : outgoing_.back().get();
-  if (last != nullptr && !last->payload && !last->started && last->head.size() < kMostJoinedBytes) {
-    return append_frame(last->head, type, control, 0);
+  if (last == nullptr || last->payload || last->started || last->head.size() >= kMostJoinedBytes) {
+    last = outgoing_.emplace_back(std::make_shared<OutgoingFrame>()).get();
   }
-  outgoing_.push_back(std::make_shared<OutgoingFrame>(type, control));
+  append_head(last->head, type, control);
 }
 
-void FramedLink::queue(FrameType type, std::string_view control, const std::shared_ptr<Payload>& payload,
-                       std::function<void(OutgoingFrame&, const Error&)> on_failure) {
-  const auto frame = outgoing_.emplace_back(std::make_shared<OutgoingFrame>(type, control, payload));
-  frame->ready = false;
-  payload->gather(services_.gpu_queue,
-                  [self = shared_from_this(), frame, on_failure = std::move(on_failure)](const Outcome& failure) {
-                    frame->ready = !failure;
-                    if (failure) on_failure(*frame, *failure);
-                    self->wake();
-                  });
+bool FramedLink::try_queue(FrameType type, std::string control, uint64_t segment, const PayloadRef& payload) {
+  const bool in_place = is_carried(payload->size()) ? !options_.checksums && options_.carrier->reaches(*payload)
+                                                    : !must_stage(*payload);
+  if (!in_place && !payload->stage(BlockUse::Sending, blocks_)) return false;
+  const auto frame = outgoing_.emplace_back(std::make_shared<OutgoingFrame>(OutgoingFrame{{}, payload}));
+  payload->gather(services_.gpu_queue, [this, self = shared_from_this(), type, control = std::move(control), segment,
+                                        frame](const Outcome& failure) {
+    if (!is_open()) return;
+    wake();
+    if (!failure) return dispatch(type, control, segment, frame);
+    if (type != FrameType::Reply) return break_link(*failure);
+    append_head(frame->head, type, WireWriter().put_outcome(failure).bytes());
+  });
+  return true;
+}
+
+void FramedLink::dispatch(FrameType type, const std::string& control, uint64_t segment, const std::shared_ptr<OutgoingFrame>& frame) {
+  const PayloadRef payload = frame->payload;
+  std::string head;
+  append_head(head, type, control, payload.get());
+  frame->streams_payload = !is_carried(payload->size());
+  // The reader may fetch a carried payload at any later time, even from memory that was given up with the link. So
+  // the Reply, which vouches for the bytes, leaves only after they have.
+  const bool head_goes_first = frame->streams_payload || type == FrameType::Write;
+  if (head_goes_first) frame->head.swap(head);
+  if (frame->streams_payload) return;
+  carried_writes_ += head_goes_first ? 1 : 0;
+  payload->lend();
+  options_.carrier->send_payload(segment, payload, [this, self = shared_from_this(), frame, head](const Outcome& failure) {
+    std::exchange(frame->payload, nullptr)->take_back();
+    ++carried_payloads_;
+    if (failure) return break_link(*failure);
+    if (head.empty()) --carried_writes_;
+    frame->head += head;
+    wake();
+  });
 }
 
 bool FramedLink::send_some() {
   size_t total = 0;
-  while (total < kBytesPerPoll && !outgoing_.empty() && outgoing_.front()->ready) {
+  while (total < kBytesPerPoll && !outgoing_.empty() && !outgoing_.front()->head.empty()) {
     OutgoingFrame& frame = *outgoing_.front();
-    Spans& spans = frame.payload ? frame.payload->stream() : frame.head_alone;
+    Spans& spans = frame.streams_payload ? frame.payload->stream() : frame.head_alone;
     if (!std::exchange(frame.started, true)) spans.prepend(frame.head.data(), frame.head.size());
     const size_t sent = stream_->send(spans.remaining());
     if (sent == 0) break;
@@ -103,6 +159,85 @@ bool FramedLink::send_some() {
   }
   if (total > 0) busy_at_ = Clock::now();
   return total > 0;
+}
+
+void FramedLink::detach_revoked() {
+  for (const auto& frame : outgoing_) {
+    if (!frame->payload || !frame->payload->uses_revoked_region()) continue;
+    frame->payload->detach();
+    insist_on(frame->payload);
+  }
+}
+
+void FramedLink::insist_on(const PayloadRef& payload) {
+  if (!payload->is_lent() || !is_open()) return;
+  std::erase_if(wanted_back_, [&](const auto& each) { return each.expired() || each.lock() == payload; });
+  wanted_back_.push_back(payload);
+  if (!insistence_) arm_insistence();
+}
+
+void FramedLink::arm_insistence() {
+  insistence_ = services_.loop.at(Clock::now() + kInsistence, [this, carried_before = carried_payloads_] {
+    insistence_ = {};
+    std::erase_if(wanted_back_, [](const auto& each) { return each.expired() || !each.lock()->is_lent(); });
+    if (wanted_back_.empty()) return;
+    if (carried_payloads_ != carried_before) return arm_insistence();
+    break_link({ErrorCode::PeerLost, "the link was closed to get back memory that the peer was holding up"});
+  });
+}
+
+void FramedLink::expect(uint64_t segment, PayloadRef payload, Completion arrived) {
+  expected_.push_back({segment, std::move(payload), std::move(arrived)});
+}
+
+bool FramedLink::forget(uint64_t segment) {
+  return std::erase_if(expected_, [segment](const Expected& each) { return each.segment == segment; }) > 0;
+}
+
+// In order, or later segments could take the blocks that an earlier one needs before they can give them back.
+bool FramedLink::receive_carried() {
+  bool any = false;
+  for (; !expected_.empty(); any = true) {
+    const uint64_t segment = expected_.front().segment;
+    const PayloadRef payload = expected_.front().payload;
+    const std::vector<size_t> lengths = options_.carrier->offer(segment);
+    if (lengths.empty()) break;
+    const bool wanted = payload && !payload->is_abandoned();
+    if (wanted) {
+      const size_t bytes = std::accumulate(lengths.begin(), lengths.end(), size_t{0});
+      if (bytes != payload->size()) fail(ErrorCode::Refused, "{} bytes came for pieces of {}", bytes, payload->size());
+      const bool in_place = !options_.checksums && messages_fit(lengths, payload->stream().remaining()) &&
+                            options_.carrier->reaches(*payload);
+      if (!in_place && !payload->stage(BlockUse::Receiving, blocks_)) {
+        starved_ = true;
+        break;
+      }
+    }
+    Completion arrived = std::move(expected_.front().arrived);
+    expected_.pop_front();
+    if (!wanted) {
+      options_.carrier->decline(segment);
+      arrived({});
+      continue;
+    }
+    payload->lend();
+    options_.carrier->receive_payload(
+        segment, payload, [this, self = shared_from_this(), payload, arrived = std::move(arrived)](const Outcome& failure) {
+          ++carried_payloads_;
+          payload->take_back();
+          if (failure) break_link(*failure);
+          arrived(failure);
+        });
+  }
+  return any;
+}
+
+void FramedLink::land(const PayloadRef& payload, uint32_t sum, Completion done) {
+  if (options_.checksums && !payload->is_abandoned() && crc32c(payload->block(), payload->size()) != sum) {
+    payload->abandon();
+    return done(make_error(ErrorCode::Corrupted, "a segment of {} bytes was damaged on its way (its checksum differs)", payload->size()));
+  }
+  payload->scatter(services_.gpu_queue, std::move(done));
 }
 
 bool FramedLink::receive_some() {
@@ -124,11 +259,11 @@ size_t FramedLink::receive_part() {
     flat = {reinterpret_cast<char*>(&header_ + 1) - missing_, missing_};
   } else if (stage_ == Stage::Control) {
     flat = {control_.data() + control_.size() - missing_, missing_};
-  } else if (!incoming_payload_) {
+  } else if (!incoming_payload_ || incoming_payload_->is_abandoned()) {
     control_.resize(64 * kKiB);
     flat = {control_.data(), std::min(control_.size(), missing_)};
   } else {
-    starved_ = !incoming_payload_->reserve(BlockUse::Receiving);
+    starved_ = must_stage(*incoming_payload_) && !incoming_payload_->stage(BlockUse::Receiving, blocks_);
     if (starved_) return 0;
     const size_t received = stream_->receive(incoming_payload_->stream().remaining());
     incoming_payload_->stream().advance(received);
@@ -140,6 +275,7 @@ size_t FramedLink::receive_part() {
 void FramedLink::finish_part() {
   switch (stage_) {
     case Stage::Header:
+      require_intact(header_.header_sum, summed_part(header_));
       if (header_.control_bytes > kMaxControlBytes || header_.payload_bytes > kSegmentBytes) {
         fail(ErrorCode::Refused, "a frame of {} + {} bytes is too large", header_.control_bytes, header_.payload_bytes);
       }
@@ -148,15 +284,23 @@ void FramedLink::finish_part() {
       stage_ = Stage::Control;
       break;
     case Stage::Control:
+      require_intact(header_.control_sum, control_);
       incoming_payload_ = begin_frame(header_, control_);
-      missing_ = header_.payload_bytes;
+      missing_ = is_carried(header_.payload_bytes) ? 0 : header_.payload_bytes;
       stage_ = Stage::Payload;
       break;
     case Stage::Payload:
       missing_ = sizeof header_;
       stage_ = Stage::Header;
-      end_frame(header_.type, std::exchange(incoming_payload_, nullptr));
+      incoming_payload_.reset();
+      end_frame(header_);
       break;
+  }
+}
+
+void FramedLink::require_intact(uint32_t sum, std::string_view bytes) const {
+  if (options_.checksums && crc32c(bytes) != sum) {
+    fail(ErrorCode::Corrupted, "a frame was damaged on its way (its checksum differs)");
   }
 }
 

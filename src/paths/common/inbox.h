@@ -3,6 +3,7 @@
 #include <atomic>
 #include <condition_variable>
 #include <deque>
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -25,6 +26,9 @@ class Inbox {
 
   // False if the inbox is full; the sender then keeps the message.
   bool offer(const std::string& sender, std::string_view message);
+
+  // Set before any link opens, and called in the loop.
+  std::function<void(const std::string& sender, uint64_t lease)> on_lease_return;
 
   bool empty() const { return !has_messages_; }
   std::vector<Notification> take();

@@ -12,6 +12,7 @@ void PeerAccess::require_current(std::span<const RegionRef> regions) const {
   for (const RegionRef& region : regions) {
     if (generations.is_current(*region)) continue;
     require_alive();
+    if (region->is_lease) throw lease_ended();
     fail(ErrorCode::Stale, "the peer has deregistered its {}; its current metadata is needed", region->to_string());
   }
 }
@@ -23,6 +24,7 @@ DirectCopy::DirectCopy(JobRef copy_job, std::shared_ptr<const PeerAccess> access
       uses_(RegionUses::of(plan.local_regions)) {
   for (const auto& mapping : mappings_) remote_shifts.push_back(mapping->shift());
   access_->pins.pin(plan.remote_regions);
+  if (!pinned_lease().empty()) access_->pins.pin(pinned_lease());
 }
 
 void DirectCopy::check() {
@@ -31,10 +33,12 @@ void DirectCopy::check() {
   const uint64_t revocations = access_->generations.revocations();
   if (revocations == checked_revocations_) return;
   access_->require_current(plan.remote_regions);
+  if (plan.lease) access_->require_current({&plan.lease, 1});
   checked_revocations_ = revocations;
 }
 
 void DirectCopy::finish(const Outcome& outcome) {
+  access_->pins.fence();
   // A lost peer or region explains more than the failure it caused.
   const Outcome final_check = attempt([this] { check(); });
   release();
@@ -45,6 +49,7 @@ void DirectCopy::release() {
   if (!uses_) return;
   uses_.reset();
   mappings_.clear();
+  if (!pinned_lease().empty()) access_->pins.unpin(pinned_lease());
   access_->pins.unpin(plan.remote_regions);
 }
 

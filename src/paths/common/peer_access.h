@@ -41,6 +41,9 @@ class DirectCopy : public Copy {
   void release();
 
  private:
+  // A reader pins no lease, so that a frozen one cannot keep the blocks from coming back. Its last check suffices.
+  std::span<const RegionRef> pinned_lease() const { return {&plan.lease, plan.lease && !plan.is_read() ? 1U : 0U}; }
+
   std::shared_ptr<const PeerAccess> access_;
   Mappings mappings_;
   std::shared_ptr<RegionUses> uses_;

@@ -1,58 +1,87 @@
 #include "paths/common/requester.h"
 
+#include "memory/right_of_way.h"
+
 namespace tensorferry::detail {
+namespace {
+
+// A link keeps its order, so this much bulk can be ahead of a normal transfer.
+constexpr size_t kBulkSegments = 4;
+constexpr size_t kBulkSegmentBytes = kSegmentBytes / 2;
+
+WireWriter begin_control(const Plan& plan) {
+  return std::move(WireWriter().put(plan.lease ? plan.lease->generation : 0));
+}
+
+}  // namespace
 
 void Requester::start(const JobRef& job) {
   const Plan& plan = *job->plan;
   const auto flow = std::make_shared<Flow>(Flow{job, PlanCursor(plan), RegionUses::of(plan.local_regions)});
   // The owner checks a segment at a time. Asking first keeps a transfer with one stale region out of the others.
-  const bool one_segment = plan.bytes <= kSegmentBytes && plan.piece_count <= kSegmentPieces;
+  const bool one_segment = plan.bytes <= (job->is_bulk ? kBulkSegmentBytes : kSegmentBytes) && plan.piece_count <= kSegmentPieces;
   if (plan.remote_regions.size() > 1 && !one_segment) flow->unchecked_regions = plan.remote_regions.size();
+  flow->lease_unconfirmed = plan.lease && plan.is_read();
   job->on_stop = [this, flow] { halt(flow, Error(ErrorCode::Cancelled, "stopped")); };
-  ready_.push_back(flow);
+  make_ready(flow);
   wake();
 }
 
-void Requester::send_notice(uint64_t number, std::string_view message) {
+void Requester::make_ready(const FlowRef& flow) { (flow->job->is_bulk ? ready_bulk_ : ready_).push_back(flow); }
+
+void Requester::send_notice(uint64_t number, std::string_view notice) {
   if (!is_open()) return;
-  queue(FrameType::Notice, WireWriter().put(number).put_raw(message).bytes());
+  queue(FrameType::Notice, WireWriter().put(number).put_raw(notice).bytes());
   send_some();
   wake();
 }
 
-bool Requester::produce(TimePoint /*now*/) {
-  // Flows without a pinned block go to the back, so they hold up nobody else.
-  size_t starved = 0;
-  while (starved < std::min<size_t>(ready_.size(), 4) && has_room() && unanswered_.size() < kMaxUnansweredSegments) {
-    const FlowRef flow = std::move(ready_.front());
-    ready_.pop_front();
-    if (flow->outcome) continue;
-    const Outcome failure = attempt([&] {
-      if (flow->unchecked_regions > 0) return request_check(flow);
-      if (!request_segment(flow)) ++starved;
-      if (!flow->cursor.done()) ready_.push_back(flow);
-    });
-    if (failure) halt(flow, *failure);
+bool Requester::produce(TimePoint now) {
+  const auto may_request = [this] { return has_room() && unanswered_.size() < kMaxUnansweredSegments; };
+  bool waits = false;
+  if (!ready_.empty() && may_request()) RightOfWay::note_normal_step(now);
+  while (!waits && !ready_bulk_.empty() && unanswered_bulk_ < kBulkSegments && may_request()) {
+    const bool has_ended = ready_bulk_.front()->outcome.has_value();
+    waits = !(has_ended || RightOfWay::bulk_may_step(now)) || !serve_first(ready_bulk_);
   }
-  return starved > 0;
+  // Flows without a staging block go to the back, so they hold up nobody else.
+  size_t starved = 0;
+  while (starved < std::min<size_t>(ready_.size(), 4) && may_request()) starved += serve_first(ready_) ? 0 : 1;
+  return waits || starved > 0;
+}
+
+bool Requester::serve_first(std::deque<FlowRef>& flows) {
+  const FlowRef flow = std::move(flows.front());
+  flows.pop_front();
+  bool served = true;
+  if (flow->outcome) return served;
+  const Outcome failure = attempt([&] {
+    if (flow->unchecked_regions > 0 || flow->cursor.done()) return request_check(flow);
+    served = request_segment(flow);
+    if (!flow->cursor.done()) flows.push_back(flow);
+  });
+  if (failure) halt(flow, *failure);
+  return served;
 }
 
 void Requester::request_check(const FlowRef& flow) {
-  WireWriter control;
+  const Plan& plan = *flow->job->plan;
+  WireWriter control = begin_control(plan);
   for (size_t i = 0; i < kSegmentPieces && flow->unchecked_regions > 0; ++i) {
-    control.put(PieceGroup{flow->job->plan->remote_regions[--flow->unchecked_regions]->generation});
+    control.put(PieceGroup{plan.remote_regions[--flow->unchecked_regions]->generation});
   }
+  if (flow->cursor.done()) flow->lease_unconfirmed = false;
   queue(FrameType::Read, control.bytes());
-  unanswered_.push_back({flow});
-  ++flow->unsettled;
+  add_request(flow, 0);
 }
 
 bool Requester::request_segment(const FlowRef& flow) {
   const Plan& plan = *flow->job->plan;
-  WireWriter control;
+  WireWriter control = begin_control(plan);
   Spans local;
   PlanCursor after = flow->cursor;
-  const size_t bytes = after.take(kSegmentBytes, kSegmentPieces, [&](const Slice& slice) {
+  const size_t most_bytes = flow->job->is_bulk ? kBulkSegmentBytes : kSegmentBytes;
+  const size_t bytes = after.take(most_bytes, kSegmentPieces, [&](const Slice& slice) {
     control.put(PieceGroup{plan.remote_regions[slice.batch.remote_region]->generation,
                            static_cast<uint32_t>(slice.length), static_cast<uint32_t>(slice.pieces.size())});
     for (const Plan::Piece& piece : slice.pieces) {
@@ -62,21 +91,29 @@ bool Requester::request_segment(const FlowRef& flow) {
   });
   Gpu* gpu = plan.local_place().is_vram() ? plan.local_gpu() : nullptr;
   const auto payload = std::make_shared<Payload>(std::move(local), gpu, flow->uses);
-  if (plan.is_read()) {
-    queue(FrameType::Read, control.bytes());
-    unanswered_.push_back({flow, bytes, bytes, payload});
-  } else {
-    if (!payload->reserve(BlockUse::Sending)) return false;
-    queue(FrameType::Write, control.bytes(), payload,
-          [this](OutgoingFrame&, const Error& error) { break_link(error); });
-    unanswered_.push_back({flow, bytes, 0, nullptr, payload});
-  }
+  if (!plan.is_read() && !try_queue(FrameType::Write, control.take(), next_segment_, payload)) return false;
   flow->cursor = after;
-  ++flow->unsettled;
+  const auto request = add_request(flow, bytes);
+  if (!plan.is_read()) {
+    request->source = payload;
+    return true;
+  }
+  queue(FrameType::Read, control.bytes());
+  request->destination = payload;
+  if (is_carried(bytes)) {
+    ++request->awaited;
+    expect(request->segment, payload, [this, request](const Outcome& outcome) { conclude(*request, outcome); });
+  }
   return true;
 }
 
-std::shared_ptr<Payload> Requester::begin_frame(const FrameHeader& header, std::string_view control) {
+std::shared_ptr<Requester::Request> Requester::add_request(const FlowRef& flow, size_t bytes) {
+  ++flow->unsettled;
+  unanswered_bulk_ += flow->job->is_bulk ? 1 : 0;
+  return unanswered_.emplace_back(std::make_shared<Request>(Request{flow, next_segment_++, bytes, flow->job->is_bulk}));
+}
+
+PayloadRef Requester::begin_frame(const FrameHeader& header, std::string_view control) {
   WireReader reader(control);
   if (header.type == FrameType::NoticeAck) {
     const auto next_expected = reader.get<uint64_t>();
@@ -84,63 +121,92 @@ std::shared_ptr<Payload> Requester::begin_frame(const FrameHeader& header, std::
     return nullptr;
   }
   if (header.type != FrameType::Reply || unanswered_.empty()) fail(ErrorCode::Refused, "an unexpected frame arrived");
-  reply_outcome_ = reader.get_outcome();
-  Request& request = unanswered_.front();
-  if (header.payload_bytes != (reply_outcome_ ? 0 : request.reply_bytes)) {
-    fail(ErrorCode::Refused, "a reply has {} bytes instead of {}", header.payload_bytes, request.reply_bytes);
+  Request& request = *unanswered_.front();
+  const Outcome refusal = reader.get_outcome();
+  const size_t bytes = refusal || !request.destination ? 0 : request.bytes;
+  if (header.payload_bytes != bytes) fail(ErrorCode::Refused, "a reply has {} bytes instead of {}", header.payload_bytes, bytes);
+  if (refusal && request.destination && is_carried(request.bytes)) {
+    if (!forget(request.segment)) fail(ErrorCode::Refused, "a refusal came with a payload");
+    --request.awaited;
   }
-  return reply_outcome_ ? nullptr : request.destination;
+  if (!request.outcome) request.outcome = refusal;
+  request.sum = header.payload_sum;
+  return request.destination;
 }
 
-void Requester::end_frame(FrameType type, const std::shared_ptr<Payload>& payload) {
-  if (type != FrameType::Reply) return;
-  const FlowRef flow = std::move(unanswered_.front().flow);
-  const size_t bytes = unanswered_.front().bytes;
+void Requester::end_frame(const FrameHeader& header) {
+  if (header.type != FrameType::Reply) return;
+  const auto request = std::move(unanswered_.front());
   unanswered_.pop_front();
+  unanswered_bulk_ -= request->is_bulk ? 1 : 0;
+  if (!request->is_bulk) RightOfWay::note_normal_step(Clock::now());
+  conclude(*request, {});
+}
+
+void Requester::conclude(Request& request, const Outcome& outcome) {
+  if (!request.outcome) request.outcome = outcome;
+  if (--request.awaited > 0) return;
+  const FlowRef flow = std::move(request.flow);
+  const PayloadRef payload = std::move(request.destination);
   if (!flow) return;
-  if (payload) {
-    return payload->scatter(services_.gpu_queue, [this, self = shared_from_this(), flow,
-                                                  bytes](const Outcome& outcome) { settle(flow, bytes, outcome); });
+  if (payload && !request.outcome && !flow->outcome) {
+    return land(payload, request.sum, [this, self = shared_from_this(), flow, bytes = request.bytes](const Outcome& landed) {
+      settle(flow, bytes, landed);
+    });
   }
-  if (bytes == 0) ready_.push_back(flow);  // The answer to a check.
-  settle(flow, bytes, reply_outcome_);
+  if (payload) payload->abandon();
+  const bool answers_first_check = request.bytes == 0 && !flow->cursor.done();
+  if (answers_first_check) make_ready(flow);
+  settle(flow, request.bytes, request.outcome);
 }
 
 void Requester::settle(const FlowRef& flow, size_t bytes, const Outcome& outcome) {
   --flow->unsettled;
   flow->job->bytes_moved += bytes;
   if (outcome) return halt(flow, *outcome);
-  end_if_settled(*flow);
+  end_if_settled(flow);
 }
 
-// Reads can be dropped on the spot. Writes that are on their way will land, so the end waits for their replies.
+// Reads can be dropped on the spot, unless the carrier is at work on their memory. Writes that are on their way will
+// land, so the end waits for their replies.
 void Requester::halt(const FlowRef& flow, const Error& reason) {
   if (!flow->outcome) flow->outcome = reason;
   flow->uses.reset();
-  for (Request& request : unanswered_) {
-    if (request.flow != flow) continue;
-    if (const auto source = request.source.lock()) source->detach();
-    const bool may_land = request.bytes > request.reply_bytes && is_open();
+  for (const auto& request : unanswered_) {
+    if (request->flow != flow) continue;
+    if (const auto source = request->source.lock()) source->detach();
+    const PayloadRef& destination = request->destination;
+    const bool may_land = !destination && request->bytes > 0 && is_open();
     if (may_land) continue;
-    if (request.destination == incoming_payload_) incoming_payload_.reset();
-    request.destination.reset();
-    request.flow.reset();
-    --flow->unsettled;
+    request->flow.reset();
+    if (destination) destination->abandon();
+    if (destination && destination->is_lent()) {
+      destination->on_taken_back = [this, flow] { settle(flow, 0, {}); };
+      insist_on(destination);
+    } else {
+      --flow->unsettled;
+    }
   }
-  end_if_settled(*flow);
+  end_if_settled(flow);
 }
 
-void Requester::end_if_settled(Flow& flow) {
-  if (!flow.job || flow.unsettled > 0 || (!flow.outcome && !flow.cursor.done())) return;
-  flow.uses.reset();
-  std::exchange(flow.job, nullptr)->end(flow.outcome);
+void Requester::end_if_settled(const FlowRef& flow) {
+  if (!flow->job || flow->unsettled > 0 || (!flow->outcome && !flow->cursor.done())) return;
+  if (!flow->outcome && flow->lease_unconfirmed) {
+    if (!is_open()) return halt(flow, {ErrorCode::PeerLost, "the link ended before the lease was confirmed"});
+    make_ready(flow);
+    return wake();
+  }
+  flow->uses.reset();
+  std::exchange(flow->job, nullptr)->end(flow->outcome);
 }
 
 void Requester::on_close(const Error& reason) {
   on_notice_ack = nullptr;
   std::deque<FlowRef> flows = std::exchange(ready_, {});
-  for (const Request& request : unanswered_) {
-    if (request.flow) flows.push_back(request.flow);
+  for (FlowRef& flow : std::exchange(ready_bulk_, {})) flows.push_back(std::move(flow));
+  for (const auto& request : unanswered_) {
+    if (request->flow) flows.push_back(request->flow);
   }
   for (const FlowRef& flow : flows) halt(flow, reason);
   unanswered_.clear();

@@ -16,8 +16,8 @@ class Requester final : public FramedLink {
 
   void start(const JobRef& job);
 
-  // Written to the stream before this returns, unless the stream is backed up.
-  void send_notice(uint64_t number, std::string_view message);
+  // Written to the stream before this returns, unless the stream is backed up. `notice` starts with its kind.
+  void send_notice(uint64_t number, std::string_view notice);
   std::function<void(uint64_t next_expected, bool turned_away)> on_notice_ack;
 
  private:
@@ -26,33 +26,44 @@ class Requester final : public FramedLink {
     PlanCursor cursor;
     std::shared_ptr<RegionUses> uses;
     size_t unchecked_regions = 0;
-    unsigned unsettled = 0;  // Replies and kernels that the job's end must wait for.
+    bool lease_unconfirmed = false;  // The lease must be seen to outlast the last byte.
+    unsigned unsettled = 0;          // Replies and kernels that the job's end must wait for.
     Outcome outcome = {};
   };
   using FlowRef = std::shared_ptr<Flow>;
 
   struct Request {
     FlowRef flow;  // Null once the answer no longer matters.
+    uint64_t segment = 0;
     size_t bytes = 0;
-    size_t reply_bytes = 0;
-    std::shared_ptr<Payload> destination = {};
+    bool is_bulk = false;
+    PayloadRef destination = {};
     std::weak_ptr<Payload> source = {};
+    unsigned awaited = 1;  // The reply, and a carried payload, in either order.
+    uint32_t sum = 0;
+    Outcome outcome = {};
   };
 
-  std::shared_ptr<Payload> begin_frame(const FrameHeader& header, std::string_view control) override;
-  void end_frame(FrameType type, const std::shared_ptr<Payload>& payload) override;
+  PayloadRef begin_frame(const FrameHeader& header, std::string_view control) override;
+  void end_frame(const FrameHeader& header) override;
   bool produce(TimePoint now) override;
   void on_close(const Error& reason) override;
 
+  void make_ready(const FlowRef& flow);
+  bool serve_first(std::deque<FlowRef>& flows);
   void request_check(const FlowRef& flow);
   bool request_segment(const FlowRef& flow);
+  std::shared_ptr<Request> add_request(const FlowRef& flow, size_t bytes);
+  void conclude(Request& request, const Outcome& outcome);
   void settle(const FlowRef& flow, size_t bytes, const Outcome& outcome);
   void halt(const FlowRef& flow, const Error& reason);
-  static void end_if_settled(Flow& flow);
+  void end_if_settled(const FlowRef& flow);
 
   std::deque<FlowRef> ready_;
-  std::deque<Request> unanswered_;
-  Outcome reply_outcome_;
+  std::deque<FlowRef> ready_bulk_;
+  std::deque<std::shared_ptr<Request>> unanswered_;
+  size_t unanswered_bulk_ = 0;
+  uint64_t next_segment_ = 0;
 };
 
 }  // namespace tensorferry::detail

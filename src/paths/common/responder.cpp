@@ -9,7 +9,7 @@ constexpr unsigned kNoticesPerAck = 256;
 
 std::string encode(const Outcome& outcome) { return WireWriter().put_outcome(outcome).take(); }
 
-Error revoked_meanwhile() { return {ErrorCode::Stale, "the peer deregistered the region during the transfer"}; }
+Error revoked_meanwhile() { return {ErrorCode::Stale, "the peer deregistered the region or ended the lease during the transfer"}; }
 
 }  // namespace
 
@@ -17,22 +17,28 @@ Responder::Responder(const Services& services, Inbox& inbox, const Greeting& gre
     : FramedLink(services),
       inbox_(inbox),
       peer_name_(greeting.name),
+      connection_id_(greeting.connection_id),
       next_notice_(inbox.position_in(greeting.notice_sequence_id)) {}
 
 void Responder::release_revoked_regions() {
-  if (incoming_payload_ && incoming_payload_->uses_revoked_region()) {
-    incoming_payload_.reset();
-    replies_.back()->outcome = revoked_meanwhile();
-  }
   for (const auto& reply : replies_) {
-    if (reply->source && reply->source->uses_revoked_region()) *reply = {true, revoked_meanwhile(), nullptr};
+    const PayloadRef payload = reply->source ? reply->source : reply->destination;
+    if (!payload || !payload->uses_revoked_region()) continue;
+    reply->outcome = revoked_meanwhile();
+    reply->source.reset();
+    payload->abandon();
+    insist_on(payload);
   }
-  for (const auto& frame : outgoing_) {
-    if (frame->payload && frame->payload->uses_revoked_region()) frame->payload->detach();
+  detach_revoked();
+}
+
+void Responder::on_close(const Error& /*reason*/) {
+  for (const auto& reply : std::exchange(replies_, {})) {
+    if (reply->destination) reply->destination->abandon();
   }
 }
 
-std::shared_ptr<Payload> Responder::begin_frame(const FrameHeader& header, std::string_view control) {
+PayloadRef Responder::begin_frame(const FrameHeader& header, std::string_view control) {
   if (header.type == FrameType::Notice) {
     take_notice(control);
     return nullptr;
@@ -41,33 +47,38 @@ std::shared_ptr<Payload> Responder::begin_frame(const FrameHeader& header, std::
   if (!writing && header.type != FrameType::Read) fail(ErrorCode::Refused, "an unexpected frame arrived");
   if (replies_.size() == kMaxUnansweredSegments) fail(ErrorCode::Refused, "too many requests are outstanding");
 
-  Reply& reply = *replies_.emplace_back(std::make_shared<Reply>());
-  std::shared_ptr<Payload> payload;
+  Reply& reply = *replies_.emplace_back(std::make_shared<Reply>(Reply{next_segment_++}));
+  PayloadRef& payload = writing ? reply.destination : reply.source;
   reply.outcome = attempt([&] { payload = resolve(control, writing); });
-  if (!writing) {
-    reply.source = std::move(payload);
-    return nullptr;
-  }
-  if (payload && payload->size() != header.payload_bytes) {
+  if (writing && payload && payload->size() != header.payload_bytes) {
     fail(ErrorCode::Refused, "a write has {} bytes for pieces of {}", header.payload_bytes, payload->size());
   }
-  return payload;
+  return reply.destination;
 }
 
-void Responder::end_frame(FrameType type, const std::shared_ptr<Payload>& payload) {
-  if (type == FrameType::Notice) return;
+void Responder::end_frame(const FrameHeader& header) {
+  if (header.type == FrameType::Notice) return;
   const std::shared_ptr<Reply> reply = replies_.back();
-  reply->decided = !payload;
-  if (!payload) return;
-  payload->scatter(services_.gpu_queue, [this, self = shared_from_this(), reply](const Outcome& outcome) {
-    *reply = {true, outcome, nullptr};
-    wake();
+  if (header.type != FrameType::Write || !is_carried(header.payload_bytes)) return finish_request(reply, header.payload_sum);
+  expect(reply->segment, reply->destination, [this, reply, sum = header.payload_sum](const Outcome& failure) {
+    if (!failure) finish_request(reply, sum);
   });
 }
 
-std::shared_ptr<Payload> Responder::resolve(std::string_view groups, bool writing) const {
-  WireReader reader(groups);
+void Responder::finish_request(const std::shared_ptr<Reply>& reply, uint32_t sum) {
+  const Completion decide = [this, self = shared_from_this(), reply](const Outcome& outcome) {
+    reply->decided = true;
+    if (!reply->outcome) reply->outcome = outcome;
+    wake();
+  };
+  if (const PayloadRef payload = std::move(reply->destination)) return land(payload, sum, decide);
+  decide({});
+}
+
+PayloadRef Responder::resolve(std::string_view control, bool writing) const {
+  WireReader reader(control);
   auto uses = std::make_shared<RegionUses>();
+  if (const auto lease = reader.get<uint64_t>(); lease != 0) uses->add(services_.registry.require_lease(lease));
   Spans memory;
   Gpu* gpu = nullptr;
   size_t pieces = 0;
@@ -105,7 +116,13 @@ void Responder::take_notice(std::string_view control) {
   if (next == 0) next = number;
   ++unacknowledged_;
   if (number != next) return;
-  turned_away_ = !inbox_.offer(peer_name_, reader.get_raw(reader.remaining()));
+  const auto kind = reader.get<NoticeKind>();
+  turned_away_ = false;
+  if (kind == NoticeKind::LeaseReturn) {
+    inbox_.on_lease_return(peer_name_, reader.get<uint64_t>());
+  } else {
+    turned_away_ = !inbox_.offer(peer_name_, reader.get_raw(reader.remaining()));
+  }
   if (!turned_away_) {
     ++next;
   } else if (!std::exchange(warned_of_full_inbox_, true)) {
@@ -122,15 +139,12 @@ bool Responder::produce(TimePoint now) {
 bool Responder::queue_replies() {
   for (; has_room() && !replies_.empty() && replies_.front()->decided; replies_.pop_front()) {
     Reply& reply = *replies_.front();
-    bool reserved = true;
-    if (reply.source) reply.outcome = attempt([&] { reserved = reply.source->reserve(BlockUse::Sending); });
-    if (!reserved) return true;
-    if (reply.outcome || !reply.source) {
-      queue(FrameType::Reply, encode(reply.outcome));
-      continue;
+    bool queued = true;
+    if (reply.source) {
+      reply.outcome = attempt([&] { queued = try_queue(FrameType::Reply, encode({}), reply.segment, reply.source); });
     }
-    queue(FrameType::Reply, encode({}), reply.source,
-          [](OutgoingFrame& frame, const Error& error) { frame = OutgoingFrame(FrameType::Reply, encode(error)); });
+    if (!queued) return true;
+    if (reply.outcome || !reply.source) queue(FrameType::Reply, encode(reply.outcome));
   }
   return false;
 }

@@ -14,28 +14,35 @@ class Responder final : public FramedLink {
  public:
   Responder(const Services& services, Inbox& inbox, const Greeting& greeting);
 
+  uint64_t connection_id() const { return connection_id_; }
+
   // Lets go of every revoked region, however long the peer takes over the frames that used it.
   void release_revoked_regions();
 
  private:
   struct Reply {
+    uint64_t segment = 0;
     bool decided = false;
-    Outcome outcome;
-    std::shared_ptr<Payload> source;
+    Outcome outcome = {};
+    PayloadRef source = {};
+    PayloadRef destination = {};
   };
 
-  std::shared_ptr<Payload> begin_frame(const FrameHeader& header, std::string_view control) override;
-  void end_frame(FrameType type, const std::shared_ptr<Payload>& payload) override;
+  PayloadRef begin_frame(const FrameHeader& header, std::string_view control) override;
+  void end_frame(const FrameHeader& header) override;
   bool produce(TimePoint now) override;
-  void on_close(const Error& /*reason*/) override { replies_.clear(); }
+  void on_close(const Error& reason) override;
 
-  std::shared_ptr<Payload> resolve(std::string_view groups, bool writing) const;
+  PayloadRef resolve(std::string_view control, bool writing) const;
+  void finish_request(const std::shared_ptr<Reply>& reply, uint32_t sum);
   void take_notice(std::string_view control);
   bool queue_replies();
   bool queue_notice_ack(TimePoint now);
 
   Inbox& inbox_;
   std::string peer_name_;
+  uint64_t connection_id_;
+  uint64_t next_segment_ = 0;
   Inbox::Position next_notice_;
   unsigned unacknowledged_ = 0;
   bool turned_away_ = false;

@@ -13,6 +13,7 @@ namespace tensorferry::detail {
 
 // What an agent lends to its paths.
 struct Services {
+  const Config& config;
   const Log& log;
   Loop& loop;
   Registry& registry;
@@ -40,6 +41,10 @@ class Route {
 
   // Tries what can be tried ahead of a transfer, given the peer's regions.
   virtual Verdict probe(std::span<const RegionRef> /*remote_regions*/) { return {}; }
+
+  // For a path that has several ways to move bytes: the one in use, and why it is a slow one, if it is.
+  virtual std::string transport() const { return {}; }
+  virtual std::optional<std::string> slowness() const { return {}; }
 
   // Throws if no path could carry the plan.
   virtual Verdict admit(const Plan& /*plan*/) { return {}; }

@@ -81,7 +81,7 @@ def forget_standins() -> None:
 
 def nixl_environment(path: str, on_gpu: bool, fastest: bool) -> dict[str, str]:
     environment = {"UCX_NET_DEVICES": "lo", "NIXL_LOG_LEVEL": "WARN"}
-    if path == "tcp":
+    if path.endswith("tcp"):
         environment["UCX_TLS"] = "tcp,cuda_copy" if on_gpu else "tcp"
     elif fastest and on_gpu:
         environment["UCX_CUDA_IPC_ENABLE_GET_ZCOPY"] = "on"

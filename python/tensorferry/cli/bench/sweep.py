@@ -26,10 +26,10 @@ class MemoryChoice(NamedTuple):
 
 
 MEMORIES = {
-    "dram": MemoryChoice("dram", "dram", ("local", "shm", "tcp")),
+    "dram": MemoryChoice("dram", "dram", ("local", "shm", "ucx", "ucx_tcp", "tcp")),
     "shared": MemoryChoice("shared", "shared", ("shm",)),
-    "vram": MemoryChoice("vram", "vram", ("local", "cuda_ipc", "shm", "tcp")),
-    "pinned": MemoryChoice("vram", "pinned", ("local", "shm", "tcp")),
+    "vram": MemoryChoice("vram", "vram", ("local", "cuda_ipc", "shm", "ucx", "ucx_tcp", "tcp")),
+    "pinned": MemoryChoice("vram", "pinned", ("local", "shm", "ucx", "ucx_tcp", "tcp")),
 }
 
 
@@ -46,7 +46,7 @@ class Case:
 
 def nixl_can_match(memory: str, path: str) -> bool:
     """NIXL can be held to TCP or left to choose between two processes; it has no setting for the other cases."""
-    return path == "tcp" or path == next(each for each in MEMORIES[memory].paths if each != "local")
+    return path.endswith("tcp") or path == next(each for each in MEMORIES[memory].paths if each != "local")
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,8 @@ class _Pair:
         memory = MEMORIES[case.memory]
         environment: dict[str, str] = {"OPENBLAS_NUM_THREADS": "1"}
         if case.library == OURS:
-            make: Any = functools.partial(TensorFerryEndpoint, path=case.path, sm_budget=sm_budget)
+            make: Any = functools.partial(TensorFerryEndpoint, path=case.path.removesuffix("_tcp"), sm_budget=sm_budget)
+            environment |= {"UCX_TLS": "tcp", "TENSORFERRY_LOG": "error"} if case.path == "ucx_tcp" else {}
         else:
             make = functools.partial(NixlEndpoint, fastest=case.library == NIXL_FASTEST)
             environment |= nixl_environment(case.path, memory.local == "vram", case.library == NIXL_FASTEST)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import os
 import threading
@@ -15,6 +16,7 @@ from numpy.typing import ArrayLike, NDArray
 
 import tensorferry
 from nixl import _types as types
+from nixl._discovery import Errands, discovery_settings, listener_at
 from nixl._failures import failure, translated
 from nixl._lists import as_bytes, as_text, checked_table, nixlRegDList, nixlXferDList
 from nixl._types import NIXL_IN_PROG, NIXL_SUCCESS, NIXL_WRITE, nixl_mem_t, nixl_status_t, nixl_xfer_op_t
@@ -61,10 +63,6 @@ def _telemetry_is_on(config: types.nixlAgentConfig) -> bool:
     return setting in ("y", "yes", "on", "true", "enable", "1") if setting else config.captureTelemetry
 
 
-def _no_discovery(*args: object, **kwargs: object) -> NoReturn:
-    raise failure("NOT_SUPPORTED", "there is no metadata listener or etcd; pass get_agent_metadata() to the peer")
-
-
 def _no_views(*args: object, **kwargs: object) -> NoReturn:
     raise failure("NOT_SUPPORTED", "there is no device API, and so no memory view")
 
@@ -75,14 +73,15 @@ class nixlAgent:
         if not self._name:
             raise ValueError("Agent needs a name")
         with self._translating():
-            self._agent = tensorferry.Agent(self._name)
+            self._agent = tensorferry.Agent(self._name, **discovery_settings(config))
         self._native = self._agent._native
         self._telemetry = _telemetry_is_on(config)
         self._backend: int | None = None
         self._backend_params: dict[str, str] = {}
         self._lock = threading.Lock()
         self._regions: dict[tuple[int, int], list[tensorferry.Region]] = {}
-        self._peers: dict[str, tensorferry.Peer] = {}
+        self._errands = Errands()
+        self._fetch_timeout = config.etcdWatchTimeout.total_seconds()
         self._sides: _ByHandle[_Side] = _ByHandle()
         self._requests: _ByHandle[_Request] = _ByHandle()
 
@@ -90,19 +89,7 @@ class nixlAgent:
         # Engines repeat their handshake only if a lost peer's metadata has been dropped.
         if peer is not None and error.code is tensorferry.ErrorCode.PEER_LOST:
             self._agent.remove_peer(peer)
-            with self._lock:
-                if peer.name in self._peers and not self._is_current(self._peers[peer.name]):
-                    del self._peers[peer.name]
         return translated(error)
-
-    @staticmethod
-    def _is_current(peer: tensorferry.Peer) -> bool:
-        """A later start of the peer may have taken the name meanwhile. A stale one refuses even an empty list."""
-        try:
-            peer.prepare([])
-        except tensorferry.Error:
-            return False
-        return True
 
     @contextlib.contextmanager
     def _translating(self, peer: tensorferry.Peer | None = None) -> Iterator[None]:
@@ -114,7 +101,7 @@ class nixlAgent:
     def _peer(self, name: str | bytes) -> tensorferry.Peer | None:
         """None stands for the agent itself."""
         name = as_text(name)
-        peer = self._peers.get(name)
+        peer = None if name == self._name else self._agent.find_peer(name)
         if peer is None and name != self._name:
             raise failure("NOT_FOUND", f"the metadata of {name!r} is not loaded")
         return peer
@@ -198,19 +185,17 @@ class nixlAgent:
             return self._agent.metadata(self._registered(descs))
 
     def loadRemoteMD(self, metadata: bytes) -> bytes:
-        with self._translating(), self._lock:
+        with self._translating():
             peer = self._agent.add_peer(as_bytes(metadata))
             if peer.name == self._name:
                 raise failure("INVALID_PARAM", "an agent cannot load metadata with its own name")
-            self._peers[peer.name] = peer
         return peer.name.encode()
 
     def invalidateRemoteMD(self, remote_agent: str | bytes) -> nixl_status_t:
-        with self._lock:
-            peer = self._peers.pop(as_text(remote_agent), None)
-            if peer is None:
-                return types.NIXL_ERR_NOT_FOUND
-            self._agent.remove_peer(peer)
+        peer = self._agent.find_peer(as_text(remote_agent))
+        if peer is None or peer.name == self._name:
+            return types.NIXL_ERR_NOT_FOUND
+        self._agent.remove_peer(peer)
         return NIXL_SUCCESS
 
     def checkRemoteMD(self, remote_agent: str | bytes, descs: nixlXferDList) -> nixl_status_t:
@@ -224,7 +209,28 @@ class nixlAgent:
         self._peer(remote_agent)  # Loading the metadata has started the connection.
         return NIXL_SUCCESS
 
-    sendLocalMD = sendLocalPartialMD = fetchRemoteMD = invalidateLocalMD = _no_discovery
+    def sendLocalMD(self, ip_addr: str = "", port: int = 0) -> None:
+        listener = listener_at(ip_addr, port)
+        self._errands.add(listener, "send the metadata", functools.partial(self._agent.publish, listener=listener))
+
+    def sendLocalPartialMD(self, descs: nixlRegDList, inc_conn_info: bool = False, backends: Sequence[int] = (), ip_addr: str = "", port: int = 0, label: str = "") -> None:
+        listener = listener_at(ip_addr, port)
+        if not listener and not label:
+            raise failure("INVALID_PARAM", "partial metadata in etcd needs a label")
+        publish = functools.partial(self._agent.publish, self._registered(descs), listener=listener, label=label)
+        self._errands.add(listener, "send partial metadata", publish)
+
+    def fetchRemoteMD(self, remote_agent: str | bytes, ip_addr: str = "", port: int = 0, label: str = "") -> None:
+        name, listener, label = as_text(remote_agent), listener_at(ip_addr, port), label or "metadata"
+        # As in NIXL, a listener's answer is loaded whatever name was asked for.
+        where: dict[str, Any] = {"listener": listener} if listener else {"name": name, "label": label}
+        fetch = functools.partial(self._agent.fetch_peer, timeout=self._fetch_timeout, **where)
+        self._errands.add(listener, f"fetch the {label} of {name!r}", fetch, subject=name)
+
+    def invalidateLocalMD(self, ip_addr: str = "", port: int = 0) -> None:
+        listener = listener_at(ip_addr, port)
+        self._errands.add(listener, "withdraw the metadata", functools.partial(self._agent.withdraw, listener=listener))
+
     prepMemView = releaseMemView = _no_views
 
     def _prepare(self, name: str, mem_type: nixl_mem_t, rows: NDArray[np.uint64]) -> _Side:

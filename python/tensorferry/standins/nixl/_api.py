@@ -107,7 +107,8 @@ class nixl_agent:
     ) -> None:
         config = nixl_conf or nixl_agent_config()
         self.name = agent_name
-        self.agent = nixlBind.nixlAgent(agent_name, nixlBind.nixlAgentConfig(captureTelemetry=config.capture_telemetry))
+        settings = nixlBind.nixlAgentConfig(useListenThread=config.enable_listen, listenPort=config.port, captureTelemetry=config.capture_telemetry)
+        self.agent = nixlBind.nixlAgent(agent_name, settings)
         self.notifs: dict[str, list[bytes]] = {}
         self._notifs_lock = threading.RLock()
         self.nixl_mems = {
@@ -132,8 +133,6 @@ class nixl_agent:
                 self.create_backend(name, {"num_threads": str(config.num_threads)} if config.num_threads > 0 else {})
             else:
                 logger.warning("The back end %s is left out; TensorFerry offers %s", name, ", ".join(self.plugin_list))
-        if config.enable_listen:
-            logger.warning("No metadata listener is started; pass get_agent_metadata() to each peer")
         logger.info("Agent %s runs on TensorFerry", agent_name)
 
     def _handles(self, backends: Sequence[str] | None) -> list[int]:

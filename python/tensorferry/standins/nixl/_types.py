@@ -76,7 +76,7 @@ NIXL_COST_ANALYTICAL_BACKEND = nixl_cost_t.NIXL_COST_ANALYTICAL_BACKEND
 
 @dataclass
 class nixlAgentConfig:
-    """Only the telemetry switch has an effect: an agent always makes progress by itself and is always thread-safe."""
+    """The fields about threads have no effect: an agent always makes progress by itself and is always thread-safe."""
 
     useProgThread: bool = False
     useListenThread: bool = False

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable
 from typing import Any
 
@@ -20,6 +21,11 @@ __all__ = ["Buffer", "Config", "EventHandle", "EventOverlap", "topk_idx_t"]
 topk_idx_t = torch.int32
 
 
+def _or_etcd(store: Any) -> Any:
+    endpoints = os.environ.get("NIXL_ETCD_ENDPOINTS", "").strip()
+    return f"etcd://{endpoints}" if store is None and endpoints else store
+
+
 class Buffer(LowLatencyBuffer, NormalBuffer):
     def __init__(
         self,
@@ -33,7 +39,7 @@ class Buffer(LowLatencyBuffer, NormalBuffer):
         timeout_ms: float = 30000,
     ) -> None:
         store = buffer.store_of(group) if tcp_store_group is None and group is not None else tcp_store_group
-        super().__init__(rank, store, low_latency_mode, explicitly_destroy)
+        super().__init__(rank, _or_etcd(store), low_latency_mode, explicitly_destroy)
         self.group, self.comm, self.tcp_store_group, self.timeout_ms = group, comm, tcp_store_group, timeout_ms
         self._link = "proxy" if disable_ll_nvlink else None
         self._normal_timeout = timeout_ms / 1000
@@ -54,7 +60,7 @@ class Buffer(LowLatencyBuffer, NormalBuffer):
         self._low_latency_exchange = self._new_exchange("nixl_ep", total_bytes, buffer.BANKS, **options)
 
     def set_tcp_store_group(self, tcp_store_group: Any) -> None:
-        self._store.retarget(tcp_store_group)
+        self._store.retarget(_or_etcd(tcp_store_group))
         self.tcp_store_group = tcp_store_group
 
     def connect_ranks(self, remote_ranks: Iterable[int], activate: bool = True) -> None:

@@ -1,0 +1,99 @@
+#include <algorithm>
+#include <cstdlib>
+
+#include "worker.h"
+
+namespace tensorferry::detail::ucx {
+namespace {
+
+constexpr unsigned kMostRails = 8;
+
+class Settings {
+ public:
+  explicit Settings(const Library& library) : library_(library) {
+    library_.check(library_.ucp_config_read(nullptr, nullptr, &config_), "read its UCX_* settings");
+  }
+  Settings(const Settings&) = delete;
+  Settings& operator=(const Settings&) = delete;
+  ~Settings() { library_.ucp_config_release(config_); }
+
+  const ucp_config_t* get() const { return config_; }
+
+  void fix(const char* name, const std::string& value) {
+    library_.check(library_.ucp_config_modify(config_, name, value.c_str()), name);
+  }
+
+  // UCX refuses the settings of modules that it lacks, which is as good as taking them.
+  void suggest(const char* name, const std::string& value) {
+    if (std::getenv(fmt::format("UCX_{}", name).c_str()) == nullptr) library_.ucp_config_modify(config_, name, value.c_str());
+  }
+
+ private:
+  const Library& library_;
+  ucp_config_t* config_ = nullptr;
+};
+
+SharedContext start_context(const Library& library, const Options& options) {
+  Settings settings(library);
+  // Only the receiver may start a write to its memory. A sender that held a key for that could use it at any time.
+  settings.fix("RNDV_SCHEME", "get_zcopy");
+  settings.suggest("NET_DEVICES", options.devices);
+  settings.suggest("MAX_RNDV_RAILS", std::to_string(std::clamp(options.rails, 2U, kMostRails)));
+  settings.suggest("RCACHE_ENABLE", "n");  // It hooks the allocators, and the core caches registrations itself.
+  settings.suggest("MM_ERROR_HANDLING", "y");  // Or UCX leaves out shared memory once it must report dead peers.
+  settings.suggest("CUDA_IPC_ENABLE_GET_ZCOPY", "on");
+  settings.suggest("TCP_CONN_NB", "y");  // Or connecting across a cut link blocks the loop.
+  settings.suggest("TCP_TX_SEG_SIZE", "256K");
+  settings.suggest("TCP_RX_SEG_SIZE", "256K");
+
+  ucp_params_t parameters{};
+  parameters.field_mask = UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_MT_WORKERS_SHARED;
+  parameters.features = UCP_FEATURE_AM | UCP_FEATURE_WAKEUP;
+  parameters.mt_workers_shared = 1;
+  ucp_context_h context = nullptr;
+  library.check(library.ucp_init_version(1, 19, &parameters, settings.get(), &context),
+                "start (see UCX_TLS and UCX_NET_DEVICES)");
+  return {context, library.ucp_cleanup};
+}
+
+class UcxContext final : public Context {
+ public:
+  explicit UcxContext(const Options& options)
+      : library_(load_library(options.library)), context_(start_context(library_, options)) {}
+
+  std::unique_ptr<Worker> make_worker(std::function<void(Arrival)> on_arrival) override {
+    return make_ucx_worker(library_, context_, std::move(on_arrival));
+  }
+
+  Registration register_memory(void* address, size_t length, bool vram) override {
+    ucp_mem_map_params_t parameters{};
+    parameters.field_mask = UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH | UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE;
+    parameters.address = address;
+    parameters.length = length;
+    parameters.memory_type = vram ? UCS_MEMORY_TYPE_CUDA : UCS_MEMORY_TYPE_HOST;
+    ucp_mem_h handle = nullptr;
+    library_.check(library_.ucp_mem_map(context_.get(), &parameters, &handle), "register memory (see ulimit -l)");
+    return {handle, [&library = library_, context = context_](ucp_mem_h unused) { library.ucp_mem_unmap(context.get(), unused); }};
+  }
+
+  bool handles_vram() const override {
+    ucp_context_attr_t attributes{};
+    attributes.field_mask = UCP_ATTR_FIELD_MEMORY_TYPES;
+    library_.check(library_.ucp_context_query(context_.get(), &attributes), "list its memory types");
+    return (attributes.memory_types >> UCS_MEMORY_TYPE_CUDA & 1) != 0;
+  }
+
+  std::string origin() const override { return library_.origin; }
+
+ private:
+  const Library& library_;
+  SharedContext context_;
+};
+
+}  // namespace
+
+extern "C" [[gnu::visibility("default")]] void tensorferry_ucx_open_1(const Options& options, std::shared_ptr<Context>& context, Outcome& failure) {
+  failure = attempt([&] { context = std::make_shared<UcxContext>(options); });
+}
+
+}  // namespace tensorferry::detail::ucx

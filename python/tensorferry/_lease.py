@@ -1,0 +1,83 @@
+"""Blocks that an agent lends for a time."""
+
+from __future__ import annotations
+
+from typing import Literal, TypeAlias, get_args
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensorferry import _core
+
+LeaseState: TypeAlias = Literal["lent", "ending", "expired", "given_back", "revoked"]
+
+
+class Lease:
+    """The owner's side, from Agent.lend(). Dropping it changes nothing."""
+
+    __slots__ = ("_agent", "_native")
+
+    def __init__(self, agent: object, native: _core.Lease) -> None:
+        self._agent = agent  # Collecting the agent would close it.
+        self._native = native
+
+    def __repr__(self) -> str:
+        return f"<Lease of {len(self.blocks)} blocks, {self.state}>"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Lease) and other._native.id() == self._native.id()
+
+    def __hash__(self) -> int:
+        return self._native.id()
+
+    @property
+    def blocks(self) -> NDArray[np.int64]:
+        return np.frombuffer(self._native.blocks(), np.int64)
+
+    @property
+    def state(self) -> LeaseState:
+        """In the last three states the blocks are the owner's again."""
+        state: LeaseState = get_args(LeaseState)[self._native.state()]
+        return state
+
+    def token(self) -> bytes:
+        """For Peer.borrow()."""
+        return self._native.token()
+
+    def renew(self, seconds: float) -> None:
+        """The lease now ends `seconds` from this call. Raises STALE if it has ended already."""
+        self._native.renew(seconds)
+
+    def revoke(self, timeout: float = _core.STOP_TIMEOUT) -> bool:
+        """Returns when no transfer under the lease can write or succeed any more.
+
+        False if an earlier call or returned_leases() has reported that. After NOT_STOPPED it goes on ending by itself.
+        """
+        return self._native.revoke(timeout)
+
+
+class Loan:
+    """The borrower's side, from Peer.borrow(). A transfer made with it succeeds only if the lease outlasts it."""
+
+    __slots__ = ("_agent", "_native")
+
+    def __init__(self, agent: object, native: _core.Loan) -> None:
+        self._agent = agent
+        self._native = native
+
+    def __repr__(self) -> str:
+        return f"<Loan of {len(self.blocks)} blocks>"
+
+    @property
+    def blocks(self) -> NDArray[np.int64]:
+        return np.frombuffer(self._native.blocks(), np.int64)
+
+    def give_back(self) -> None:
+        """Tells the owner, without waiting, that this agent needs the blocks no more."""
+        self._native.give_back()
+
+
+def native_loan(loan: Loan) -> _core.Loan:
+    if not isinstance(loan, Loan):
+        raise TypeError(f"loan must come from Peer.borrow(), and not be a {type(loan).__name__}")
+    return loan._native

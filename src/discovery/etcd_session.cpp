@@ -1,0 +1,93 @@
+#include "discovery/etcd_session.h"
+
+#include <poll.h>
+
+#include "base/thread.h"
+
+namespace tensorferry::detail {
+namespace {
+
+constexpr auto kPauseAfterFailure = 200ms;
+
+void sleep_until(TimePoint end, const EventFd& wakeup) {
+  pollfd woken{wakeup.get(), POLLIN, 0};
+  const auto left = std::chrono::ceil<std::chrono::milliseconds>(end - Clock::now());
+  poll(&woken, 1, static_cast<int>(std::max<int64_t>(left.count(), 0)));
+}
+
+}  // namespace
+
+EtcdSession::EtcdSession(const std::string& endpoints, Seconds ttl, const Log& log, Hooks hooks)
+    : ttl_(ttl), log_(log), hooks_(std::move(hooks)), callers_client_(make_etcd_client(endpoints)), threads_client_(make_etcd_client(endpoints)) {
+  callers_client_->interrupt = threads_client_->interrupt = interrupt_.get();
+  thread_ = start_thread("tf-etcd", [this] { keep_up(); });
+}
+
+void EtcdSession::call(TimePoint deadline, const std::function<void(EtcdClient&)>& calls) {
+  const std::lock_guard lock(mutex_);
+  callers_client_->deadline = deadline;
+  if (const Outcome failure = attempt([&] { calls(*callers_client_); })) throw Error(*failure);
+}
+
+void EtcdSession::call_with_lease(TimePoint deadline, const std::function<void(EtcdClient&, int64_t lease)>& calls) {
+  call(deadline, [&](EtcdClient& client) {
+    if (lease_ == 0) lease_ = client.grant(ttl_);
+    renew(client);
+    calls(client, lease_);
+  });
+}
+
+void EtcdSession::give_up_lease(TimePoint deadline, const std::function<void()>& then) {
+  call(deadline, [&](EtcdClient& client) {
+    then();
+    const int64_t lease = std::exchange(lease_, 0);
+    if (lease != 0 && client.keep_alive(lease)) client.revoke(lease);
+  });
+}
+
+void EtcdSession::stop() {
+  if (stopping_.exchange(true)) return;
+  interrupt_.set();
+  wakeup_.set();
+  thread_.join();
+  const std::lock_guard lock(mutex_);
+  interrupt_.clear();
+}
+
+void EtcdSession::renew(EtcdClient& client) {
+  if (lease_ == 0) return;
+  if (!client.keep_alive(lease_)) {
+    lease_ = client.grant(ttl_);
+    restored_ = false;
+    log_(LogLevel::Warning, "etcd had lost this process's lease, so it has taken a new one");
+  }
+  if (!restored_) restored_ = !hooks_.restore || hooks_.restore(client, lease_);
+}
+
+void EtcdSession::keep_up() {
+  EtcdClient& client = *threads_client_;
+  bool was_failing = false;
+  for (TimePoint renew_at; wakeup_.clear(), !stopping_;) {
+    const Outcome failure = attempt([&] {
+      if (Clock::now() >= renew_at) {
+        const std::lock_guard lock(mutex_);
+        client.deadline = Clock::now() + 1s;
+        renew(client);
+        renew_at = time_after(ttl_ / 3);
+      }
+      client.deadline = renew_at;
+      if (!hooks_.meanwhile || !hooks_.meanwhile(client, wakeup_.get())) sleep_until(renew_at, wakeup_);
+    });
+    if (stopping_) return;
+    // Compaction is routine, and the next round reads afresh.
+    const bool is_failing = failure && failure->code() != ErrorCode::Stale;
+    if (is_failing && !was_failing) log_(LogLevel::Warning, "{}; trying again", failure->what());
+    if (!is_failing && was_failing) log_(LogLevel::Info, "etcd answers again");
+    was_failing = is_failing;
+    if (!failure) continue;
+    renew_at = {};
+    sleep_until(Clock::now() + kPauseAfterFailure, wakeup_);
+  }
+}
+
+}  // namespace tensorferry::detail

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+
+#include "base/limits.h"
+#include "platform/gpu.h"
+
+namespace tensorferry::detail {
+
+// The most that one staged step moves.
+inline constexpr size_t kSegmentBytes = kMiB;
+inline constexpr size_t kSegmentPieces = 4096;
+
+// A block holds a segment and its copy entries, or only entries.
+inline constexpr size_t kStagingBlockBytes = kSegmentBytes + 128 * kKiB;
+
+// Each use has its own quota. With a common one, two agents could fill it with bytes that neither can receive.
+enum class BlockUse : uint8_t { Sending, Receiving, CopyList };
+inline constexpr size_t kBlocksPerUse = 16;
+// Links to frozen peers keep their blocks, so a link that has none may go beyond the quota, up to this.
+inline constexpr size_t kMostBlocksPerUse = 64;
+
+// The blocks that one link holds, by use.
+using BlockCounts = std::array<size_t, 3>;
+
+struct ReturnBlock {
+  BlockUse use = BlockUse::Sending;
+  bool pinned = false;
+  std::shared_ptr<BlockCounts> holder = {};
+  void operator()(std::byte* block) const;
+};
+using StagingBlock = std::unique_ptr<std::byte, ReturnBlock>;
+
+// Borrows from a pool that the whole process shares, and that never frees a block. It is pinned if there is a `gpu`.
+// Null while the quota is used up.
+StagingBlock borrow_block(Gpu* gpu, BlockUse use, const std::shared_ptr<BlockCounts>& holder = nullptr);
+
+}  // namespace tensorferry::detail
