@@ -85,6 +85,14 @@ def eventually(condition):
         time.sleep(0.002)
 
 
+def ending(transfer):
+    try:
+        transfer.wait(PATIENCE)
+    except tensorferry.Error as error:
+        return error.code.name
+    return "done"
+
+
 def packaged_ucx():
     package = importlib.util.find_spec("libucx")
     return package and str(Path(package.origin).with_name("lib"))
@@ -160,10 +168,10 @@ def frozen(worker):
 class Link:
     """The node `near` in this process and the node `far`, each with one buffer: zeros near, and noise(1) far."""
 
-    def __init__(self, cleanup, route, length=4 * MIB, **options):
+    def __init__(self, cleanup, route, length=4 * MIB, far_options=None, **options):
         if not {route.local, route.remote} <= set(HOST_KINDS):
             require_gpu()
-        self._cleanup, self.route, self.length = cleanup, route, length
+        self._cleanup, self.route, self.length, self._far_options = cleanup, route, length, far_options or {}
         if route.variant == "tcp":
             cleanup.enter_context(mock.patch.dict(os.environ, UCX_TLS="tcp"))
         self.near = Node("near", {**route.options, **options})
@@ -174,10 +182,10 @@ class Link:
 
     def start_far(self):
         if self.route.path == "local":
-            self.far = Node("far", {})
+            self.far = Node("far", self._far_options)
             self._cleanup.callback(self.far.close)
         else:
-            self.far = self._cleanup.enter_context(Worker(Node, "far", {}))
+            self.far = self._cleanup.enter_context(Worker(Node, "far", self._far_options))
         self.remote_region = self.far.call("add", self.route.remote, self.length, 1)
         self.peer = self.agent.add_peer(self.far.call("metadata"))
 

@@ -10,9 +10,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-import tensorferry
 from buffers import KIB, MIB, noise
-from harness import PATIENCE, REMOTE_ROUTES, ROUTES, Route, eventually, frozen, on, open_descriptors, raises
+from harness import PATIENCE, REMOTE_ROUTES, ROUTES, Route, ending, eventually, frozen, on, open_descriptors, raises
 
 both_directions = pytest.mark.parametrize("direction", ["read", "write"])
 # On these the peer's threads take part, so a frozen peer holds a transfer up.
@@ -21,14 +20,6 @@ SERVED_ROUTES = [route for route in REMOTE_ROUTES if route.path != "cuda_ipc" an
 
 def readable(waitable, timeout=PATIENCE):
     return bool(select.select([waitable], [], [], timeout)[0])
-
-
-def ending(transfer):
-    try:
-        transfer.wait(PATIENCE)
-    except tensorferry.Error as error:
-        return error.code.name
-    return "done"
 
 
 @on(ROUTES)

@@ -13,6 +13,7 @@ from tensorferry.cli.bench import command as bench
 from tensorferry.cli.failure import CommandFailed
 from tensorferry.cli.moe import bench as moe_bench
 from tensorferry.cli.moe import demo as moe_demo
+from tensorferry.cli.soak import command as soak
 
 
 def _add_command(
@@ -28,9 +29,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="tensorferry", description=tensorferry.__doc__, allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"tensorferry {tensorferry.__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for name, module, for_moe in (("demo", demo, moe_demo), ("bench", bench, moe_bench)):
-        subjects = _add_command(commands, name, module).add_subparsers(title="instead of KV cache", metavar="[moe]")
-        _add_command(subjects, "moe", for_moe)
+    for name, module, others in (("demo", demo, {"moe": moe_demo}), ("bench", bench, {"moe": moe_bench, "soak": soak})):
+        command = _add_command(commands, name, module)
+        subjects = command.add_subparsers(title="other subjects", metavar=f"[{' | '.join(others)}]")
+        for subject, other in others.items():
+            _add_command(subjects, subject, other)
     _add_command(commands, "run", run)
     options = parser.parse_args(arguments)
     try:

@@ -58,6 +58,11 @@ class Pool:
             words = _pattern(np.arange(start // 8, (start + length) // 8, dtype=np.uint64), salt)
             self.copy(self.address + start, words.ctypes.data, length)
 
+    def contents(self) -> NDArray[np.uint8]:
+        found = np.empty(self.length, np.uint8)
+        self.copy(found.ctypes.data, self.address, self.length)
+        return found
+
     def count_wrong_bytes(self, block: int, destinations: NDArray[Any], sources: NDArray[Any], salt: int) -> int:
         """Compares the whole pool: blocks `destinations` must hold a filled pool's `sources`, all else zeros."""
         source_of = np.full(self.length // block + 1, -1, np.int64)
