@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <cstdio>
 #include <cstdlib>
 
 #include "worker.h"
@@ -81,6 +82,18 @@ class UcxContext final : public Context {
     attributes.field_mask = UCP_ATTR_FIELD_MEMORY_TYPES;
     library_.check(library_.ucp_context_query(context_.get(), &attributes), "list its memory types");
     return (attributes.memory_types >> UCS_MEMORY_TYPE_CUDA & 1) != 0;
+  }
+
+  // UCX lists its transports only in print.
+  bool has_shared_memory() const override {
+    char* text = nullptr;
+    size_t length = 0;
+    FILE* stream = open_memstream(&text, &length);
+    if (stream == nullptr) return true;
+    library_.ucp_context_print_info(context_.get(), stream);
+    std::fclose(stream);
+    const std::unique_ptr<char, void (*)(void*)> owner(text, std::free);
+    return std::string_view(text, length).find("/memory") != std::string_view::npos;
   }
 
   std::string origin() const override { return library_.origin; }

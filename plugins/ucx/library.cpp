@@ -2,10 +2,11 @@
 
 #include <dlfcn.h>
 #include <sys/stat.h>
+#include <unistd.h>
 
-#include <array>
-#include <csignal>
 #include <cstdlib>
+#include <list>
+#include <map>
 #include <mutex>
 #include <vector>
 
@@ -39,26 +40,40 @@ std::vector<std::string> candidates(const std::string& wanted) {
   return files;
 }
 
-// UCX takes over some signals as it is loaded, which belong to the application.
-class KeepSignals {
+// As it is loaded, UCX takes over signals and patches the allocators unless its variables say otherwise. setenv() could
+// free what another thread is reading, so they are lent in a copy of the environment, which is never freed.
+class QuietEnvironment {
  public:
-  KeepSignals() {
-    for (size_t i = 0; i < kTaken.size(); ++i) sigaction(kTaken.at(i), nullptr, &actions_.at(i));
+  QuietEnvironment() {
+    static auto* const entries = new std::list<std::vector<char*>>;
+    std::vector<char*>& copy = entries->emplace_back();
+    for (char** entry = environ; entry != nullptr && *entry != nullptr; ++entry) copy.push_back(*entry);
+    const auto suggest = [&copy](std::string_view entry) {
+      if (std::getenv(std::string(entry.substr(0, entry.find('='))).c_str()) == nullptr) copy.push_back(const_cast<char*>(entry.data()));
+    };
+    for (const char* entry : {"UCX_HANDLE_ERRORS=none", "UCX_DEBUG_SIGNO=0", "UCX_VFS_ENABLE=n"}) suggest(entry);
+    if (std::getenv("UCX_RCACHE_ENABLE") == nullptr) {  // That cache needs the hooks.
+      for (const char* entry : {"UCX_MEM_EVENTS=n", "UCX_MEM_MMAP_HOOK_MODE=none", "UCX_MEM_CUDA_HOOK_MODE=none", "UCX_MEMTYPE_CACHE=n"}) suggest(entry);
+    }
+    copy.push_back(nullptr);
+    environ = lent_ = copy.data();
   }
-  ~KeepSignals() {
-    for (size_t i = 0; i < kTaken.size(); ++i) sigaction(kTaken.at(i), &actions_.at(i), nullptr);
+  QuietEnvironment(const QuietEnvironment&) = delete;
+  QuietEnvironment& operator=(const QuietEnvironment&) = delete;
+  ~QuietEnvironment() {
+    if (environ == lent_) environ = original_;
   }
 
  private:
-  static constexpr std::array kTaken{SIGHUP, SIGILL, SIGSEGV, SIGBUS, SIGFPE};
-  std::array<struct sigaction, kTaken.size()> actions_{};
+  char** original_ = environ;
+  char** lent_;
 };
 
 void* open_first_of(const std::vector<std::string>& files) {
   // A copy that a wheel has renamed may have made its symbols global. Binding deeply is kept for that case, since it
   // also passes over a preloaded allocator.
   const bool shadowed = dlsym(RTLD_DEFAULT, "ucm_set_event_handler") != nullptr;
-  const KeepSignals signals;
+  const QuietEnvironment environment;
   std::string reasons;
   for (const std::string& file : files) {
     if (void* handle = dlopen(file.c_str(), RTLD_NOW | RTLD_LOCAL | (shadowed ? RTLD_DEEPBIND : 0))) return handle;
@@ -68,7 +83,6 @@ void* open_first_of(const std::vector<std::string>& files) {
 }
 
 Library open_library(const std::string& wanted) {
-  const bool ours_alone = dlopen("libucs.so.0", RTLD_LAZY | RTLD_NOLOAD) == nullptr;
   void* handle = open_first_of(candidates(wanted));
   const auto find = [handle](const char* name) {
     void* symbol = dlsym(handle, name);
@@ -87,10 +101,6 @@ Library open_library(const std::string& wanted) {
   if (version < kOldestVersion) {
     fail(ErrorCode::NoPath, "{} is older than {}.{}; see TENSORFERRY_UCX_LIBRARY", library.origin, kOldestVersion.first, kOldestVersion.second);
   }
-  // This cache hooks the allocators, and we name the type of each buffer ourselves.
-  if (ours_alone && std::getenv("UCX_MEMTYPE_CACHE") == nullptr) {
-    reinterpret_cast<ucs_status_t (*)(const char*, const char*)>(find("ucs_global_opts_set_value"))("MEMTYPE_CACHE", "n");
-  }
   return library;
 }
 
@@ -103,8 +113,12 @@ void Library::check(ucs_status_t status, const char* action) const {
 const Library& load_library(const std::string& wanted) {
   static std::mutex mutex;
   static const Library* library = nullptr;
+  static auto* const failures = new std::map<std::string, Error>;
   const std::lock_guard lock(mutex);
-  if (library == nullptr) library = new Library(open_library(wanted));
+  if (library == nullptr && !failures->contains(wanted)) {
+    if (const Outcome failure = attempt([&] { library = new Library(open_library(wanted)); })) failures->emplace(wanted, *failure);
+  }
+  if (library == nullptr) throw Error(failures->at(wanted));
   return *library;
 }
 

@@ -14,6 +14,7 @@ namespace tensorferry::detail::ucx {
   CALL(ucp_config_modify) \
   CALL(ucp_config_read) \
   CALL(ucp_config_release) \
+  CALL(ucp_context_print_info) \
   CALL(ucp_context_query) \
   CALL(ucp_ep_close_nbx) \
   CALL(ucp_ep_create) \

@@ -22,6 +22,7 @@ void append_reason(std::string& reasons, Path path, const std::string& reason) {
 
 Connection::Connection(const Reach& reach, const Contact& remote, Greeting greeting, Events events)
     : reach_(reach), services_(reach.services), self_(reach.self), remote_(remote), greeting_(std::move(greeting)), events_(std::move(events)) {
+  greeting_.within_host = self_.host.same_host(remote_.host);
   for (const Path path : kPathsFastestFirst) candidate(path).verdict = first_look(path);
 }
 
@@ -122,7 +123,7 @@ void Connection::dial_ucx() {
   }
   if (!worth_trying(Path::Ucx)) return dial_tcp();
   dial_network(Path::Ucx, [this](MessageSocket socket, bool checksums) {
-    untried_ucx_ = std::make_unique<UcxChannel>(services_, reach_.ucx, UcxHub::Side::Dialer, std::move(socket),
+    untried_ucx_ = std::make_unique<UcxChannel>(services_, reach_.ucx, UcxHub::Side::Dialer, greeting_.within_host, std::move(socket),
                                                 [this, checksums](const Outcome& failure) { on_ucx_tried(failure, checksums); });
   });
 }

@@ -60,7 +60,7 @@ void Server::admit_network_link(MessageSocket& socket, const Message& message) {
       auto stream = std::make_unique<TcpStream>(services_.loop, socket.release(), services_.config.timeout);
       return responder->open(std::move(stream), std::move(on_lost), {checksums});
     }
-    auto channel = std::make_unique<UcxChannel>(services_, reach_.ucx, UcxHub::Side::Acceptor, std::move(socket));
+    auto channel = std::make_unique<UcxChannel>(services_, reach_.ucx, UcxHub::Side::Acceptor, greeting.within_host, std::move(socket));
     const LinkOptions options{checksums, channel.get()};
     responder->open(std::move(channel), std::move(on_lost), options);
   });

@@ -1,6 +1,7 @@
 """Agents with memory, in this process or another, and links between them."""
 
 import contextlib
+import functools
 import importlib.util
 import os
 import signal
@@ -98,6 +99,19 @@ def packaged_ucx():
     return package and str(Path(package.origin).with_name("lib"))
 
 
+@functools.cache
+def why_no_ucx():
+    with tensorferry.Agent("probe", paths="ucx", log="off") as agent:
+        report = next(each for each in agent.add_peer(agent.metadata()).paths() if each.path == "ucx")
+    absent = "plugin was not built" in report.reason or "UCX is not installed" in report.reason
+    return report.reason if absent else None
+
+
+def require_ucx():
+    if reason := why_no_ucx():
+        pytest.skip(reason)
+
+
 def open_descriptors():
     return len(os.listdir("/proc/self/fd"))
 
@@ -172,6 +186,8 @@ class Link:
         if not {route.local, route.remote} <= set(HOST_KINDS):
             require_gpu()
         self._cleanup, self.route, self.length, self._far_options = cleanup, route, length, far_options or {}
+        if route.path == "ucx":
+            require_ucx()
         if route.variant == "tcp":
             cleanup.enter_context(mock.patch.dict(os.environ, UCX_TLS="tcp"))
         self.near = Node("near", {**route.options, **options})

@@ -6,7 +6,8 @@ import threading
 import numpy as np
 import pytest
 
-from harness import open_descriptors, raises
+from etcd_server import Etcd
+from harness import require_ucx, open_descriptors, raises
 from moe_harness import FORMATS, LAYOUTS, PATIENCE, at_once, new_group, small_shape
 from tensorferry import moe
 from tensorferry.cli.moe import reference
@@ -42,6 +43,20 @@ def sit_out(group, rank):
     apart = {rank: [group.new_rounds(3, combines=False)]} | dict.fromkeys(others, (group.new_rounds(1),))
     assert group.call_each("play", apart) == {rank: [rank]} | dict.fromkeys(others, sorted(others))
     each_rank(group, "unmask", peers)
+
+
+@pytest.mark.parametrize("transports", ["sm", "tcp"])
+def test_ranks_meet_in_etcd_and_exchange_over_ucx(cleanup, device, tmp_path, monkeypatch, transports):
+    require_ucx()
+    monkeypatch.setenv("UCX_TLS", transports)
+    etcd = cleanup.enter_context(Etcd(tmp_path))
+    game = Game(small_shape(ranks=3), "bf16", (0, 3, 9), ragged=True)
+    group = new_group(cleanup, device, game, processes=True, store=f"etcd://{etcd.url}", link="proxy", paths="ucx")
+    group.play(group.new_rounds(3))
+    assert any(key.startswith("/tensorferry-moe/") for key in etcd.contents())
+    kill(group, 1, MOMENTS[0])
+    group.admit([1])
+    group.play(group.new_rounds(3))
 
 
 @pytest.mark.parametrize("seed", SEEDS)

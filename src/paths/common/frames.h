@@ -55,11 +55,12 @@ struct Greeting {
   std::array<uint64_t, kMostBroken> broken_ids = {};
   bool for_ucx = false;
   bool checksums = false;
+  bool within_host = false;
 
   std::string encode() const {
     WireWriter writer;
     writer.put_string(name).put(notice_sequence_id).put(connection_id).put(broken_ids);
-    return writer.put_flag(for_ucx).put_flag(checksums).take();
+    return writer.put_flag(for_ucx).put_flag(checksums).put_flag(within_host).take();
   }
   static Greeting decode(std::string_view bytes) {
     WireReader reader(bytes);
@@ -68,7 +69,8 @@ struct Greeting {
             reader.get<uint64_t>(),
             reader.get<decltype(broken_ids)>(),
             reader.get_flag(),
-            reader.get_flag()};
+            reader.get_flag(),
+ reader.get_flag()};
   }
 };
 

@@ -21,7 +21,7 @@ constexpr auto kLastWords = 20ms;
 
 }  // namespace
 
-UcxChannel::UcxChannel(const Services& services, UcxHub& hub, UcxHub::Side side, MessageSocket socket, Completion on_tried)
+UcxChannel::UcxChannel(const Services& services, UcxHub& hub, UcxHub::Side side, bool within_host, MessageSocket socket, Completion on_tried)
     : services_(services), hub_(hub), side_(side), socket_(std::move(socket)), on_tried_(std::move(on_tried)) {
   tune_tcp(socket_.fd(), services.config.timeout);
   // The dialer leaves time for another path.
@@ -29,7 +29,8 @@ UcxChannel::UcxChannel(const Services& services, UcxHub& hub, UcxHub::Side side,
   timer_ = services.loop.at(time_after(patience), [this, patience] {
     lose(make_error(endpoint_ ? ErrorCode::NoPath : ErrorCode::Timeout, "nothing came over UCX within {} s", patience.count()));
   });
-  starting_ = hub.start(side, [this](const Outcome& failure) {
+  starting_ = hub.find_port(side, within_host, [this](const Outcome& failure, const std::shared_ptr<UcxPort>& port) {
+    port_ = port;
     if (!failure) return guarded([this] { begin(); });
     if (!is_dialer()) attempt([&] { socket_.send(WireWriter().put_outcome(failure).bytes()); });
     lose(*failure);
@@ -53,7 +54,7 @@ void UcxChannel::lose(const Error& reason) {
 }
 
 void UcxChannel::begin() {
-  if (is_dialer()) socket_.send(WireWriter().put(link_).put_raw(hub_.address(side_)).bytes());
+  if (is_dialer()) socket_.send(WireWriter().put(link_).put_raw(port_->address()).bytes());
   socket_watch_ = services_.loop.watch(socket_.fd(), EPOLLIN, [this] { read_socket(); });
 }
 
@@ -74,9 +75,9 @@ void UcxChannel::answer_address(std::string_view request) {
   WireReader reader(request);
   link_ = reader.get<uint64_t>();
   const std::string address(reader.get_raw(reader.remaining()));
-  const uint64_t made_before = hub_.endpoints_made(side_, address);
+  const uint64_t made_before = port_->endpoints_made(address);
   const Outcome failure = attempt([&] { connect(address); });
-  socket_.send(WireWriter().put_outcome(failure).put(made_before).put_raw(hub_.address(side_)).bytes());
+  socket_.send(WireWriter().put_outcome(failure).put(made_before).put_raw(port_->address()).bytes());
   if (failure) throw Error(*failure);
 }
 
@@ -85,10 +86,10 @@ void UcxChannel::take_address(std::string_view reply) {
   if (const Outcome refusal = reader.get_outcome()) fail(ErrorCode::NoPath, "at the peer, {}", refusal->what());
   const auto made_there = reader.get<uint64_t>();
   const std::string address(reader.get_raw(reader.remaining()));
-  const uint64_t made_here = hub_.endpoints_made(side_, address);
+  const uint64_t made_here = port_->endpoints_made(address);
   // The peer has made endpoints for links that were given up before its answer came.
   if (made_there > made_here && made_there - made_here <= kMostSkippedEndpoints) {
-    for (uint64_t made = made_here; made < made_there; ++made) hub_.connect(side_, address, [](const Error&) {});
+    for (uint64_t made = made_here; made < made_there; ++made) port_->connect(address, [](const Error&) {});
   }
   connect(address);
   send_part({});
@@ -96,8 +97,8 @@ void UcxChannel::take_address(std::string_view reply) {
 
 void UcxChannel::connect(const std::string& address) {
   if (address.empty()) fail(ErrorCode::Refused, "the peer's UCX address is empty");
-  arrivals_ = hub_.receive(side_, link_, [this](ucx::Arrival arrival) { on_arrival(std::move(arrival)); });
-  endpoint_ = hub_.connect(side_, address, [this](const Error& reason) {
+  arrivals_ = port_->receive(link_, [this](ucx::Arrival arrival) { on_arrival(std::move(arrival)); });
+  endpoint_ = port_->connect(address, [this](const Error& reason) {
     if (parts_arrived_ > 0) return lose(reason);
     // Unless the socket ends too, the peer is alive and only UCX cannot reach it.
     timer_ = services_.loop.at(Clock::now() + kLastWords, [this, reason] { lose({ErrorCode::NoPath, reason.what()}); });
@@ -149,7 +150,7 @@ size_t UcxChannel::send(std::span<const iovec> spans) {
 
 void UcxChannel::send_part(std::string bytes) {
   ++parts_leaving_;
-  hub_.work_on(nullptr, [&] {
+  port_->work_on(nullptr, [&] {
     endpoint_->send({link_, parts_sent_++}, std::move(bytes), [weak = std::weak_ptr(alive_)](const Outcome& failure) {
       const auto alive = weak.lock();
       if (!alive) return;
@@ -212,7 +213,7 @@ void UcxChannel::start_messages(const PayloadRef& payload, Completion done, cons
   const Completion record = [result](const Outcome& outcome) {
     if (!*result) *result = outcome;
   };
-  const Outcome failure = attempt([&] { hub_.work_on(payload->block() != nullptr ? nullptr : payload->gpu(), [&] { start(record); }); });
+  const Outcome failure = attempt([&] { port_->work_on(payload->block() != nullptr ? nullptr : payload->gpu(), [&] { start(record); }); });
   if (failure) services_.loop.post([record, failure] { record(failure); });
 }
 
@@ -250,7 +251,7 @@ std::vector<size_t> UcxChannel::offer(uint64_t segment) const {
 }
 
 void UcxChannel::decline(uint64_t segment) {
-  hub_.work_on(nullptr, [&] { offers_.erase(segment); });
+  port_->work_on(nullptr, [&] { offers_.erase(segment); });
 }
 
 }  // namespace tensorferry::detail

@@ -16,7 +16,7 @@ namespace tensorferry::detail {
 class UcxChannel final : public ByteStream, public Carrier {
  public:
   // `on_tried` is called once: when a message has come over UCX, or with the reason why none will.
-  UcxChannel(const Services& services, UcxHub& hub, UcxHub::Side side, MessageSocket socket, Completion on_tried = nullptr);
+  UcxChannel(const Services& services, UcxHub& hub, UcxHub::Side side, bool within_host, MessageSocket socket, Completion on_tried = nullptr);
   ~UcxChannel() override;
 
   const UcxTransport& transport() const { return transport_; }
@@ -58,6 +58,7 @@ class UcxChannel final : public ByteStream, public Carrier {
   bool is_paired_ = false;
   Outcome lost_;
 
+  std::shared_ptr<UcxPort> port_;
   std::unique_ptr<ucx::Endpoint> endpoint_;
   uint64_t parts_sent_ = 0;
   size_t parts_leaving_ = 0;

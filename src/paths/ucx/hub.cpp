@@ -1,7 +1,5 @@
 #include "paths/ucx/hub.h"
 
-#include <sys/epoll.h>
-
 #include <cstdlib>
 
 #include "net/socket.h"
@@ -10,8 +8,6 @@
 
 namespace tensorferry::detail {
 namespace {
-
-constexpr auto kSpinAfterWork = 100us;
 
 std::shared_ptr<ucx::Context> open_context(const Services& services, const std::string& tcp_address) {
   std::vector<std::string> gpus;
@@ -37,65 +33,43 @@ Outcome UcxHub::objection() const {
   return Error(ErrorCode::NoPath, "this process has access to no active RDMA port");
 }
 
-Loop::Subscription UcxHub::start(Side side, Completion started) {
-  Part& wanted = part(side);
-  wanted.waiters.emplace(next_waiter_, std::move(started));
-  if (wanted.worker) {
-    services_.loop.post([self = shared_from_this(), side] { self->on_started(side, {}, nullptr); });
-  } else if (!std::exchange(wanted.starting, true)) {
-    services_.chores.post([self = shared_from_this(), side]() mutable {
-      std::shared_ptr<ucx::Worker> worker;
-      const Outcome failure = attempt([&] { worker = self->make_worker(side); });
-      Loop& loop = self->services_.loop;
-      loop.post([self = std::move(self), side, failure, worker = std::move(worker)] { self->on_started(side, failure, worker); });
+Loop::Subscription UcxHub::find_port(Side side, bool within_host, Opened opened) {
+  auto waiter = std::make_shared<Opened>(std::move(opened));
+  services_.chores.post([self = shared_from_this(), side, within_host, weak = std::weak_ptr(waiter)] {
+    if (weak.expired()) return;
+    Found found;
+    const Outcome failure = attempt([&] { found = self->make_port(side, within_host); });
+    self->services_.loop.post([self, side, weak, failure, found = std::move(found)] {
+      if (self->closed_) return;
+      std::shared_ptr<UcxPort> port;
+      const Outcome outcome = failure ? failure : attempt([&] { port = self->open_port(side, found); });
+      if (const auto tell = weak.lock()) (*tell)(outcome, port);
     });
-  }
-  return Loop::Subscription([&wanted, id = next_waiter_++] { const auto removed = wanted.waiters.extract(id); });
-}
-
-std::shared_ptr<ucx::Worker> UcxHub::make_worker(Side side) {
-  if (!context_) context_ = open_context(services_, tcp_address_);
-  return context_->make_worker([&links = part(side).links](ucx::Arrival arrival) {
-    const auto link = links.find(arrival.label.link);
-    if (link != links.end()) std::function(link->second)(std::move(arrival));  // A copy, since it may end the link.
   });
+  return Loop::Subscription([waiter] {});
 }
 
-void UcxHub::on_started(Side side, const Outcome& failure, std::shared_ptr<ucx::Worker> worker) {
-  if (closed_) return;
-  Part& started = part(side);
-  started.starting = false;
-  if (worker) {
-    if (!registrations_) registrations_ = std::make_shared<UcxRegistrations>(services_, context_);
-    handles_vram_ = context_->handles_vram();
-    started.watch = services_.loop.watch(worker->descriptor(), EPOLLIN, [this] { wake(); });
-    started.worker = std::move(worker);
-    wake();
+UcxHub::Found UcxHub::make_port(Side side, bool within_host) {
+  if (!context_) {
+    context_ = open_context(services_, tcp_address_);
+    has_shared_memory_ = context_->has_shared_memory();
   }
-  for (const uint64_t end = next_waiter_; !started.waiters.empty() && started.waiters.begin()->first < end;) {
-    started.waiters.extract(started.waiters.begin()).mapped()(failure);
+  Found found{context_, nullptr, !(within_host && has_shared_memory_)};
+  bool& has_common = has_made_common_.at(static_cast<size_t>(side));
+  if (!found.is_common || !has_common) found.port = std::make_shared<UcxPort>(services_.loop, *context_);
+  has_common |= found.is_common;
+  return found;
+}
+
+std::shared_ptr<UcxPort> UcxHub::open_port(Side side, const Found& found) {
+  if (!registrations_) {
+    handles_vram_ = found.context->handles_vram();
+    registrations_ = std::make_shared<UcxRegistrations>(services_, found.context);
   }
-}
-
-std::unique_ptr<ucx::Endpoint> UcxHub::connect(Side side, const std::string& peer_address, std::function<void(const Error&)> on_failure) {
-  wake();
-  auto endpoint = part(side).worker->connect(peer_address, std::move(on_failure));
-  ++part(side).made[sha256(peer_address)];
-  return endpoint;
-}
-
-Loop::Subscription UcxHub::receive(Side side, uint64_t link, std::function<void(ucx::Arrival)> on_arrival) {
-  if (!part(side).links.emplace(link, std::move(on_arrival)).second) fail(ErrorCode::Refused, "the link's number is taken");
-  return Loop::Subscription([this, side, link] {
-    part(side).links.erase(link);
-    wake();  // Its endpoint is about to close.
-  });
-}
-
-void UcxHub::work_on(Gpu* gpu, const Task& calls) {
-  wake();
-  if (gpu != nullptr) gpu_ = gpu;
-  gpu != nullptr ? gpu->within_context(calls) : calls();
+  std::shared_ptr<UcxPort>& common = common_ports_.at(static_cast<size_t>(side));
+  if (found.is_common && found.port) common = found.port;
+  if (found.port) found.port->open();
+  return found.is_common ? common : found.port;
 }
 
 void UcxHub::release(const RegionInfo& revoked) {
@@ -104,27 +78,9 @@ void UcxHub::release(const RegionInfo& revoked) {
 
 void UcxHub::close() {
   closed_ = true;
-  for (Part& each : parts_) {
-    each.watch = {};
-    each.worker.reset();
-  }
+  common_ports_ = {};
   registrations_.reset();
   services_.chores.post([self = shared_from_this()] { self->context_.reset(); });
-}
-
-Activity UcxHub::poll(TimePoint now) {
-  bool busy = false;
-  const auto progress = [&] {
-    for (const Part& each : parts_) busy |= each.worker && each.worker->progress();
-  };
-  gpu_ != nullptr ? gpu_->within_context(progress) : progress();
-  if (busy) {
-    busy_at_ = now;
-    return Activity::Busy;
-  }
-  // Not every transport raises an event when it can go on with a send.
-  const auto may_sleep = [](const Part& each) { return !each.worker || (!each.worker->has_operations() && each.worker->arm()); };
-  return now - busy_at_ > kSpinAfterWork && std::all_of(parts_.begin(), parts_.end(), may_sleep) ? Activity::Idle : Activity::Waiting;
 }
 
 }  // namespace tensorferry::detail

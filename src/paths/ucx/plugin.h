@@ -81,6 +81,7 @@ class Context {
   virtual std::unique_ptr<Worker> make_worker(std::function<void(Arrival)> on_arrival) = 0;
   virtual Registration register_memory(void* address, size_t length, bool vram) = 0;
   virtual bool handles_vram() const = 0;
+  virtual bool has_shared_memory() const = 0;
   // The version and the file of the UCX in use.
   virtual std::string origin() const = 0;
 };

@@ -23,6 +23,7 @@ from tensorferry.cli.worker import Worker
 
 _SALT = 0
 _READS_AT_ONCE = 3
+_BEFORE_A_KILL = (), (signal.SIGSTOP,), (), (signal.SIGSTOP, signal.SIGCONT), ()
 # Staging blocks and allocators fill up as load happens to peak, and a link may be caught opening or closing.
 _SLACK_MIB, _SLACK_DESCRIPTORS = 96, 8
 
@@ -157,7 +158,7 @@ class Survivor(contextlib.ExitStack):
             successor = self._start_victim(seat)
             pid = seat.worker.process.pid
             assert pid is not None
-            for action in [[], [], [], [signal.SIGSTOP], [signal.SIGSTOP, signal.SIGCONT]][self._random.integers(5)]:
+            for action in _BEFORE_A_KILL[number % len(_BEFORE_A_KILL)]:
                 time.sleep(self._random.uniform(0, 0.05))
                 os.kill(pid, action)
                 freezes += action == signal.SIGSTOP

@@ -1,0 +1,56 @@
+#include "paths/ucx/port.h"
+
+#include <sys/epoll.h>
+
+namespace tensorferry::detail {
+namespace {
+
+constexpr auto kSpinAfterWork = 100us;
+
+}  // namespace
+
+UcxPort::UcxPort(Loop& loop, ucx::Context& context)
+    : loop_(loop), worker_(context.make_worker([this](ucx::Arrival arrival) {
+        const auto link = links_.find(arrival.label.link);
+        if (link != links_.end()) std::function(link->second)(std::move(arrival));  // A copy, since it may end the link.
+      })) {}
+
+void UcxPort::open() {
+  watch_ = loop_.watch(worker_->descriptor(), EPOLLIN, [this] { wake(); });
+  wake();
+}
+
+std::unique_ptr<ucx::Endpoint> UcxPort::connect(const std::string& peer_address, std::function<void(const Error&)> on_failure) {
+  wake();
+  auto endpoint = worker_->connect(peer_address, std::move(on_failure));
+  ++made_[sha256(peer_address)];
+  return endpoint;
+}
+
+Loop::Subscription UcxPort::receive(uint64_t link, std::function<void(ucx::Arrival)> on_arrival) {
+  if (!links_.emplace(link, std::move(on_arrival)).second) fail(ErrorCode::Refused, "the link's number is taken");
+  return Loop::Subscription([this, link] {
+    links_.erase(link);
+    wake();  // Its endpoint is about to close.
+  });
+}
+
+void UcxPort::work_on(Gpu* gpu, const Task& calls) {
+  wake();
+  if (gpu != nullptr) gpu_ = gpu;
+  gpu != nullptr ? gpu->within_context(calls) : calls();
+}
+
+Activity UcxPort::poll(TimePoint now) {
+  bool busy = false;
+  const auto progress = [&] { busy = worker_->progress(); };
+  gpu_ != nullptr ? gpu_->within_context(progress) : progress();
+  if (busy) {
+    busy_at_ = now;
+    return Activity::Busy;
+  }
+  // Not every transport raises an event when it can go on with a send.
+  return now - busy_at_ > kSpinAfterWork && !worker_->has_operations() && worker_->arm() ? Activity::Idle : Activity::Waiting;
+}
+
+}  // namespace tensorferry::detail

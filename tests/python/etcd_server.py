@@ -1,0 +1,64 @@
+"""A real etcd on loopback."""
+
+import base64
+import json
+import os
+import shutil
+import socket
+import subprocess
+import urllib.request
+
+import pytest
+
+from harness import eventually
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+class Etcd:
+    def __init__(self, folder, *flags, scheme="http"):
+        if not shutil.which("etcd"):
+            pytest.skip("needs etcd (etcd-server on Debian)")
+        self._data, self.port = folder / "etcd", free_port()
+        self.url, peer = f"{scheme}://127.0.0.1:{self.port}", f"http://127.0.0.1:{free_port()}"
+        self._command = [
+            *f"etcd --data-dir {self._data} --heartbeat-interval 20 --election-timeout 100".split(),
+            *f"--listen-client-urls {self.url} --advertise-client-urls {self.url}".split(),
+            *f"--listen-peer-urls {peer} --initial-advertise-peer-urls {peer} --initial-cluster default={peer}".split(),
+            *flags,
+        ]
+        self.start()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self.kill()
+
+    def start(self):
+        environment = {key: value for key, value in os.environ.items() if not key.startswith("ETCD")}
+        self._process = subprocess.Popen(self._command, env=environment, stderr=subprocess.DEVNULL)
+        eventually(self._is_listening)
+
+    def _is_listening(self):
+        assert self._process.poll() is None, "etcd did not start"
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", self.port)) == 0
+
+    def kill(self, lose_data=False):
+        self._process.kill()
+        self._process.wait()
+        if lose_data:
+            shutil.rmtree(self._data)
+
+    def call(self, method, **request):
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with direct.open(f"{self.url}/v3/{method}", json.dumps(request).encode()) as reply:
+            return json.load(reply)
+
+    def contents(self):
+        pairs = self.call("kv/range", key="AA==", range_end="AA==").get("kvs", [])
+        return {base64.b64decode(pair["key"]).decode(): base64.b64decode(pair["value"]) for pair in pairs}
