@@ -3,10 +3,14 @@ PYTHON ?= python3
 BIN := .venv/bin
 SOURCES := pyproject.toml CMakeLists.txt $(shell find cmake include plugins src python -type f -not -path '*/__pycache__/*')
 CXX_FILES := $(shell find examples include plugins src python tests -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
-CONFIGURE := cmake -S . -G Ninja -DTENSORFERRY_TESTS=ON -DTENSORFERRY_CUDA_ARCHITECTURES= --log-level=WARNING
+CONFIGURE := cmake -S . -G Ninja -DTENSORFERRY_TESTS=ON -DTENSORFERRY_CUDA_ARCHITECTURES= --log-level=WARNING \
+  -DPython_EXECUTABLE="$(CURDIR)/$(BIN)/python"
+FUZZ_SECONDS ?= 600
+# Older sanitizers cannot cope with the address randomisation of recent kernels.
+FIXED_ADDRESSES := $(shell setarch -R true 2>/dev/null && echo setarch -R)
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --config-settings build-dir=build/wheel
 
-.PHONY: demo test test-cpp test-python lint format clean build-packages test-packages
+.PHONY: demo test test-cpp test-python fuzz lint format clean build-packages test-packages
 .NOTPARALLEL:
 
 demo: .venv/installed
@@ -14,14 +18,12 @@ demo: .venv/installed
 
 test: test-cpp test-python
 
-# setarch: the sanitizers of GCC 12 and 13 cannot cope with the address randomisation of recent kernels.
-test-cpp: test-packages
+test-cpp: .venv/installed-dev test-packages
 	$(CONFIGURE) -B build/asan -DTENSORFERRY_SANITIZE=address,undefined
 	$(CONFIGURE) -B build/tsan -DTENSORFERRY_SANITIZE=thread
-	set -e; fixed_addresses=$$(setarch -R true 2>/dev/null && echo setarch -R || true); \
-	for build in build/asan build/tsan; do \
+	set -e; for build in build/asan build/tsan; do \
 	  cmake --build $$build; \
-	  $$fixed_addresses ctest --test-dir $$build --output-on-failure; \
+	  $(FIXED_ADDRESSES) ctest --test-dir $$build --output-on-failure; \
 	done
 
 # Without a GPU the tests of VRAM run on the fake driver, which can be built wherever there is a CUDA toolkit.
@@ -33,6 +35,14 @@ test-python: build/check/build.ninja
 	  parallel='--numprocesses 2 --dist worksteal'; \
 	fi; $(BIN)/pytest -q $$parallel
 
+fuzz: build-packages
+	scripts/install_packages.sh clang libclang-rt-dev
+	CXX=clang++ $(CONFIGURE) -B build/fuzz -DTENSORFERRY_CUDA=OFF -DTENSORFERRY_SANITIZE=fuzzer-no-link,address,undefined
+	cmake --build build/fuzz --target tensorferry_fuzz
+	mkdir -p build/fuzz/corpus
+	$(FIXED_ADDRESSES) build/fuzz/tests/tensorferry_fuzz -max_total_time=$(FUZZ_SECONDS) -timeout=10 \
+	  -artifact_prefix=build/fuzz/ build/fuzz/corpus
+
 lint: build/check/build.ninja
 	scripts/install_packages.sh clang-format clang-tidy
 	clang-format --dry-run --Werror $(CXX_FILES)
@@ -40,8 +50,8 @@ lint: build/check/build.ninja
 	$(BIN)/ruff check
 	$(BIN)/mypy
 	$(BIN)/python scripts/check_layers.py
-	run-clang-tidy -quiet -p build/check '^$(CURDIR)/(examples|plugins|src|python|tests)/' >build/check/tidy.log 2>&1 \
-	  || { grep -A2 'error: ' build/check/tidy.log; exit 1; }
+	run-clang-tidy -quiet -p build/check '^$(CURDIR)/(examples|plugins|src|python|tests|build/check/.*Unity)/' \
+	  >build/check/tidy.log 2>&1 || { grep -A2 'error: ' build/check/tidy.log; exit 1; }
 
 format: .venv/installed-dev
 	clang-format -i $(CXX_FILES)
@@ -70,4 +80,4 @@ $(BIN)/pip: | build-packages
 	@touch $@ .venv/installed
 
 build/check/build.ninja: .venv/installed-dev tests/CMakeLists.txt | test-packages
-	$(CONFIGURE) -B build/check -DTENSORFERRY_PYTHON=ON -DPython_EXECUTABLE="$(CURDIR)/$(BIN)/python"
+	$(CONFIGURE) -B build/check -DTENSORFERRY_PYTHON=ON

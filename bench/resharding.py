@@ -58,13 +58,17 @@ def measure(prefill: list[Worker], introductions: list[tuple[bytes, bytes]], lay
     size, pieces = sum(each.bytes for each in stats), sum(each.pieces for each in stats)
     rate, plain = size / statistics.median(times) / 1e9, plain_copy_rate(decode.pool, decode.pool, size)
     order = "head-major" if layout.head_major else "token-major"
-    print(f"to {order}, sm_budget={sm_budget}: {size // MIB} MiB in slices of {size // pieces} B at {rate:.0f} GB/s, {rate / plain:.0%} of a contiguous copy at {plain:.0f}")
+    print(
+        f"to {order}, sm_budget={sm_budget}: {size // MIB} MiB in slices of {size // pieces} B at {rate:.0f} GB/s, {rate / plain:.0%} of a contiguous copy at {plain:.0f}"
+    )
     decode.agent.close()
 
 
 def main() -> None:
     with contextlib.ExitStack() as stack:
-        prefill = [stack.enter_context(Worker(Rank, dataclasses.replace(MODEL, tp_rank=rank, tp_size=4))) for rank in range(4)]
+        prefill = [
+            stack.enter_context(Worker(Rank, dataclasses.replace(MODEL, tp_rank=rank, tp_size=4))) for rank in range(4)
+        ]
         introductions = [rank.call("introduce") for rank in prefill]
         for head_major, sm_budget in ((False, "all"), (False, 16), (True, "all")):
             measure(prefill, introductions, dataclasses.replace(MODEL, head_major=head_major), sm_budget)

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Builds, tests and times TensorFerry on a machine with a GPU, from the packages installed there and with no network.
-# Usage: scripts/gpu_check.sh RESULTS_FOLDER [build] [test] [sanitize] [bench] [bench_moe]     By default it runs all.
+# Usage: scripts/gpu_check.sh RESULTS_FOLDER [build] [test] [sanitize] [bench] [bench_hosts] [soak] [bench_moe]
+# By default it runs all. The steps that need UCX want the libucx package on PYTHONPATH, or a UCX in the system.
 set -uo pipefail
 results=$(realpath -m "${1:?name a folder for the results}")
 shift
@@ -52,8 +53,33 @@ step_bench() {
   python3 bench/overheads.py || status=1
 }
 
+step_bench_hosts() {
+  local against=() bench=(python3 -m tensorferry bench --seconds 0.5 --sizes 512,4KiB,32KiB,2MiB)
+  python3 -m pip show --quiet nixl 2>/dev/null && against=(--against nixl)
+  python3 bench/resharding.py || status=1
+  python3 bench/priorities.py || status=1
+  "${bench[@]}" --memory dram --paths ucx_tcp,ucx "${against[@]}" --json "$results/ucx.json" || status=1
+  "${bench[@]}" --memory vram --paths ucx_tcp,ucx || status=1
+  TENSORFERRY_CHECKSUM=1 "${bench[@]}" --memory dram --paths tcp || status=1
+}
+
+step_soak() {
+  local path running=()
+  for path in cuda_ipc tcp ucx; do
+    python3 -m tensorferry bench soak --memory vram --path "$path" --peers 2 --kills "${SOAK_KILLS:-200}" \
+      >"$results/soak_$path.txt" 2>&1 &
+    running+=($!)
+  done
+  for process in "${running[@]}"; do wait "$process" || status=1; done
+  tail -n 3 "$results"/soak_*.txt
+}
+
+if [[ -z ${TENSORFERRY_UCX_LIBRARY:-} ]] && package=$(python3 -c 'import libucx; print(libucx.__path__[0])' 2>/dev/null); then
+  export TENSORFERRY_UCX_LIBRARY=$package/lib
+fi
+
 status=0
-for step in ${*:-build test sanitize bench bench_moe}; do
+for step in ${*:-build test sanitize bench bench_hosts soak bench_moe}; do
   "step_$step" > >(tee "$results/$step.log") 2>&1
 done
 exit $status

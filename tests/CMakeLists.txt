@@ -1,6 +1,12 @@
+if(TENSORFERRY_SANITIZE MATCHES fuzzer)
+  add_executable(tensorferry_fuzz fuzz/main.cpp fuzz/targets.cpp)
+  target_link_libraries(tensorferry_fuzz PRIVATE tensorferry_objects -fsanitize=fuzzer)
+  return()
+endif()
+
 require_package(GTest libgtest-dev)
 
-file(GLOB test_sources CONFIGURE_DEPENDS cpp/*.cpp)
+file(GLOB test_sources CONFIGURE_DEPENDS cpp/*.cpp fuzz/targets.cpp)
 if(NOT TENSORFERRY_HAS_CUDA)
   list(FILTER test_sources EXCLUDE REGEX "vram_test")
 endif()
@@ -8,6 +14,8 @@ add_executable(tensorferry_tests ${test_sources})
 target_link_libraries(tensorferry_tests PRIVATE tensorferry_objects GTest::gtest_main)
 target_compile_options(tensorferry_tests PRIVATE ${TENSORFERRY_WARNINGS})
 compile_together(tensorferry_tests)
+add_dependencies(tensorferry_tests tensorferry_plugins)
+set_target_properties(tensorferry_tests PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})  # Beside the plugins.
 add_test(NAME cpp COMMAND tensorferry_tests)
 
 # Against the shared library, which shows that the public API is exported.
@@ -18,7 +26,7 @@ foreach(example ${examples})
   add_test(NAME ${example} COMMAND ${example})
 endforeach()
 set_tests_properties(cpp ${examples} PROPERTIES
-  TIMEOUT 600 ENVIRONMENT "TENSORFERRY_BIND=127.0.0.1;GTEST_BRIEF=1")
+  TIMEOUT 600 ENVIRONMENT "TENSORFERRY_BIND=127.0.0.1;GTEST_BRIEF=1;TENSORFERRY_UCX_LIBRARY=${TENSORFERRY_UCX_FOR_TESTS}")
 
 if(TENSORFERRY_HAS_CUDA)
   add_library(fake_cuda SHARED fake_cuda/execution.cpp fake_cuda/kernels.cpp fake_cuda/memory.cpp fake_cuda/simt.cpp)

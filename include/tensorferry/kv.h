@@ -19,14 +19,22 @@ struct KvPairState;
 }  // namespace detail
 
 // The numbers travel between agents and never change.
-enum class KvType : uint8_t { Float32 = 0, Float16 = 1, BFloat16 = 2, Float8E4M3 = 3, Float8E5M2 = 4, Int8 = 5, UInt8 = 6 };
+enum class KvType : uint8_t {
+  Float32 = 0,
+  Float16 = 1,
+  BFloat16 = 2,
+  Float8E4M3 = 3,
+  Float8E5M2 = 4,
+  Int8 = 5,
+  UInt8 = 6
+};
 
 // How one rank keeps its share of a model's KV cache. The cache has a plane of blocks for the keys and then one for the
 // values of each layer; with MLA, one plane a layer.
 struct TENSORFERRY_API KvLayout {
   uint32_t layers = 0;
-  uint32_t kv_heads = 0;   // Of the whole model; 1 with MLA.
-  uint32_t head_size = 0;  // In elements; with MLA, of the whole latent vector.
+  uint32_t kv_heads = 0;    // Of the whole model; 1 with MLA.
+  uint32_t head_size = 0;   // In elements; with MLA, of the whole latent vector.
   uint32_t block_size = 0;  // In tokens.
   KvType type = KvType::BFloat16;
   bool head_major = false;  // A block is [head][token][element] rather than [token][head][element].
@@ -70,7 +78,8 @@ class TENSORFERRY_API KvPair {
   KvPair(const KvCache& local, const KvCache& remote);
 
   // Both lists hold the same tokens in order, from the start of their first block.
-  Transfer make_transfer(Direction direction, Indices local_blocks, Indices remote_blocks, const std::optional<Loan>& loan = {}) const;
+  Transfer make_transfer(Direction direction, Indices local_blocks, Indices remote_blocks,
+                         const std::optional<Loan>& loan = {}) const;
 
  private:
   std::shared_ptr<const detail::KvPairState> state_;

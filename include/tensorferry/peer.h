@@ -22,9 +22,9 @@ class PeerState;
 struct PathReport {
   Path path = Path::Local;
   bool usable = false;
-  std::string reason;  // Why the path is not usable, or what limits it.
+  std::string reason;          // Why the path is not usable, or what limits it.
   std::string transport = {};  // What UCX chose; empty for other paths.
-  bool slow = false;  // Usable, but taking it is a fall: UCX chose TCP.
+  bool slow = false;           // Usable, but taking it is a fall: UCX chose TCP.
 };
 
 // One start of another agent. It goes stale when it is removed, or when a later start takes its name.

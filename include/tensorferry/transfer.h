@@ -39,8 +39,8 @@ struct TransferStats {
   uint64_t bytes = 0;
   uint64_t pieces = 0;
   std::chrono::steady_clock::time_point posted_at;
-  Seconds post_time{0};  // Spent inside post().
-  Seconds duration{0};   // From the post to the end; 0 until then.
+  Seconds post_time{0};        // Spent inside post().
+  Seconds duration{0};         // From the post to the end; 0 until then.
   std::string transport = {};  // What UCX chose, such as "rc_mlx5/mlx5_0:1"; empty on other paths.
 };
 

@@ -26,7 +26,8 @@ class Settings {
 
   // UCX refuses the settings of modules that it lacks, which is as good as taking them.
   void suggest(const char* name, const std::string& value) {
-    if (std::getenv(fmt::format("UCX_{}", name).c_str()) == nullptr) library_.ucp_config_modify(config_, name, value.c_str());
+    if (std::getenv(fmt::format("UCX_{}", name).c_str()) == nullptr)
+      library_.ucp_config_modify(config_, name, value.c_str());
   }
 
  private:
@@ -40,7 +41,7 @@ SharedContext start_context(const Library& library, const Options& options) {
   settings.fix("RNDV_SCHEME", "get_zcopy");
   settings.suggest("NET_DEVICES", options.devices);
   settings.suggest("MAX_RNDV_RAILS", std::to_string(std::clamp(options.rails, 2U, kMostRails)));
-  settings.suggest("RCACHE_ENABLE", "n");  // It hooks the allocators, and the core caches registrations itself.
+  settings.suggest("RCACHE_ENABLE", "n");      // It hooks the allocators, and the core caches registrations itself.
   settings.suggest("MM_ERROR_HANDLING", "y");  // Or UCX leaves out shared memory once it must report dead peers.
   settings.suggest("CUDA_IPC_ENABLE_GET_ZCOPY", "on");
   settings.suggest("TCP_CONN_NB", "y");  // Or connecting across a cut link blocks the loop.
@@ -68,13 +69,16 @@ class UcxContext final : public Context {
 
   Registration register_memory(void* address, size_t length, bool vram) override {
     ucp_mem_map_params_t parameters{};
-    parameters.field_mask = UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH | UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE;
+    parameters.field_mask =
+        UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH | UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE;
     parameters.address = address;
     parameters.length = length;
     parameters.memory_type = vram ? UCS_MEMORY_TYPE_CUDA : UCS_MEMORY_TYPE_HOST;
     ucp_mem_h handle = nullptr;
     library_.check(library_.ucp_mem_map(context_.get(), &parameters, &handle), "register memory (see ulimit -l)");
-    return {handle, [&library = library_, context = context_](ucp_mem_h unused) { library.ucp_mem_unmap(context.get(), unused); }};
+    return {handle, [&library = library_, context = context_](ucp_mem_h unused) {
+              library.ucp_mem_unmap(context.get(), unused);
+            }};
   }
 
   bool handles_vram() const override {
@@ -105,7 +109,9 @@ class UcxContext final : public Context {
 
 }  // namespace
 
-extern "C" [[gnu::visibility("default")]] void tensorferry_ucx_open_1(const Options& options, std::shared_ptr<Context>& context, Outcome& failure) {
+extern "C" [[gnu::visibility("default")]] void tensorferry_ucx_open_1(const Options& options,
+                                                                      std::shared_ptr<Context>& context,
+                                                                      Outcome& failure) {
   failure = attempt([&] { context = std::make_shared<UcxContext>(options); });
 }
 

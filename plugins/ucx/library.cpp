@@ -27,9 +27,15 @@ std::string folder_of(const std::string& file) { return file.substr(0, file.rfin
 
 // A build from the system or from conda may have RDMA. The one from PyPI, which lies beside our package, has none.
 std::vector<std::string> candidates(const std::string& wanted) {
+  // UCX opens its modules itself, and they would be bound to a copy whose symbols are global.
+  if (const void* global = dlsym(RTLD_DEFAULT, "ucp_init_version")) return {file_holding(global)};
   // Its parts name each other, so a second copy with the same names would be bound to the parts of the first.
   if (void* loaded = dlopen("libucs.so.0", RTLD_LAZY | RTLD_NOLOAD)) {
     return {folder_of(file_holding(dlsym(loaded, "ucs_status_string"))) + kName};
+  }
+  if (const void* global = dlsym(RTLD_DEFAULT, "ucs_status_string")) {
+    fail(ErrorCode::NoPath, "{} has made a part of another UCX global, which ours cannot live beside",
+         file_holding(global));
   }
   if (struct stat status{}; !wanted.empty()) {
     return {stat(wanted.c_str(), &status) == 0 && S_ISDIR(status.st_mode) ? wanted + "/" + kName : wanted};
@@ -49,11 +55,14 @@ class QuietEnvironment {
     std::vector<char*>& copy = entries->emplace_back();
     for (char** entry = environ; entry != nullptr && *entry != nullptr; ++entry) copy.push_back(*entry);
     const auto suggest = [&copy](std::string_view entry) {
-      if (std::getenv(std::string(entry.substr(0, entry.find('='))).c_str()) == nullptr) copy.push_back(const_cast<char*>(entry.data()));
+      if (std::getenv(std::string(entry.substr(0, entry.find('='))).c_str()) == nullptr)
+        copy.push_back(const_cast<char*>(entry.data()));
     };
     for (const char* entry : {"UCX_HANDLE_ERRORS=none", "UCX_DEBUG_SIGNO=0", "UCX_VFS_ENABLE=n"}) suggest(entry);
     if (std::getenv("UCX_RCACHE_ENABLE") == nullptr) {  // That cache needs the hooks.
-      for (const char* entry : {"UCX_MEM_EVENTS=n", "UCX_MEM_MMAP_HOOK_MODE=none", "UCX_MEM_CUDA_HOOK_MODE=none", "UCX_MEMTYPE_CACHE=n"}) suggest(entry);
+      for (const char* entry :
+           {"UCX_MEM_EVENTS=n", "UCX_MEM_MMAP_HOOK_MODE=none", "UCX_MEM_CUDA_HOOK_MODE=none", "UCX_MEMTYPE_CACHE=n"})
+        suggest(entry);
     }
     copy.push_back(nullptr);
     environ = lent_ = copy.data();
@@ -70,8 +79,8 @@ class QuietEnvironment {
 };
 
 void* open_first_of(const std::vector<std::string>& files) {
-  // A copy that a wheel has renamed may have made its symbols global. Binding deeply is kept for that case, since it
-  // also passes over a preloaded allocator.
+  // A copy that a wheel has renamed makes its libucm global where there is CUDA. Binding deeply is kept for that case,
+  // since it also passes over a preloaded allocator.
   const bool shadowed = dlsym(RTLD_DEFAULT, "ucm_set_event_handler") != nullptr;
   const QuietEnvironment environment;
   std::string reasons;
@@ -86,7 +95,8 @@ Library open_library(const std::string& wanted) {
   void* handle = open_first_of(candidates(wanted));
   const auto find = [handle](const char* name) {
     void* symbol = dlsym(handle, name);
-    if (symbol == nullptr) fail(ErrorCode::NoPath, "the UCX that was found is too old, or is no UCX: it lacks {}", name);
+    if (symbol == nullptr)
+      fail(ErrorCode::NoPath, "the UCX that was found is too old, or is no UCX: it lacks {}", name);
     return symbol;
   };
   Library library;
@@ -97,9 +107,11 @@ Library open_library(const std::string& wanted) {
   std::pair<unsigned, unsigned> version;
   unsigned release = 0;
   library.ucp_get_version(&version.first, &version.second, &release);
-  library.origin = fmt::format("UCX {}.{}.{} at {}", version.first, version.second, release, file_holding(find("ucp_get_version")));
+  library.origin =
+      fmt::format("UCX {}.{}.{} at {}", version.first, version.second, release, file_holding(find("ucp_get_version")));
   if (version < kOldestVersion) {
-    fail(ErrorCode::NoPath, "{} is older than {}.{}; see TENSORFERRY_UCX_LIBRARY", library.origin, kOldestVersion.first, kOldestVersion.second);
+    fail(ErrorCode::NoPath, "{} is older than {}.{}; see TENSORFERRY_UCX_LIBRARY", library.origin, kOldestVersion.first,
+         kOldestVersion.second);
   }
   return library;
 }
@@ -116,7 +128,8 @@ const Library& load_library(const std::string& wanted) {
   static auto* const failures = new std::map<std::string, Error>;
   const std::lock_guard lock(mutex);
   if (library == nullptr && !failures->contains(wanted)) {
-    if (const Outcome failure = attempt([&] { library = new Library(open_library(wanted)); })) failures->emplace(wanted, *failure);
+    if (const Outcome failure = attempt([&] { library = new Library(open_library(wanted)); }))
+      failures->emplace(wanted, *failure);
   }
   if (library == nullptr) throw Error(failures->at(wanted));
   return *library;

@@ -6,31 +6,31 @@
 
 namespace tensorferry::detail::ucx {
 
-#define TENSORFERRY_UCX_CALLS(CALL) \
-  CALL(ucp_am_data_release) \
-  CALL(ucp_am_recv_data_nbx) \
-  CALL(ucp_am_send_nbx) \
-  CALL(ucp_cleanup) \
-  CALL(ucp_config_modify) \
-  CALL(ucp_config_read) \
-  CALL(ucp_config_release) \
-  CALL(ucp_context_print_info) \
-  CALL(ucp_context_query) \
-  CALL(ucp_ep_close_nbx) \
-  CALL(ucp_ep_create) \
-  CALL(ucp_ep_query) \
-  CALL(ucp_get_version) \
-  CALL(ucp_init_version) \
-  CALL(ucp_mem_map) \
-  CALL(ucp_mem_unmap) \
-  CALL(ucp_request_free) \
-  CALL(ucp_worker_arm) \
-  CALL(ucp_worker_create) \
-  CALL(ucp_worker_destroy) \
-  CALL(ucp_worker_get_efd) \
-  CALL(ucp_worker_progress) \
-  CALL(ucp_worker_query) \
-  CALL(ucp_worker_release_address) \
+#define TENSORFERRY_UCX_CALLS(CALL)    \
+  CALL(ucp_am_data_release)            \
+  CALL(ucp_am_recv_data_nbx)           \
+  CALL(ucp_am_send_nbx)                \
+  CALL(ucp_cleanup)                    \
+  CALL(ucp_config_modify)              \
+  CALL(ucp_config_read)                \
+  CALL(ucp_config_release)             \
+  CALL(ucp_context_print_info)         \
+  CALL(ucp_context_query)              \
+  CALL(ucp_ep_close_nbx)               \
+  CALL(ucp_ep_create)                  \
+  CALL(ucp_ep_query)                   \
+  CALL(ucp_get_version)                \
+  CALL(ucp_init_version)               \
+  CALL(ucp_mem_map)                    \
+  CALL(ucp_mem_unmap)                  \
+  CALL(ucp_request_free)               \
+  CALL(ucp_worker_arm)                 \
+  CALL(ucp_worker_create)              \
+  CALL(ucp_worker_destroy)             \
+  CALL(ucp_worker_get_efd)             \
+  CALL(ucp_worker_progress)            \
+  CALL(ucp_worker_query)               \
+  CALL(ucp_worker_release_address)     \
   CALL(ucp_worker_set_am_recv_handler) \
   CALL(ucs_status_string)
 

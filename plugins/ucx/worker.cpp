@@ -102,7 +102,8 @@ class UcxWorker final : public Worker {
 
 class UcxOffer final : public Offer {
  public:
-  UcxOffer(UcxWorker& worker, void* descriptor, size_t length) : worker_(worker), descriptor_(descriptor), length_(length) {}
+  UcxOffer(UcxWorker& worker, void* descriptor, size_t length)
+      : worker_(worker), descriptor_(descriptor), length_(length) {}
   ~UcxOffer() override {
     if (descriptor_ != nullptr) worker_.library.ucp_am_data_release(worker_.handle(), descriptor_);
   }
@@ -114,9 +115,11 @@ class UcxOffer final : public Offer {
     parameters.cb.recv_am = [](void* request, ucs_status_t status, size_t /*length*/, void* operation) {
       UcxWorker::on_finished(request, status, operation);
     };
-    worker_.start({worker_, std::move(done), buffer.registration}, parameters, [&](Operation&, const ucp_request_param_t& all) {
-      return worker_.library.ucp_am_recv_data_nbx(worker_.handle(), std::exchange(descriptor_, nullptr), buffer.address, buffer.length, &all);
-    });
+    worker_.start({worker_, std::move(done), buffer.registration}, parameters,
+                  [&](Operation&, const ucp_request_param_t& all) {
+                    return worker_.library.ucp_am_recv_data_nbx(worker_.handle(), std::exchange(descriptor_, nullptr),
+                                                                buffer.address, buffer.length, &all);
+                  });
   }
 
  private:
@@ -130,7 +133,8 @@ class UcxEndpoint final : public Endpoint {
   UcxEndpoint(UcxWorker& worker, const std::string& address, std::function<void(const Error&)> on_failure)
       : worker_(worker), on_failure_(std::make_shared<decltype(on_failure)>(std::move(on_failure))) {
     ucp_ep_params_t parameters{};
-    parameters.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE | UCP_EP_PARAM_FIELD_ERR_HANDLER;
+    parameters.field_mask =
+        UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE | UCP_EP_PARAM_FIELD_ERR_HANDLER;
     parameters.address = reinterpret_cast<const ucp_address_t*>(address.data());
     parameters.err_mode = UCP_ERR_HANDLING_MODE_PEER;
     parameters.err_handler = {on_error, this};
@@ -142,12 +146,14 @@ class UcxEndpoint final : public Endpoint {
     parameters.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS;
     parameters.flags = UCP_EP_CLOSE_FLAG_FORCE;
     parameters.cb.send = UcxWorker::on_finished;
-    worker_.start({worker_, nullptr}, parameters,
-                  [&](Operation&, const ucp_request_param_t& all) { return worker_.library.ucp_ep_close_nbx(endpoint_, &all); });
+    worker_.start({worker_, nullptr}, parameters, [&](Operation&, const ucp_request_param_t& all) {
+      return worker_.library.ucp_ep_close_nbx(endpoint_, &all);
+    });
   }
 
   void send(const Label& label, std::string bytes, Completion done) override {
-    start_message({worker_, std::move(done), nullptr, label, std::move(bytes)}, {}, UCP_AM_SEND_FLAG_EAGER | UCP_AM_SEND_FLAG_REPLY);
+    start_message({worker_, std::move(done), nullptr, label, std::move(bytes)}, {},
+                  UCP_AM_SEND_FLAG_EAGER | UCP_AM_SEND_FLAG_REPLY);
   }
 
   void offer(const Label& label, const Buffer& buffer, Completion done) override {
@@ -186,7 +192,8 @@ class UcxEndpoint final : public Endpoint {
     worker_.start(std::move(values), parameters, [&](Operation& operation, const ucp_request_param_t& all) {
       const bool own = buffer.address == nullptr;
       return worker_.library.ucp_am_send_nbx(endpoint_, kMessageId, &operation.label, sizeof operation.label,
-                                             own ? operation.bytes.data() : buffer.address, own ? operation.bytes.size() : buffer.length, &all);
+                                             own ? operation.bytes.data() : buffer.address,
+                                             own ? operation.bytes.size() : buffer.length, &all);
     });
   }
 
@@ -196,7 +203,10 @@ class UcxEndpoint final : public Endpoint {
 };
 
 UcxWorker::UcxWorker(const Library& calls, SharedContext context, std::function<void(Arrival)> on_arrival)
-    : library(calls), context_(std::move(context)), worker_(nullptr, calls.ucp_worker_destroy), on_arrival_(std::move(on_arrival)) {
+    : library(calls),
+      context_(std::move(context)),
+      worker_(nullptr, calls.ucp_worker_destroy),
+      on_arrival_(std::move(on_arrival)) {
   ucp_worker_params_t parameters{};
   parameters.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE;
   parameters.thread_mode = UCS_THREAD_MODE_SERIALIZED;
@@ -252,7 +262,8 @@ ucs_status_t UcxWorker::on_message(void* self, const void* header, size_t header
 
 }  // namespace
 
-std::unique_ptr<Worker> make_ucx_worker(const Library& library, SharedContext context, std::function<void(Arrival)> on_arrival) {
+std::unique_ptr<Worker> make_ucx_worker(const Library& library, SharedContext context,
+                                        std::function<void(Arrival)> on_arrival) {
   return std::make_unique<UcxWorker>(library, std::move(context), std::move(on_arrival));
 }
 

@@ -22,15 +22,17 @@ void construct_layout(KvLayout* storage, uint32_t layers, uint32_t kv_heads, uin
 
 auto layout_fields(const KvCache& cache) {
   const KvLayout& layout = cache.layout();
-  return std::tuple(layout.layers, layout.kv_heads, layout.head_size, layout.block_size, static_cast<uint8_t>(layout.type),
-                    layout.head_major, layout.mla, layout.tp_rank, layout.tp_size);
+  return std::tuple(layout.layers, layout.kv_heads, layout.head_size, layout.block_size,
+                    static_cast<uint8_t>(layout.type), layout.head_major, layout.mla, layout.tp_rank, layout.tp_size);
 }
 
-Transfer transfer_blocks(const KvPair& pair, bool write, nb::handle local, nb::handle remote, const std::optional<Loan>& loan) {
+Transfer transfer_blocks(const KvPair& pair, bool write, nb::handle local, nb::handle remote,
+                         const std::optional<Loan>& loan) {
   const IndexBuffer local_blocks(local);
   const IndexBuffer remote_blocks(remote);
   const WithoutGil released;
-  return pair.make_transfer(write ? Direction::Write : Direction::Read, local_blocks.indices(), remote_blocks.indices(), loan);
+  return pair.make_transfer(write ? Direction::Write : Direction::Read, local_blocks.indices(), remote_blocks.indices(),
+                            loan);
 }
 
 }  // namespace
@@ -41,8 +43,10 @@ void bind_blocks(nb::module_& module) {
       .def("blocks", block_bytes_of<Lease>)
       .def("state", [](const Lease& self) { return static_cast<int>(self.state()); })
       .def("token", [](const Lease& self) { return to_bytes(without_gil([&] { return self.token(); })); })
-      .def("renew", [](const Lease& self, double seconds) { self.renew(Seconds(seconds)); }, ReleaseGil())
-      .def("revoke", [](const Lease& self, double timeout) { return self.revoke(Seconds(timeout)); }, ReleaseGil());
+      .def(
+          "renew", [](const Lease& self, double seconds) { self.renew(Seconds(seconds)); }, ReleaseGil())
+      .def(
+          "revoke", [](const Lease& self, double timeout) { return self.revoke(Seconds(timeout)); }, ReleaseGil());
 
   nb::class_<Loan>(module, "Loan").def("blocks", block_bytes_of<Loan>).def("give_back", &Loan::give_back, ReleaseGil());
 

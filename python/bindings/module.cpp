@@ -99,7 +99,8 @@ auto peer_regions(const Peer& peer) {
 nb::list peer_paths(const Peer& peer) {
   nb::list reports;
   for (const PathReport& report : without_gil([&] { return peer.paths(); })) {
-    reports.append(nb::make_tuple(to_string(report.path), report.usable, to_text(report.reason), report.transport, report.slow));
+    reports.append(
+        nb::make_tuple(to_string(report.path), report.usable, to_text(report.reason), report.transport, report.slow));
   }
   return reports;
 }
@@ -117,8 +118,14 @@ void bind_peer(nb::module_& module) {
       .def("name", [](const Peer& self) { return to_text(self.name()); })
       .def("regions", peer_regions, ReleaseGil())
       .def("prepare", prepare<Peer>, nb::arg(), nb::arg().none())
-      .def("kv_cache", [](const Peer& self, const nb::bytes& bytes) { return without_gil([&self, text = view(bytes)] { return self.kv_cache(text); }); })
-      .def("borrow", [](const Peer& self, const nb::bytes& bytes) { return without_gil([&self, text = view(bytes)] { return self.borrow(text); }); })
+      .def("kv_cache",
+           [](const Peer& self, const nb::bytes& bytes) {
+             return without_gil([&self, text = view(bytes)] { return self.kv_cache(text); });
+           })
+      .def("borrow",
+           [](const Peer& self, const nb::bytes& bytes) {
+             return without_gil([&self, text = view(bytes)] { return self.borrow(text); });
+           })
       .def("notify", notify)
       .def("paths", peer_paths);
 }
@@ -149,7 +156,8 @@ nb::bytes metadata(const Agent& agent, const RegionTuples& tuples) {
   return to_bytes(without_gil([&] { return tuples ? agent.metadata(from_tuples(*tuples)) : agent.metadata(); }));
 }
 
-void publish(Agent& agent, const RegionTuples& tuples, const std::string& listener, const std::string& label, double timeout) {
+void publish(Agent& agent, const RegionTuples& tuples, const std::string& listener, const std::string& label,
+             double timeout) {
   const DiscoveryOptions where{listener, label, Seconds(timeout)};
   tuples ? agent.publish(from_tuples(*tuples), where) : agent.publish(where);
 }
@@ -158,7 +166,8 @@ void withdraw(Agent& agent, const std::string& listener, double timeout) {
   agent.withdraw({.listener = listener, .timeout = Seconds(timeout)});
 }
 
-Peer fetch_peer(Agent& agent, const std::string& name, const std::string& listener, const std::string& label, double timeout) {
+Peer fetch_peer(Agent& agent, const std::string& name, const std::string& listener, const std::string& label,
+                double timeout) {
   return agent.fetch_peer(name, {listener, label, Seconds(timeout)});
 }
 
@@ -211,7 +220,8 @@ void bind_agent(nb::module_& module) {
       .def("add_peer", add_peer)
       .def("remove_peer", &Agent::remove_peer, ReleaseGil())
       .def("prepare", prepare<Agent>, nb::arg(), nb::arg().none())
-      .def("make_transfer", make_transfer, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg().none() = nb::none())
+      .def("make_transfer", make_transfer, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none(),
+           nb::arg().none() = nb::none())
       .def("find_peer", &Agent::find_peer)
       .def("listener_port", &Agent::listener_port)
       .def("publish", publish, nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), ReleaseGil())
@@ -219,7 +229,9 @@ void bind_agent(nb::module_& module) {
       .def("fetch_peer", fetch_peer, ReleaseGil())
       .def("kv_cache", kv_cache)
       .def("lend", lend, nb::arg().none(), nb::arg(), nb::arg())
-      .def("returned_leases", [](Agent& self, double timeout) { return self.returned_leases(Seconds(timeout)); }, ReleaseGil())
+      .def(
+          "returned_leases", [](Agent& self, double timeout) { return self.returned_leases(Seconds(timeout)); },
+          ReleaseGil())
       .def("notifications", notifications)
       .def("notification_descriptor", &Agent::notification_descriptor)
       .def(

@@ -154,7 +154,14 @@ class Agent:
         """The port of the metadata listener, if the setting started one."""
         return self._native.listener_port()
 
-    def publish(self, regions: Iterable[Region] | None = None, *, listener: str | None = None, label: str = "metadata", timeout: float = 5) -> None:
+    def publish(
+        self,
+        regions: Iterable[Region] | None = None,
+        *,
+        listener: str | None = None,
+        label: str = "metadata",
+        timeout: float = 5,
+    ) -> None:
         """Hands the metadata to the agent that listens at "host:port", or keeps it in etcd while this agent lives."""
         self._native.publish(_native_regions(regions), listener or "", label, timeout)
 
@@ -162,7 +169,9 @@ class Agent:
         """Makes the agent that listens at "host:port", or all who fetched from etcd, remove this one."""
         self._native.withdraw(listener or "", timeout)
 
-    def fetch_peer(self, name: str | None = None, *, listener: str | None = None, label: str = "metadata", timeout: float = 5) -> Peer:
+    def fetch_peer(
+        self, name: str | None = None, *, listener: str | None = None, label: str = "metadata", timeout: float = 5
+    ) -> Peer:
         """Waits for an agent's metadata, from its listener at "host:port" or from etcd, and adds it.
 
         A peer from etcd is kept up to date, and removed when it disappears there.

@@ -120,7 +120,17 @@ class KvCache:
     @property
     def layout(self) -> KvLayout:
         layers, kv_heads, head_size, block_size, dtype, head_major, mla, tp_rank, tp_size = self._native.layout()
-        return KvLayout(layers=layers, kv_heads=kv_heads, head_size=head_size, block_size=block_size, dtype=_DTYPES[dtype], head_major=head_major, mla=mla, tp_rank=tp_rank, tp_size=tp_size)
+        return KvLayout(
+            layers=layers,
+            kv_heads=kv_heads,
+            head_size=head_size,
+            block_size=block_size,
+            dtype=_DTYPES[dtype],
+            head_major=head_major,
+            mla=mla,
+            tp_rank=tp_rank,
+            tp_size=tp_size,
+        )
 
     @property
     def blocks(self) -> int:
@@ -142,15 +152,33 @@ class KvPair:
         self._agent = local._agent
         self._native = _core.KvPair(local._native, remote._native)
 
-    def make_transfer(self, direction: Direction, local_blocks: ArrayLike, remote_blocks: ArrayLike, *, loan: Loan | None = None) -> Transfer:
+    def make_transfer(
+        self, direction: Direction, local_blocks: ArrayLike, remote_blocks: ArrayLike, *, loan: Loan | None = None
+    ) -> Transfer:
         """Both lists hold the same tokens in order, from the start of their first block."""
         borrowed = None if loan is None else native_loan(loan)
-        return Transfer(self._agent, self._native.make_transfer(is_write(direction), local_blocks, remote_blocks, borrowed))
+        return Transfer(
+            self._agent, self._native.make_transfer(is_write(direction), local_blocks, remote_blocks, borrowed)
+        )
 
-    def read(self, local_blocks: ArrayLike, remote_blocks: ArrayLike, *, loan: Loan | None = None, **post: Unpack[PostOptions]) -> Transfer:
+    def read(
+        self,
+        local_blocks: ArrayLike,
+        remote_blocks: ArrayLike,
+        *,
+        loan: Loan | None = None,
+        **post: Unpack[PostOptions],
+    ) -> Transfer:
         """Makes and posts a transfer from the remote blocks into the local ones."""
         return self.make_transfer("read", local_blocks, remote_blocks, loan=loan).post(**post)
 
-    def write(self, local_blocks: ArrayLike, remote_blocks: ArrayLike, *, loan: Loan | None = None, **post: Unpack[PostOptions]) -> Transfer:
+    def write(
+        self,
+        local_blocks: ArrayLike,
+        remote_blocks: ArrayLike,
+        *,
+        loan: Loan | None = None,
+        **post: Unpack[PostOptions],
+    ) -> Transfer:
         """Makes and posts a transfer from the local blocks into the remote ones."""
         return self.make_transfer("write", local_blocks, remote_blocks, loan=loan).post(**post)

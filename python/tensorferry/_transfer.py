@@ -54,7 +54,14 @@ class Transfer:
         self._agent = agent  # Collecting the agent would close it.
         self._native = native
 
-    def post(self, *, notify: bytes | str | None = None, after: Any = None, deadline: float | None = None, priority: Priority = "normal") -> Transfer:
+    def post(
+        self,
+        *,
+        notify: bytes | str | None = None,
+        after: Any = None,
+        deadline: float | None = None,
+        priority: Priority = "normal",
+    ) -> Transfer:
         """Starts the transfer without waiting for the peer.
 
         `notify` reaches the peer after the last byte. `after` is a CUDA stream whose present work must finish first.
@@ -64,7 +71,9 @@ class Transfer:
         if priority not in ("normal", "bulk"):
             raise invalid(f'priority must be "normal" or "bulk", not {priority!r}')
         message = notify if notify is None or type(notify) is bytes else message_bytes(notify)
-        self._native.post(message, None if after is None else stream_handle(after, "after"), deadline, priority == "bulk")
+        self._native.post(
+            message, None if after is None else stream_handle(after, "after"), deadline, priority == "bulk"
+        )
         return self
 
     def poll(self) -> bool:

@@ -30,7 +30,9 @@ Contact make_contact(std::string name, const Config& config) {
 }  // namespace
 
 AgentCore::AgentCore(std::string name, Config agent_config)
-    : config(std::move(agent_config)), self(make_contact(std::move(name), config)), log(quote(self.name), config.log),
+    : config(std::move(agent_config)),
+      self(make_contact(std::move(name), config)),
+      log(quote(self.name), config.log),
       directory(config.socket_dir.empty() ? std::nullopt : std::optional(SocketDirectory(config.socket_dir))) {
   chores.call([this] { registry.generations().owner().hold(); });
   inbox.on_lease_return = std::bind_front(&LeaseTable::take_back, &leases);
@@ -132,7 +134,8 @@ void AgentCore::deregister(const Region& region, Seconds timeout) {
 void AgentCore::wait_until_unused(const RegionRef& region, TimePoint deadline) {
   std::optional<std::string> obstacle;
   if (nap_until([&] { return !(obstacle = server.what_touches(*region)); }, deadline)) return registry.forget(*region);
-  fail(ErrorCode::NotStopped, "the {} may still be touched, so do not free it yet: {}", region->to_string(), obstacle.value_or(""));
+  fail(ErrorCode::NotStopped, "the {} may still be touched, so do not free it yet: {}", region->to_string(),
+       obstacle.value_or(""));
 }
 
 std::vector<Notification> AgentCore::take_notifications(Seconds timeout) {

@@ -21,7 +21,12 @@ void append_reason(std::string& reasons, Path path, const std::string& reason) {
 }  // namespace
 
 Connection::Connection(const Reach& reach, const Contact& remote, Greeting greeting, Events events)
-    : reach_(reach), services_(reach.services), self_(reach.self), remote_(remote), greeting_(std::move(greeting)), events_(std::move(events)) {
+    : reach_(reach),
+      services_(reach.services),
+      self_(reach.self),
+      remote_(remote),
+      greeting_(std::move(greeting)),
+      events_(std::move(events)) {
   greeting_.within_host = self_.host.same_host(remote_.host);
   for (const Path path : kPathsFastestFirst) candidate(path).verdict = first_look(path);
 }
@@ -62,8 +67,8 @@ void Connection::dial(const std::function<UniqueFd()>& connect, Message greeting
     }
   };
   try {
-    dialer_ = std::make_unique<Dialer>(services_.loop, connect(), remote_.credentials, std::move(greeting), services_.config.timeout,
-                                       Dialer::Callbacks{open_link, failed});
+    dialer_ = std::make_unique<Dialer>(services_.loop, connect(), remote_.credentials, std::move(greeting),
+                                       services_.config.timeout, Dialer::Callbacks{open_link, failed});
   } catch (const Error& error) {
     failed(error, proves_peer_gone(error));
   }
@@ -74,18 +79,18 @@ void Connection::dial_host() {
     const std::string name = remote_.socket_name();
     return self_.host.same_network(remote_.host) ? connect_unix(name) : reach_.directory->connect(name);
   };
-  dial(connect, HostLink::greeting(greeting_),
-       [this](MessageSocket socket, Message welcome) {
-         open_host_routes(std::move(socket), std::move(welcome));
-         dial_ucx();
-       },
-       [this](const Error& error, bool gone) {
-         // A peer that is only slow must not end up on TCP for good.
-         if (gone || error.code() == ErrorCode::Timeout || error.code() == ErrorCode::PeerLost)
-           return lose(error, gone);
-         reject(kHostPaths, error);
-         dial_ucx();
-       });
+  dial(
+      connect, HostLink::greeting(greeting_),
+      [this](MessageSocket socket, Message welcome) {
+        open_host_routes(std::move(socket), std::move(welcome));
+        dial_ucx();
+      },
+      [this](const Error& error, bool gone) {
+        // A peer that is only slow must not end up on TCP for good.
+        if (gone || error.code() == ErrorCode::Timeout || error.code() == ErrorCode::PeerLost) return lose(error, gone);
+        reject(kHostPaths, error);
+        dial_ucx();
+      });
 }
 
 void Connection::open_host_routes(MessageSocket socket, Message welcome) {
@@ -100,7 +105,8 @@ void Connection::open_host_routes(MessageSocket socket, Message welcome) {
 bool Connection::still_needed(Path path) {
   for (const Path faster : {Path::Shm, Path::Ucx}) {
     if (!candidate(faster).route || candidate(path).verdict.kind == Kind::Unsuited) continue;
-    candidate(path).verdict = {Kind::Unsuited, fmt::format("not needed: {} carries every kind of memory", to_string(faster))};
+    candidate(path).verdict = {Kind::Unsuited,
+                               fmt::format("not needed: {} carries every kind of memory", to_string(faster))};
   }
   return worth_trying(path);
 }
@@ -123,8 +129,9 @@ void Connection::dial_ucx() {
   }
   if (!worth_trying(Path::Ucx)) return dial_tcp();
   dial_network(Path::Ucx, [this](MessageSocket socket, bool checksums) {
-    untried_ucx_ = std::make_unique<UcxChannel>(services_, reach_.ucx, UcxHub::Side::Dialer, greeting_.within_host, std::move(socket),
-                                                [this, checksums](const Outcome& failure) { on_ucx_tried(failure, checksums); });
+    untried_ucx_ = std::make_unique<UcxChannel>(
+        services_, reach_.ucx, UcxHub::Side::Dialer, greeting_.within_host, std::move(socket),
+        [this, checksums](const Outcome& failure) { on_ucx_tried(failure, checksums); });
   });
 }
 
@@ -132,7 +139,8 @@ void Connection::on_ucx_tried(const Outcome& failure, bool checksums) {
   const auto self = shared_from_this();
   std::unique_ptr<UcxChannel> channel = std::move(untried_ucx_);
   // A peer that is only slow must not end up on TCP for good.
-  if (failure && (failure->code() == ErrorCode::Timeout || failure->code() == ErrorCode::PeerLost)) return lose(*failure, false);
+  if (failure && (failure->code() == ErrorCode::Timeout || failure->code() == ErrorCode::PeerLost))
+    return lose(*failure, false);
   const UcxTransport transport = channel->transport();
   if (failure || (transport.is_slow && worth_trying(Path::Tcp))) {  // Our own TCP is the faster one.
     reject(std::array{Path::Ucx}, failure.value_or(Error(ErrorCode::SlowPath, why_slow(transport))));
@@ -140,7 +148,8 @@ void Connection::on_ucx_tried(const Outcome& failure, bool checksums) {
   }
   const LinkOptions options{checksums, channel.get()};
   network_ = new_requester();
-  network_->open(std::move(channel), [this](const Error& reason) { lose(reason, false); }, options);
+  network_->open(
+      std::move(channel), [this](const Error& reason) { lose(reason, false); }, options);
   candidate(Path::Ucx).route = make_ucx_route(network_, transport);
   dial_tcp();
 }

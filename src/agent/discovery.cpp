@@ -44,7 +44,8 @@ void Discovery::withdraw(const DiscoveryOptions& where) {
 
 std::shared_ptr<PeerState> Discovery::fetch(const std::string& name, const DiscoveryOptions& where) {
   core_.require_open();
-  if (!where.listener.empty()) return add(name, ask_listener(core_.config, where.listener, ListenerVerb::Fetch, {}, where.timeout));
+  if (!where.listener.empty())
+    return add(name, ask_listener(core_.config, where.listener, ListenerVerb::Fetch, {}, where.timeout));
   if (name.empty()) fail(ErrorCode::InvalidArgument, "a peer is fetched from etcd by its name");
   std::shared_ptr<PeerState> peer;
   etcd().fetch(name, where.label, where.timeout, [&](std::string_view blob) { peer = add(name, blob); });
@@ -69,7 +70,8 @@ std::string Discovery::serve(ListenerVerb verb, std::string_view body) {
 std::shared_ptr<PeerState> Discovery::add(const std::string& expected_name, std::string_view blob) {
   const Metadata metadata = Metadata::decode(blob);
   if (!expected_name.empty() && metadata.contact.name != expected_name) {
-    fail(ErrorCode::BadMetadata, "the metadata that came is of {}, not of {}", quote(metadata.contact.name), quote(expected_name));
+    fail(ErrorCode::BadMetadata, "the metadata that came is of {}, not of {}", quote(metadata.contact.name),
+         quote(expected_name));
   }
   return core_.add_peer(metadata);
 }

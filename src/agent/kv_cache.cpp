@@ -25,8 +25,11 @@ std::string KvDescription::encode() const {
 KvDescription KvDescription::decode(std::string_view bytes) {
   return kCacheEnvelope.open(bytes, [](WireReader& reader) {
     const auto word = [&reader] { return reader.get<uint32_t>(); };
-    KvDescription found{reader.get<uint64_t>(),
-                        {word(), word(), word(), word(), reader.get<KvType>(), reader.get_flag(), reader.get_flag(), word(), word()}, {}, {}};
+    KvDescription found{
+        reader.get<uint64_t>(),
+        {word(), word(), word(), word(), reader.get<KvType>(), reader.get_flag(), reader.get_flag(), word(), word()},
+        {},
+        {}};
     const Run shape{0, found.layout.block_bytes(), reader.get<uint64_t>(), reader.get<uint64_t>()};
     for (uint32_t left = found.layout.planes(); left > 0; --left) {
       found.planes.emplace_back(shape).address = reader.get<uint64_t>();
@@ -58,10 +61,13 @@ KvCache Agent::kv_cache(const KvLayout& layout, std::span<const Run> planes) con
   core_->require_open();
   const auto locate = [this](size_t plane, uint64_t address, uint64_t length) {
     detail::RegionRef region = core_->registry.covering(address, length);
-    if (!region) fail(ErrorCode::NotRegistered, "plane {}: the {} bytes at {:#x} lie in no one registered region", plane, length, address);
+    if (!region)
+      fail(ErrorCode::NotRegistered, "plane {}: the {} bytes at {:#x} lie in no one registered region", plane, length,
+           address);
     return region;
   };
-  return KvCache(std::make_shared<const detail::KvCacheState>(detail::KvCacheState{core_, nullptr, {layout, planes, locate}}));
+  return KvCache(
+      std::make_shared<const detail::KvCacheState>(detail::KvCacheState{core_, nullptr, {layout, planes, locate}}));
 }
 
 KvCache Peer::kv_cache(std::string_view description) const {
@@ -73,11 +79,13 @@ KvCache Peer::kv_cache(std::string_view description) const {
   const auto locate = [&](size_t plane, uint64_t address, uint64_t length) {
     detail::RegionRef region = state_->regions.find(theirs.generations[plane]);
     if (!region || !region->holds(address, length)) {
-      fail(ErrorCode::Stale, "the metadata of {} lacks the region of plane {}; the current one of both is needed", detail::quote(name()), plane);
+      fail(ErrorCode::Stale, "the metadata of {} lacks the region of plane {}; the current one of both is needed",
+           detail::quote(name()), plane);
     }
     return region;
   };
-  return KvCache(std::make_shared<const detail::KvCacheState>(detail::KvCacheState{state_->core, state_, {theirs.layout, theirs.planes, locate}}));
+  return KvCache(std::make_shared<const detail::KvCacheState>(
+      detail::KvCacheState{state_->core, state_, {theirs.layout, theirs.planes, locate}}));
 }
 
 KvPair::KvPair(const KvCache& local, const KvCache& remote) {
@@ -89,14 +97,16 @@ KvPair::KvPair(const KvCache& local, const KvCache& remote) {
       detail::KvPairState{far.peer ? far.peer : far.core->self_as_peer(), {near.memory, far.memory}});
 }
 
-Transfer KvPair::make_transfer(Direction direction, Indices local_blocks, Indices remote_blocks, const std::optional<Loan>& loan) const {
+Transfer KvPair::make_transfer(Direction direction, Indices local_blocks, Indices remote_blocks,
+                               const std::optional<Loan>& loan) const {
   state_->peer->require_current();
   const std::vector<int64_t> local = detail::listed_blocks(local_blocks, detail::kMaxTransferPieces);
   const std::vector<int64_t> remote = detail::listed_blocks(remote_blocks, detail::kMaxTransferPieces);
   const auto borrowed = loan ? loan->state_ : nullptr;
   if (borrowed) borrowed->require_covers(*state_->peer, remote, 0);
   std::vector<detail::PlanRef> plans;
-  if (auto plan = state_->resharding.plan(direction, local, remote, borrowed ? borrowed->lease : nullptr)) plans.push_back(std::move(plan));
+  if (auto plan = state_->resharding.plan(direction, local, remote, borrowed ? borrowed->lease : nullptr))
+    plans.push_back(std::move(plan));
   return Transfer(std::make_shared<detail::TransferState>(state_->peer, direction, std::move(plans), borrowed));
 }
 

@@ -9,7 +9,8 @@ constexpr auto kFirstWait = 50us;
 constexpr auto kLongestWait = 20ms;
 
 TimePoint end_after(Seconds duration) {
-  if (!(duration.count() > 0)) fail(ErrorCode::InvalidArgument, "a lease lasts more than 0 s, not {}", duration.count());
+  if (!(duration.count() > 0))
+    fail(ErrorCode::InvalidArgument, "a lease lasts more than 0 s, not {}", duration.count());
   return time_after(duration);
 }
 
@@ -30,7 +31,8 @@ LeaseTable::Record LeaseTable::lend(const Indices& blocks, Seconds duration, uns
   {
     const std::lock_guard lock(mutex_);
     if (out_.size() + returned_.size() >= kMaxLeases) {
-      fail(ErrorCode::LimitExceeded, "an agent has at most {} leases; {} have come back and were not collected", kMaxLeases, returned_.size());
+      fail(ErrorCode::LimitExceeded, "an agent has at most {} leases; {} have come back and were not collected",
+           kMaxLeases, returned_.size());
     }
     record->lease = services_.registry.add_lease();
     out_.emplace(record->lease->generation, record);

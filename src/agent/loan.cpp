@@ -21,7 +21,8 @@ std::string LeaseToken::encode() const {
 LeaseToken LeaseToken::decode(std::string_view bytes) {
   return kTokenEnvelope.open(bytes, [](WireReader& reader) {
     const auto incarnation = reader.get<uint64_t>();
-    const RegionInfo lease{.generation = reader.get<uint64_t>(), .slot = reader.get<uint32_t>(), .place = {}, .is_lease = true};
+    const RegionInfo lease{
+        .generation = reader.get<uint64_t>(), .slot = reader.get<uint32_t>(), .place = {}, .is_lease = true};
     const auto count = reader.get<uint32_t>();
     if (lease.generation == 0 || lease.slot >= kMaxRegions || reader.remaining() != count * sizeof(int64_t)) {
       fail(ErrorCode::BadMetadata, "it describes an impossible lease");
@@ -46,8 +47,10 @@ void LoanState::require_covers(const PeerState& owner, const Indices& wanted, ui
   with_indices(wanted, [&](auto values) {
     for (uint64_t i = 0; i < count; ++i) {
       const int64_t block = values[i];
-      if ((i < blocks.size() && blocks[i] == block) || std::binary_search(sorted_.begin(), sorted_.end(), block)) continue;
-      fail(ErrorCode::InvalidArgument, "remote block {} at position {} is not among the {} that were lent", block, i, blocks.size());
+      if ((i < blocks.size() && blocks[i] == block) || std::binary_search(sorted_.begin(), sorted_.end(), block))
+        continue;
+      fail(ErrorCode::InvalidArgument, "remote block {} at position {} is not among the {} that were lent", block, i,
+           blocks.size());
     }
   });
 }
@@ -55,7 +58,8 @@ void LoanState::require_covers(const PeerState& owner, const Indices& wanted, ui
 std::string LoanState::invalid_blocks() const {
   constexpr size_t kShown = 16;
   std::string list;
-  for (size_t i = 0; i < std::min(blocks.size(), kShown); ++i) list += fmt::format("{}{}", i == 0 ? "" : ", ", blocks[i]);
+  for (size_t i = 0; i < std::min(blocks.size(), kShown); ++i)
+    list += fmt::format("{}{}", i == 0 ? "" : ", ", blocks[i]);
   if (blocks.size() > kShown) list += fmt::format(" and {} more", blocks.size() - kShown);
   return fmt::format("the lent blocks ({}) are invalid", list);
 }

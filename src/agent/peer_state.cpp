@@ -93,16 +93,22 @@ void PeerState::warn_of_fall(const Connection::Choice& choice) {
   if (!core->config.strict && warned_of_.contains(faster.path)) return;
   const std::string taken = faster.usable ? fmt::format("{} over {}", to_string(choice.path), choice.route->transport())
                                           : std::string(to_string(choice.path));
-  const std::string cause = faster.usable ? faster.reason : fmt::format("{} is unusable: {}", to_string(faster.path), faster.reason);
+  const std::string cause =
+      faster.usable ? faster.reason : fmt::format("{} is unusable: {}", to_string(faster.path), faster.reason);
   if (core->config.strict) fail(ErrorCode::SlowPath, "strict mode refuses the slower path {}, and {}", taken, cause);
   warned_of_.add(faster.path);
-  core->log(LogLevel::Warning, "transfers with {} take the slower path {}, because {}", quote(contact.name), taken, cause);
+  core->log(LogLevel::Warning, "transfers with {} take the slower path {}, because {}", quote(contact.name), taken,
+            cause);
 }
 
 void PeerState::connect() {
   if (connection_ || !core->track(shared_from_this())) return;
-  const Greeting greeting{core->self.name, outbox_.sequence_id(), random_value<uint64_t>(),
-                          core->broken_connections.latest_to(contact.credentials.incarnation), false, core->config.checksum};
+  const Greeting greeting{core->self.name,
+                          outbox_.sequence_id(),
+                          random_value<uint64_t>(),
+                          core->broken_connections.latest_to(contact.credentials.incarnation),
+                          false,
+                          core->config.checksum};
   const auto connection = connection_ = std::make_shared<Connection>(
       core->reach, contact, greeting,
       Connection::Events{[this] { on_changed(); }, std::bind_front(&PeerState::on_lost, this),

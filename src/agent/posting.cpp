@@ -66,10 +66,13 @@ void Posting::start_plan() {
   path_ = std::max(choice->path, path_.value_or(choice->path));
   transfer_->set_path(*path_, choice->route->transport());
   ++next_plan_;
-  const auto job = job_ = std::make_shared<Job>(plan, [self = shared_from_this()](const Outcome& outcome) {
-    self->job_.reset();
-    self->advance(outcome);
-  }, priority_);
+  const auto job = job_ = std::make_shared<Job>(
+      plan,
+      [self = shared_from_this()](const Outcome& outcome) {
+        self->job_.reset();
+        self->advance(outcome);
+      },
+      priority_);
   choice->route->start(job);
 }
 
@@ -119,10 +122,12 @@ void Posting::finish(const Outcome& outcome) {
 }
 
 Error Posting::describe(const Error& cause, std::string_view addition) const {
-  const std::string blocks = transfer_->loan && cause.code() == ErrorCode::Stale ? "; " + transfer_->loan->invalid_blocks() : "";
+  const std::string blocks =
+      transfer_->loan && cause.code() == ErrorCode::Stale ? "; " + transfer_->loan->invalid_blocks() : "";
   return make_error(cause.code(), "the {} {} {} failed: {}{}{}",
                     transfer_->direction == Direction::Read ? "read from" : "write to", quote(peer().contact.name),
-                    path_ ? fmt::format("over {}", to_string(*path_)) : "(no path chosen)", cause.what(), blocks, addition);
+                    path_ ? fmt::format("over {}", to_string(*path_)) : "(no path chosen)", cause.what(), blocks,
+                    addition);
 }
 
 }  // namespace tensorferry::detail

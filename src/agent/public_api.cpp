@@ -120,9 +120,13 @@ std::optional<Peer> Agent::find_peer(const std::string& name) const {
 
 std::optional<uint16_t> Agent::listener_port() const { return core_->discovery.listener_port(); }
 void Agent::publish(const DiscoveryOptions& where) { core_->discovery.publish(metadata(), where); }
-void Agent::publish(std::span<const Region> regions, const DiscoveryOptions& where) { core_->discovery.publish(metadata(regions), where); }
+void Agent::publish(std::span<const Region> regions, const DiscoveryOptions& where) {
+  core_->discovery.publish(metadata(regions), where);
+}
 void Agent::withdraw(const DiscoveryOptions& where) { core_->discovery.withdraw(where); }
-Peer Agent::fetch_peer(const std::string& name, const DiscoveryOptions& where) { return Peer(core_->discovery.fetch(name, where)); }
+Peer Agent::fetch_peer(const std::string& name, const DiscoveryOptions& where) {
+  return Peer(core_->discovery.fetch(name, where));
+}
 
 Lease Agent::lend(Indices blocks, Seconds duration, unsigned borrowers) {
   core_->require_open();
@@ -132,7 +136,8 @@ Lease Agent::lend(Indices blocks, Seconds duration, unsigned borrowers) {
 std::vector<Lease> Agent::returned_leases(Seconds timeout) {
   core_->require_open();
   std::vector<Lease> leases;
-  for (auto& record : core_->leases.take_returned(timeout)) leases.push_back(Lease(core_, std::move(record)));  // NOLINT(modernize-use-emplace): private
+  for (auto& record : core_->leases.take_returned(timeout))
+    leases.push_back(Lease(core_, std::move(record)));  // NOLINT(modernize-use-emplace): private
   return leases;
 }
 
@@ -152,7 +157,8 @@ Transfer Agent::make_transfer(Direction direction, const PieceList& local, const
   peer->require_current();
   const auto borrowed = loan ? loan->state_ : nullptr;
   if (borrowed) borrowed->require_covers(*peer, remote_indices, remote.size());
-  auto plans = detail::make_plans(direction, *local.list_, local_indices, *remote.list_, remote_indices, borrowed ? borrowed->lease : nullptr);
+  auto plans = detail::make_plans(direction, *local.list_, local_indices, *remote.list_, remote_indices,
+                                  borrowed ? borrowed->lease : nullptr);
   return Transfer(std::make_shared<detail::TransferState>(std::move(peer), direction, std::move(plans), borrowed));
 }
 

@@ -36,7 +36,8 @@ void Server::listen(std::vector<UniqueFd> tcp_listeners) {
     };
     if (host) accept_on(std::move(host), std::bind_front(&Server::admit_host_link, this));
     if (shared) accept_on(std::move(shared), std::bind_front(&Server::admit_host_link, this));
-    for (UniqueFd& listener : tcp_listeners) accept_on(std::move(listener), std::bind_front(&Server::admit_network_link, this));
+    for (UniqueFd& listener : tcp_listeners)
+      accept_on(std::move(listener), std::bind_front(&Server::admit_network_link, this));
   });
 }
 
@@ -60,7 +61,8 @@ void Server::admit_network_link(MessageSocket& socket, const Message& message) {
       auto stream = std::make_unique<TcpStream>(services_.loop, socket.release(), services_.config.timeout);
       return responder->open(std::move(stream), std::move(on_lost), {checksums});
     }
-    auto channel = std::make_unique<UcxChannel>(services_, reach_.ucx, UcxHub::Side::Acceptor, greeting.within_host, std::move(socket));
+    auto channel = std::make_unique<UcxChannel>(services_, reach_.ucx, UcxHub::Side::Acceptor, greeting.within_host,
+                                                std::move(socket));
     const LinkOptions options{checksums, channel.get()};
     responder->open(std::move(channel), std::move(on_lost), options);
   });

@@ -6,7 +6,10 @@ namespace tensorferry::detail {
 
 TransferState::TransferState(std::shared_ptr<PeerState> target, Direction transfer_direction,
                              std::vector<PlanRef> transfer_plans, std::shared_ptr<const LoanState> transfer_loan)
-    : peer(std::move(target)), direction(transfer_direction), plans(std::move(transfer_plans)), loan(std::move(transfer_loan)) {
+    : peer(std::move(target)),
+      direction(transfer_direction),
+      plans(std::move(transfer_plans)),
+      loan(std::move(transfer_loan)) {
   for (const PlanRef& plan : plans) {
     stats_.bytes += plan->bytes;
     stats_.pieces += plan->piece_count;

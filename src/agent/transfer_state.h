@@ -17,7 +17,8 @@ namespace tensorferry::detail {
 // What a Transfer handle points to: the meeting place of callers and the current Posting. Thread-safe.
 class TransferState : public std::enable_shared_from_this<TransferState> {
  public:
-  TransferState(std::shared_ptr<PeerState> target, Direction transfer_direction, std::vector<PlanRef> transfer_plans, std::shared_ptr<const LoanState> transfer_loan);
+  TransferState(std::shared_ptr<PeerState> target, Direction transfer_direction, std::vector<PlanRef> transfer_plans,
+                std::shared_ptr<const LoanState> transfer_loan);
 
   void post(PostOptions options);
   bool poll();

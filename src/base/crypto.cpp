@@ -20,7 +20,8 @@ const unsigned char* raw(std::string_view bytes) { return reinterpret_cast<const
 
 bool run_cipher(bool sealing, const Secret& key, std::string_view vector, std::string_view context,
                 std::string_view input, char* output, char* tag) {
-  const std::unique_ptr<EVP_CIPHER_CTX, decltype(&EVP_CIPHER_CTX_free)> owner(EVP_CIPHER_CTX_new(), EVP_CIPHER_CTX_free);
+  const std::unique_ptr<EVP_CIPHER_CTX, decltype(&EVP_CIPHER_CTX_free)> owner(EVP_CIPHER_CTX_new(),
+                                                                              EVP_CIPHER_CTX_free);
   EVP_CIPHER_CTX* cipher = owner.get();
   auto* out = reinterpret_cast<unsigned char*>(output);
   int length = 0;

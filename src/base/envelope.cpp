@@ -5,7 +5,8 @@
 namespace tensorferry::detail {
 
 std::string_view Envelope::fields_of(std::string_view blob) const {
-  if (!blob.starts_with(magic)) fail(ErrorCode::BadMetadata, "it does not come from a TensorFerry agent as its {}", what);
+  if (!blob.starts_with(magic))
+    fail(ErrorCode::BadMetadata, "it does not come from a TensorFerry agent as its {}", what);
   WireReader front(blob.substr(magic.size()));
   if (const auto found = front.get<uint32_t>(); found != version) {
     fail(ErrorCode::BadMetadata, "it has format version {}, and this release reads version {}", found, version);

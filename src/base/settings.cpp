@@ -137,7 +137,7 @@ void apply(const Setting& setting, Config& config, std::string_view shown_name, 
   Config changed = config;
   if (!setting.parse(changed, trim(value))) {
     fail(ErrorCode::InvalidArgument, "{} cannot be {}: it takes {}", shown_name,
- setting.is_secret ? "as it is" : detail::quote(value), setting.accepted);
+         setting.is_secret ? "as it is" : detail::quote(value), setting.accepted);
   }
   config = std::move(changed);
 }

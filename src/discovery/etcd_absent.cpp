@@ -3,7 +3,8 @@
 namespace tensorferry::detail {
 
 std::unique_ptr<EtcdClient> make_etcd_client(const std::string& /*endpoints*/) {
-  fail(ErrorCode::InvalidArgument, "this build of TensorFerry has no etcd support, which needs libcurl and nlohmann-json");
+  fail(ErrorCode::InvalidArgument,
+       "this build of TensorFerry has no etcd support, which needs libcurl and nlohmann-json");
 }
 
 }  // namespace tensorferry::detail

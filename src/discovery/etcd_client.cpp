@@ -46,7 +46,8 @@ std::string bytes_at(const Json& object, const char* field) {
 
 int64_t number_at(const Json& object, const char* field) {
   int64_t number = 0;
-  if (!parse_number(object.value(field, "0"), number)) fail(ErrorCode::Refused, "its reply has a {} that is no number", field);
+  if (!parse_number(object.value(field, "0"), number))
+    fail(ErrorCode::Refused, "its reply has a {} that is no number", field);
   return number;
 }
 
@@ -61,7 +62,8 @@ std::string object(std::initializer_list<std::pair<const char*, std::string>> fi
 }
 
 std::string put_request(const EtcdClient::Entry& entry) {
-  return object({{"key", to_base64(entry.key)}, {"value", to_base64(entry.value)}, {"lease", std::to_string(entry.lease)}});
+  return object(
+      {{"key", to_base64(entry.key)}, {"value", to_base64(entry.value)}, {"lease", std::to_string(entry.lease)}});
 }
 
 // Our prefixes end in a slash, so the last byte never overflows.
@@ -76,7 +78,8 @@ Json open_reply(std::string_view text) {
   if (reply.is_object() && reply.contains("result")) return reply["result"];
   if (reply.is_object() && reply.contains("header")) return reply;
   if (reply.is_object() && reply.contains("error") && reply["error"].is_object()) reply = Json(reply["error"]);
-  if (!reply.is_object() || !reply.contains("message")) fail(ErrorCode::Refused, "it does not answer as etcd 3.4 or later does: {}", quote(text.substr(0, 80)));
+  if (!reply.is_object() || !reply.contains("message"))
+    fail(ErrorCode::Refused, "it does not answer as etcd 3.4 or later does: {}", quote(text.substr(0, 80)));
   const int code = reply.value("code", reply.value("grpc_code", 0));
   const bool passing = std::count(kPassingCodes.begin(), kPassingCodes.end(), code) > 0;
   fail(passing ? ErrorCode::PeerLost : ErrorCode::Refused, "it says {}", quote(reply.value("message", "")));
@@ -90,8 +93,10 @@ std::vector<std::string> parse_endpoints(const std::string& list) {
     std::string address = word.substr(divider == std::string::npos ? 0 : divider + 3);
     if (address.ends_with('/')) address.pop_back();
     if (address.find(':') == std::string::npos || address.ends_with(']')) address += ":2379";
-    if ((scheme != "http" && scheme != "https") || !parse_endpoint(address) || address.find_first_of("/@") != std::string::npos) {
-      fail(ErrorCode::InvalidArgument, "an etcd endpoint has the form host:port, http://host:port or https://host:port, unlike {}", quote(word));
+    if ((scheme != "http" && scheme != "https") || !parse_endpoint(address) ||
+        address.find_first_of("/@") != std::string::npos) {
+      fail(ErrorCode::InvalidArgument,
+           "an etcd endpoint has the form host:port, http://host:port or https://host:port, unlike {}", quote(word));
     }
     urls.push_back(fmt::format("{}://{}", scheme, address));
   }
@@ -107,7 +112,8 @@ std::string variable(const char* name) {
 class Gateway final : public EtcdClient {
  public:
   explicit Gateway(const std::string& endpoints)
-      : urls_(parse_endpoints(endpoints)), http_({variable("ETCDCTL_CACERT"), variable("ETCDCTL_CERT"), variable("ETCDCTL_KEY")}) {}
+      : urls_(parse_endpoints(endpoints)),
+        http_({variable("ETCDCTL_CACERT"), variable("ETCDCTL_CERT"), variable("ETCDCTL_KEY")}) {}
 
   int64_t grant(Seconds ttl) override {
     return number_at(call("lease/grant", object({{"TTL", std::to_string(std::lround(std::ceil(ttl.count())))}})), "ID");
@@ -120,12 +126,16 @@ class Gateway final : public EtcdClient {
   void put(const Entry& entry) override { call("kv/put", put_request(entry)); }
 
   bool put_if_absent(const Entry& entry) override {
-    const std::string is_absent = object({{"key", to_base64(entry.key)}, {"target", "CREATE"}, {"create_revision", "0"}});
-    return call("kv/txn", fmt::format(R"({{"compare":[{}],"success":[{{"request_put":{}}}]}})", is_absent, put_request(entry))).value("succeeded", false);
+    const std::string is_absent =
+        object({{"key", to_base64(entry.key)}, {"target", "CREATE"}, {"create_revision", "0"}});
+    return call("kv/txn",
+                fmt::format(R"({{"compare":[{}],"success":[{{"request_put":{}}}]}})", is_absent, put_request(entry)))
+        .value("succeeded", false);
   }
 
   Listing get(const std::string& key, Scope scope) override {
-    const Json reply = call("kv/range", object({{"key", to_base64(key)}, {"range_end", scope == Scope::Prefix ? end_of_prefix(key) : ""}}));
+    const Json reply = call(
+        "kv/range", object({{"key", to_base64(key)}, {"range_end", scope == Scope::Prefix ? end_of_prefix(key) : ""}}));
     Listing listing{{}, number_at(reply.at("header"), "revision")};
     for (const Json& pair : reply.value("kvs", Json::array())) listing.entries.push_back(to_entry(pair));
     return listing;
@@ -134,7 +144,9 @@ class Gateway final : public EtcdClient {
   void remove(const std::string& key) override { call("kv/deleterange", object({{"key", to_base64(key)}})); }
 
   void watch(const std::string& prefix, int64_t revision, int wakeup, const OnEvent& on_event) override {
-    const std::string request = object({{"key", to_base64(prefix)}, {"range_end", end_of_prefix(prefix)}, {"start_revision", std::to_string(revision + 1)}});
+    const std::string request = object({{"key", to_base64(prefix)},
+                                        {"range_end", end_of_prefix(prefix)},
+                                        {"start_revision", std::to_string(revision + 1)}});
     std::string text;
     bool answered = false;
     const TimePoint asked_at = Clock::now();
@@ -147,12 +159,14 @@ class Gateway final : public EtcdClient {
         if (message.value("canceled", false) || number_at(message.at("header"), "revision") < revision) {
           fail(ErrorCode::Stale, "etcd has dropped the history that a watch needs");
         }
-        for (const Json& event : message.value("events", Json::array())) go_on &= on_event(to_entry(event.at("kv")), event.value("type", "") == "DELETE");
+        for (const Json& event : message.value("events", Json::array()))
+          go_on &= on_event(to_entry(event.at("kv")), event.value("type", "") == "DELETE");
       }
       return go_on;
     };
     const Outcome failure = attempt([&] {
-      const bool ended = http_.post(urls_[current_] + "/v3/watch", "{\"create_request\":" + request + "}", {deadline, wakeup}, take);
+      const bool ended =
+          http_.post(urls_[current_] + "/v3/watch", "{\"create_request\":" + request + "}", {deadline, wakeup}, take);
       if (ended || (!answered && Clock::now() - asked_at > 500ms)) fail(ErrorCode::PeerLost, "the watch has ended");
     });
     if (failure) throw failed_at_current(*failure);
@@ -160,7 +174,8 @@ class Gateway final : public EtcdClient {
 
  private:
   static void append(std::string& text, std::string_view bytes) {
-    if (text.append(bytes).size() > kMostReplyBytes) fail(ErrorCode::LimitExceeded, "its reply has over {} bytes", kMostReplyBytes);
+    if (text.append(bytes).size() > kMostReplyBytes)
+      fail(ErrorCode::LimitExceeded, "its reply has over {} bytes", kMostReplyBytes);
   }
 
   Error failed_at_current(const Error& cause) {
@@ -174,11 +189,13 @@ class Gateway final : public EtcdClient {
       Json reply;
       const Outcome failure = attempt([&] {
         std::string text;
-        const HttpClient::Patience patience{std::clamp(deadline, Clock::now() + 200ms, Clock::now() + kLongestAttempt), interrupt};
-        const bool ended = http_.post(fmt::format("{}/v3/{}", urls_[current_], method), request, patience, [&](std::string_view bytes) {
-          append(text, bytes);
-          return true;
-        });
+        const HttpClient::Patience patience{std::clamp(deadline, Clock::now() + 200ms, Clock::now() + kLongestAttempt),
+                                            interrupt};
+        const bool ended = http_.post(fmt::format("{}/v3/{}", urls_[current_], method), request, patience,
+                                      [&](std::string_view bytes) {
+                                        append(text, bytes);
+                                        return true;
+                                      });
         if (!ended) fail(ErrorCode::PeerLost, "it does not answer");
         reply = open_reply(text);
       });
@@ -186,7 +203,8 @@ class Gateway final : public EtcdClient {
       const Error error = failed_at_current(*failure);
       pollfd interrupted{interrupt, POLLIN, 0};
       const int pause = failures % urls_.size() == 0 ? kRetryMilliseconds : 0;
-      if (error.code() != ErrorCode::PeerLost || Clock::now() >= deadline || poll(&interrupted, 1, pause) > 0) throw Error(error);
+      if (error.code() != ErrorCode::PeerLost || Clock::now() >= deadline || poll(&interrupted, 1, pause) > 0)
+        throw Error(error);
     }
   }
 
@@ -197,6 +215,8 @@ class Gateway final : public EtcdClient {
 
 }  // namespace
 
-std::unique_ptr<EtcdClient> make_etcd_client(const std::string& endpoints) { return std::make_unique<Gateway>(endpoints); }
+std::unique_ptr<EtcdClient> make_etcd_client(const std::string& endpoints) {
+  return std::make_unique<Gateway>(endpoints);
+}
 
 }  // namespace tensorferry::detail

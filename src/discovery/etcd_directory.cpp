@@ -23,7 +23,8 @@ std::string key_of(const std::string& anchor, const std::string& label) {
 
 }  // namespace
 
-EtcdDirectory::EtcdDirectory(const Config& config, const Log& log, const std::string& own_name, uint64_t own_incarnation, Events events)
+EtcdDirectory::EtcdDirectory(const Config& config, const Log& log, const std::string& own_name,
+                             uint64_t own_incarnation, Events events)
     : log_(log),
       prefix_(config.etcd_prefix + "/"),
       ttl_(config.etcd_ttl),
@@ -31,7 +32,8 @@ EtcdDirectory::EtcdDirectory(const Config& config, const Log& log, const std::st
       own_anchor_(anchor_of(own_name)),
       own_incarnation_(std::to_string(own_incarnation)),
       events_(std::move(events)),
-      session_(config.etcd, ttl_, log, {std::bind_front(&EtcdDirectory::restore, this), std::bind_front(&EtcdDirectory::follow, this)}) {}
+      session_(config.etcd, ttl_, log,
+               {std::bind_front(&EtcdDirectory::restore, this), std::bind_front(&EtcdDirectory::follow, this)}) {}
 
 std::string EtcdDirectory::anchor_of(const std::string& name) const { return prefix_ + without_slashes(name) + "/"; }
 
@@ -61,7 +63,8 @@ bool EtcdDirectory::restore(EtcdClient& client, int64_t lease) {
   return true;
 }
 
-std::optional<EtcdDirectory::Presence> EtcdDirectory::presence_in(const EtcdClient::Listing& listing, const std::string& anchor) {
+std::optional<EtcdDirectory::Presence> EtcdDirectory::presence_in(const EtcdClient::Listing& listing,
+                                                                  const std::string& anchor) {
   Presence presence;
   if (listing.entries.empty() || listing.entries.front().key != anchor) return std::nullopt;
   const EtcdClient::Entry& head = listing.entries.front();
@@ -74,20 +77,25 @@ std::optional<EtcdDirectory::Presence> EtcdDirectory::presence_in(const EtcdClie
 
 std::string EtcdDirectory::open_blob(const EtcdClient::Entry& entry) const {
   if (entry.value.starts_with(kSealedMark) != key_.has_value()) {
-    fail(ErrorCode::Refused, "{} was published {} a token, and this agent has {}", quote(entry.key), key_ ? "without" : "with", key_ ? "one" : "none");
+    fail(ErrorCode::Refused, "{} was published {} a token, and this agent has {}", quote(entry.key),
+         key_ ? "without" : "with", key_ ? "one" : "none");
   }
   return key_ ? unseal(*key_, entry.key, std::string_view(entry.value).substr(kSealedMark.size())) : entry.value;
 }
 
-void EtcdDirectory::fetch(const std::string& name, const std::string& label, Seconds timeout, const std::function<void(std::string_view)>& take) {
+void EtcdDirectory::fetch(const std::string& name, const std::string& label, Seconds timeout,
+                          const std::function<void(std::string_view)>& take) {
   const std::string anchor = anchor_of(name);
   const std::string key = key_of(anchor, label);
   std::optional<Presence> presence;
   for (const TimePoint deadline = time_after(timeout);; std::this_thread::sleep_for(kFetchInterval)) {
     if (closed_) fail(ErrorCode::Released, "the agent is closed");
-    session_.call(deadline, [&](EtcdClient& client) { presence = presence_in(client.get(anchor, EtcdClient::Scope::Prefix), anchor); });
+    session_.call(deadline, [&](EtcdClient& client) {
+      presence = presence_in(client.get(anchor, EtcdClient::Scope::Prefix), anchor);
+    });
     if (presence && presence->by_key.contains(key)) break;
-    if (Clock::now() >= deadline) fail(ErrorCode::Timeout, "{} did not appear in etcd within {} s", quote(key), timeout.count());
+    if (Clock::now() >= deadline)
+      fail(ErrorCode::Timeout, "{} did not appear in etcd within {} s", quote(key), timeout.count());
   }
   const EtcdClient::Entry& entry = presence->by_key.at(key);
   take(open_blob(entry));

@@ -19,13 +19,15 @@ class EtcdDirectory {
     std::function<void(const std::string& name, uint64_t incarnation)> gone;
   };
 
-  EtcdDirectory(const Config& config, const Log& log, const std::string& own_name, uint64_t own_incarnation, Events events);
+  EtcdDirectory(const Config& config, const Log& log, const std::string& own_name, uint64_t own_incarnation,
+                Events events);
 
   void publish(const std::string& label, const std::string& blob, Seconds timeout);
   void withdraw(Seconds timeout);
 
   // Waits for the blob, gives it to `take`, and then follows it until its agent is gone.
-  void fetch(const std::string& name, const std::string& label, Seconds timeout, const std::function<void(std::string_view)>& take);
+  void fetch(const std::string& name, const std::string& label, Seconds timeout,
+             const std::function<void(std::string_view)>& take);
   void stop_following(const std::string& name);
 
   void close();

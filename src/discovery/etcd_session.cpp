@@ -18,7 +18,11 @@ void sleep_until(TimePoint end, const EventFd& wakeup) {
 }  // namespace
 
 EtcdSession::EtcdSession(const std::string& endpoints, Seconds ttl, const Log& log, Hooks hooks)
-    : ttl_(ttl), log_(log), hooks_(std::move(hooks)), callers_client_(make_etcd_client(endpoints)), threads_client_(make_etcd_client(endpoints)) {
+    : ttl_(ttl),
+      log_(log),
+      hooks_(std::move(hooks)),
+      callers_client_(make_etcd_client(endpoints)),
+      threads_client_(make_etcd_client(endpoints)) {
   callers_client_->interrupt = threads_client_->interrupt = interrupt_.get();
   thread_ = start_thread("tf-etcd", [this] { keep_up(); });
 }

@@ -37,7 +37,8 @@ bool converse(int socket, ListenerDialogue& dialogue, std::string& input, std::s
   }
 }
 
-std::string ask_once(const Config& config, const Endpoint& endpoint, ListenerVerb verb, const std::string& body, TimePoint deadline) {
+std::string ask_once(const Config& config, const Endpoint& endpoint, ListenerVerb verb, const std::string& body,
+                     TimePoint deadline) {
   const UniqueFd socket = connect_tcp(endpoint);
   CallerSide side(key_from_token(config.token), endpoint.is_loopback(), verb, body);
   std::string input;
@@ -60,16 +61,24 @@ UniqueFd MetadataListener::open_socket(const Config& config, uint16_t& port) {
   return socket;
 }
 
-MetadataListener::MetadataListener(Loop& loop, const Log& log, const Config& config, UniqueFd socket, ListenerSide::Serve serve)
-    : loop_(loop), config_(config), serve_(std::move(serve)), doorway_(loop, log, std::move(socket), std::bind_front(&MetadataListener::greet, this)) {}
+MetadataListener::MetadataListener(Loop& loop, const Log& log, const Config& config, UniqueFd socket,
+                                   ListenerSide::Serve serve)
+    : loop_(loop),
+      config_(config),
+      serve_(std::move(serve)),
+      doorway_(loop, log, std::move(socket), std::bind_front(&MetadataListener::greet, this)) {}
 
 void MetadataListener::greet(UniqueFd socket) {
   if (callers_.size() == Doorway::kMostCallers) {
-    const auto unproven = std::find_if(callers_.begin(), callers_.end(), [](const Caller& each) { return !each.side.is_admitted(); });
-    drop(unproven != callers_.end() ? unproven : callers_.begin(), {ErrorCode::LimitExceeded, "too many callers are waiting"});
+    const auto unproven =
+        std::find_if(callers_.begin(), callers_.end(), [](const Caller& each) { return !each.side.is_admitted(); });
+    drop(unproven != callers_.end() ? unproven : callers_.begin(),
+         {ErrorCode::LimitExceeded, "too many callers are waiting"});
   }
-  const bool may_lack_token = Endpoint{peer_address(socket.get())}.is_loopback() || (config_.open_listener && config_.token.empty());
-  const auto caller = callers_.emplace(callers_.end(), std::move(socket), ListenerSide(key_from_token(config_.token), may_lack_token, serve_));
+  const bool may_lack_token =
+      Endpoint{peer_address(socket.get())}.is_loopback() || (config_.open_listener && config_.token.empty());
+  const auto caller = callers_.emplace(callers_.end(), std::move(socket),
+                                       ListenerSide(key_from_token(config_.token), may_lack_token, serve_));
   caller->timer = loop_.at(Clock::now() + Doorway::kPatience, [this, caller] {
     const Error silent(ErrorCode::Timeout, "the caller of the metadata listener stayed silent");
     if (!caller->side.is_admitted()) return drop(caller, silent);
@@ -80,7 +89,8 @@ void MetadataListener::greet(UniqueFd socket) {
 
 void MetadataListener::on_event(std::list<Caller>::iterator caller) {
   bool is_over = false;
-  const Outcome failure = attempt([&] { is_over = converse(caller->socket.get(), caller->side, caller->input, caller->output, caller->sent); });
+  const Outcome failure = attempt(
+      [&] { is_over = converse(caller->socket.get(), caller->side, caller->input, caller->output, caller->sent); });
   if (const Outcome reason = caller->side.refusal() ? caller->side.refusal() : failure) return drop(caller, *reason);
   if (is_over) callers_.erase(caller);
 }
@@ -90,13 +100,16 @@ void MetadataListener::drop(std::list<Caller>::iterator caller, const Error& rea
   callers_.erase(caller);
 }
 
-std::string ask_listener(const Config& config, const std::string& address, ListenerVerb verb, const std::string& body, Seconds timeout) {
+std::string ask_listener(const Config& config, const std::string& address, ListenerVerb verb, const std::string& body,
+                         Seconds timeout) {
   std::optional<Endpoint> endpoint = parse_endpoint(trim(address));
-  if (!endpoint) fail(ErrorCode::InvalidArgument, "a listener's address has the form host:port, unlike {}", quote(address));
+  if (!endpoint)
+    fail(ErrorCode::InvalidArgument, "a listener's address has the form host:port, unlike {}", quote(address));
   const TimePoint deadline = time_after(timeout);
   endpoint->ip = resolve_bind_address(endpoint->ip);
   for (std::string reply;; std::this_thread::sleep_for(kRetryInterval)) {
-    const Outcome failure = attempt([&] { reply = ask_once(config, *endpoint, verb, body, std::max(deadline, Clock::now() + 200ms)); });
+    const Outcome failure =
+        attempt([&] { reply = ask_once(config, *endpoint, verb, body, std::max(deadline, Clock::now() + 200ms)); });
     if (!failure) return reply;
     if (failure->code() != ErrorCode::PeerLost || Clock::now() >= deadline) {
       fail(failure->code(), "the metadata listener at {}: {}", endpoint->to_string(), failure->what());

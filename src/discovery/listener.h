@@ -18,7 +18,8 @@ class MetadataListener {
 
  private:
   struct Caller {
-    Caller(UniqueFd fd, ListenerSide dialogue) : socket(std::move(fd)), side(std::move(dialogue)), output(side.welcome()) {}
+    Caller(UniqueFd fd, ListenerSide dialogue)
+        : socket(std::move(fd)), side(std::move(dialogue)), output(side.welcome()) {}
 
     UniqueFd socket;
     ListenerSide side;
@@ -41,6 +42,7 @@ class MetadataListener {
 };
 
 // Blocks, and tries again while nobody listens yet. Gives the body of the reply.
-std::string ask_listener(const Config& config, const std::string& address, ListenerVerb verb, const std::string& body, Seconds timeout);
+std::string ask_listener(const Config& config, const std::string& address, ListenerVerb verb, const std::string& body,
+                         Seconds timeout);
 
 }  // namespace tensorferry::detail

@@ -14,7 +14,8 @@ constexpr size_t kHeadBytes = sizeof(ListenerVerb) + sizeof(uint32_t) + sizeof(N
 constexpr size_t kMostBodyBytes = kMaxMetadataBytes + 64;
 
 void require_version(WireReader& reader, const char* who) {
-  if (reader.get_raw(kMagic.size()) != kMagic) fail(ErrorCode::Refused, "the {} does not speak TensorFerry's protocol", who);
+  if (reader.get_raw(kMagic.size()) != kMagic)
+    fail(ErrorCode::Refused, "the {} does not speak TensorFerry's protocol", who);
   if (const auto version = reader.get<uint32_t>(); version != kVersion) {
     fail(ErrorCode::Refused, "the {} speaks version {}, not {}", who, version, kVersion);
   }
@@ -22,7 +23,8 @@ void require_version(WireReader& reader, const char* who) {
 
 // Bodies start with a byte of their own, so that none is empty.
 size_t checked_size(uint32_t size) {
-  if (size == 0 || size > kMostBodyBytes) fail(ErrorCode::LimitExceeded, "a message claims {} bytes; the limit is {}", size, kMaxMetadataBytes);
+  if (size == 0 || size > kMostBodyBytes)
+    fail(ErrorCode::LimitExceeded, "a message claims {} bytes; the limit is {}", size, kMaxMetadataBytes);
   return size;
 }
 
@@ -128,7 +130,8 @@ std::string CallerSide::take_welcome(std::string_view bytes) {
   require_version(reader, "listener");
   listeners_nonce_ = reader.get<Nonce>();
   if (!reader.get_flag()) {
-    if (key_ && !may_lack_token_) fail(ErrorCode::Refused, "the listener has no token, so it cannot show that it belongs to the cluster");
+    if (key_ && !may_lack_token_)
+      fail(ErrorCode::Refused, "the listener has no token, so it cannot show that it belongs to the cluster");
     key_.reset();
   }
   body_ = wrap("request", body_);

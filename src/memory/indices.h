@@ -23,7 +23,8 @@ void with_indices(const Indices& indices, Visit&& visit) {
 // For calls that take block numbers, where "all" means nothing.
 inline std::vector<int64_t> listed_blocks(const Indices& blocks, size_t most) {
   if (blocks.picks_all()) fail(ErrorCode::InvalidArgument, "the blocks must be listed");
-  if (blocks.size() > most) fail(ErrorCode::LimitExceeded, "{} blocks are listed; the limit is {}", blocks.size(), most);
+  if (blocks.size() > most)
+    fail(ErrorCode::LimitExceeded, "{} blocks are listed; the limit is {}", blocks.size(), most);
   std::vector<int64_t> values(blocks.size());
   with_indices(blocks, [&](auto given) {
     for (size_t i = 0; i < values.size(); ++i) values[i] = given[i];

@@ -14,7 +14,8 @@ namespace tensorferry::detail {
 // One execution of a plan, shared by the agent and the path that carries it. Only the atomics may be touched
 // outside the loop.
 struct Job {
-  Job(PlanRef job_plan, Completion completion, Priority priority = Priority::Normal) : plan(std::move(job_plan)), is_bulk(priority == Priority::Bulk), on_end_(std::move(completion)) {}
+  Job(PlanRef job_plan, Completion completion, Priority priority = Priority::Normal)
+      : plan(std::move(job_plan)), is_bulk(priority == Priority::Bulk), on_end_(std::move(completion)) {}
 
   // Asks for an early end. The outcome no longer matters then.
   void stop() {

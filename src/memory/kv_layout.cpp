@@ -15,8 +15,9 @@ struct TypeInfo {
   uint32_t bytes;
 };
 
-constexpr std::array kTypes{TypeInfo{"float32", 4}, TypeInfo{"float16", 2}, TypeInfo{"bfloat16", 2}, TypeInfo{"float8_e4m3fn", 1},
-                            TypeInfo{"float8_e5m2", 1}, TypeInfo{"int8", 1}, TypeInfo{"uint8", 1}};
+constexpr std::array kTypes{TypeInfo{"float32", 4},       TypeInfo{"float16", 2},     TypeInfo{"bfloat16", 2},
+                            TypeInfo{"float8_e4m3fn", 1}, TypeInfo{"float8_e5m2", 1}, TypeInfo{"int8", 1},
+                            TypeInfo{"uint8", 1}};
 
 constexpr uint32_t kMostOfEach = 65536;
 constexpr uint32_t kMostRanks = 4096;
@@ -24,7 +25,8 @@ constexpr uint64_t kMostBlockBytes = uint64_t{1} << 30;
 constexpr uint64_t kMostBlockSlices = uint64_t{1} << 20;
 
 void require_between(const char* name, uint32_t value, uint32_t most) {
-  if (value == 0 || value > most) fail(ErrorCode::InvalidArgument, "{} must be from 1 to {}, not {}", name, most, value);
+  if (value == 0 || value > most)
+    fail(ErrorCode::InvalidArgument, "{} must be from 1 to {}, not {}", name, most, value);
 }
 
 uint32_t heads_of(const KvLayout& layout) { return std::max(layout.kv_heads / layout.tp_size, 1U); }
@@ -35,17 +37,21 @@ void validate(const KvLayout& layout) {
   require_between("head_size", layout.head_size, kMostOfEach);
   require_between("block_size", layout.block_size, kMostOfEach);
   require_between("tp_size", layout.tp_size, kMostRanks);
-  if (static_cast<size_t>(layout.type) >= kTypes.size()) fail(ErrorCode::InvalidArgument, "the element type is unknown");
+  if (static_cast<size_t>(layout.type) >= kTypes.size())
+    fail(ErrorCode::InvalidArgument, "the element type is unknown");
   if (layout.tp_rank >= layout.tp_size) {
     fail(ErrorCode::InvalidArgument, "tp_rank {} is not below tp_size {}", layout.tp_rank, layout.tp_size);
   }
-  if (layout.mla && layout.kv_heads != 1) fail(ErrorCode::InvalidArgument, "with MLA kv_heads is 1, not {}", layout.kv_heads);
+  if (layout.mla && layout.kv_heads != 1)
+    fail(ErrorCode::InvalidArgument, "with MLA kv_heads is 1, not {}", layout.kv_heads);
   if (layout.kv_heads % layout.tp_size != 0 && layout.tp_size % layout.kv_heads != 0) {
-    fail(ErrorCode::InvalidArgument, "{} KV heads cannot be shared evenly among {} ranks", layout.kv_heads, layout.tp_size);
+    fail(ErrorCode::InvalidArgument, "{} KV heads cannot be shared evenly among {} ranks", layout.kv_heads,
+         layout.tp_size);
   }
   const uint64_t slices = uint64_t{heads_of(layout)} * layout.block_size;
   if (slices > kMostBlockSlices || slices * detail::head_bytes(layout) > kMostBlockBytes) {
-    fail(ErrorCode::LimitExceeded, "a block can have at most {} bytes and {} tokens times heads", kMostBlockBytes, kMostBlockSlices);
+    fail(ErrorCode::LimitExceeded, "a block can have at most {} bytes and {} tokens times heads", kMostBlockBytes,
+         kMostBlockSlices);
   }
 }
 
@@ -58,7 +64,9 @@ KvLayout on_rank(KvLayout layout, uint32_t rank, uint32_t size) {
 
 }  // namespace
 
-uint64_t detail::head_bytes(const KvLayout& layout) { return uint64_t{layout.head_size} * kTypes.at(static_cast<size_t>(layout.type)).bytes; }
+uint64_t detail::head_bytes(const KvLayout& layout) {
+  return uint64_t{layout.head_size} * kTypes.at(static_cast<size_t>(layout.type)).bytes;
+}
 
 const char* detail::to_string(KvType type) { return kTypes.at(static_cast<size_t>(type)).name; }
 

@@ -43,7 +43,7 @@ struct Plan {
   // Resharding makes millions of slices, too many to list. A piece is then the first cell of a grid.
   CopyGrid grid;
   std::shared_ptr<const std::vector<Piece>> cell_offsets;  // In bytes; null without a grid.
-  RegionRef lease;  // Null if the transfer has none.
+  RegionRef lease;                                         // Null if the transfer has none.
 
   bool is_read() const { return direction == Direction::Read; }
   const Place& local_place() const { return local_regions.front()->place; }
@@ -139,7 +139,11 @@ class PlanCursor {
   Slice rest_of_grid() const {
     const Slice rest = rest_of_batch();
     const Plan::Piece& first = rest.pieces.front();
-    return {rest.batch, std::span(*plan_->cell_offsets).subspan(cell_), rest.length, {rest.local(first)}, {rest.remote(first)}};
+    return {rest.batch,
+            std::span(*plan_->cell_offsets).subspan(cell_),
+            rest.length,
+            {rest.local(first)},
+            {rest.remote(first)}};
   }
 
   void skip_pieces(uint64_t count) {

@@ -30,7 +30,8 @@ struct Place {
 
 const char* to_string(MemoryType type);
 
-// A registration, as its metadata describes it. A lease is one without memory, so the same tables and counts guard both.
+// A registration, as its metadata describes it. A lease is one without memory, so the same tables and counts guard
+// both.
 struct RegionInfo {
   uint64_t generation = 0;  // Grows with each registration in a process; never 0.
   uint32_t slot = 0;        // Its index in the tables that same-host peers share.

@@ -34,7 +34,8 @@ class Resharding {
   Resharding(const KvPlanes& local, const KvPlanes& remote);
 
   // Null if there are no blocks.
-  PlanRef plan(Direction direction, std::span<const int64_t> local_blocks, std::span<const int64_t> remote_blocks, const RegionRef& lease) const;
+  PlanRef plan(Direction direction, std::span<const int64_t> local_blocks, std::span<const int64_t> remote_blocks,
+               const RegionRef& lease) const;
 
  private:
   // One cache's part in a piece, which is the common heads of the most tokens that divide both block sizes.

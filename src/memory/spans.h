@@ -17,7 +17,8 @@ class Spans {
   void add(uint64_t address, size_t length) {
     if (length == 0) return;
     bytes_ += length;
-    if (length < kLargePiece && !spans_.empty() && reinterpret_cast<uint64_t>(spans_.back().iov_base) + spans_.back().iov_len == address) {
+    if (length < kLargePiece && !spans_.empty() &&
+        reinterpret_cast<uint64_t>(spans_.back().iov_base) + spans_.back().iov_len == address) {
       spans_.back().iov_len += length;
     } else {
       spans_.push_back({reinterpret_cast<void*>(address), length});

@@ -7,7 +7,10 @@
 namespace tensorferry::detail {
 
 Doorway::Doorway(Loop& loop, const Log& log, UniqueFd listener, std::function<void(UniqueFd)> on_caller)
-    : loop_(loop), log_(log), listener_(std::move(listener)), on_caller_(std::move(on_caller)),
+    : loop_(loop),
+      log_(log),
+      listener_(std::move(listener)),
+      on_caller_(std::move(on_caller)),
       watch_(loop.watch(listener_.get(), EPOLLIN, [this] { accept_all(); })) {}
 
 Doorway::~Doorway() { hang_up(listener_.get()); }

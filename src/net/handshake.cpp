@@ -84,7 +84,9 @@ std::optional<Message> Dialer::advance() {
 }
 
 Acceptor::Acceptor(Loop& loop, const Log& log, UniqueFd listener, const Credentials& credentials, Admit admit)
-    : loop_(loop), credentials_(credentials), admit_(std::move(admit)),
+    : loop_(loop),
+      credentials_(credentials),
+      admit_(std::move(admit)),
       doorway_(loop, log, std::move(listener), std::bind_front(&Acceptor::greet, this)) {}
 
 void Acceptor::send_welcome(MessageSocket& socket, std::string_view bytes, std::span<const int> files) {

@@ -10,17 +10,17 @@ namespace tensorferry::detail {
 namespace {
 
 #define TENSORFERRY_CURL_CALLS(CALL) \
-  CALL(easy_cleanup) \
-  CALL(easy_init) \
-  CALL(easy_setopt) \
-  CALL(easy_strerror) \
-  CALL(global_init) \
-  CALL(multi_add_handle) \
-  CALL(multi_cleanup) \
-  CALL(multi_info_read) \
-  CALL(multi_init) \
-  CALL(multi_perform) \
-  CALL(multi_poll) \
+  CALL(easy_cleanup)                 \
+  CALL(easy_init)                    \
+  CALL(easy_setopt)                  \
+  CALL(easy_strerror)                \
+  CALL(global_init)                  \
+  CALL(multi_add_handle)             \
+  CALL(multi_cleanup)                \
+  CALL(multi_info_read)              \
+  CALL(multi_init)                   \
+  CALL(multi_perform)                \
+  CALL(multi_poll)                   \
   CALL(multi_remove_handle)
 
 // Loaded late, since libcurl and all that it needs would slow down every import.
@@ -34,7 +34,8 @@ Curl load_curl() {
   void* library = dlopen("libcurl.so.4", RTLD_NOW | RTLD_LOCAL);
   const auto find = [library](const char* name) {
     void* symbol = library != nullptr ? dlsym(library, name) : nullptr;
-    if (symbol == nullptr) fail(ErrorCode::System, "libcurl 7.66 or later is needed (libcurl4 on Debian): {}", dlerror());
+    if (symbol == nullptr)
+      fail(ErrorCode::System, "libcurl 7.66 or later is needed (libcurl4 on Debian): {}", dlerror());
     return symbol;
   };
   Curl calls;
@@ -99,7 +100,8 @@ bool HttpClient::post(const std::string& url, const std::string& body, Patience 
   curl().multi_add_handle(transfers_, request.get());
 
   for (int running = 0; curl().multi_perform(transfers_, &running) == CURLM_OK && running > 0;) {
-    const auto left = std::chrono::ceil<std::chrono::milliseconds>(std::min<Clock::duration>(patience.until - Clock::now(), 10s));
+    const auto left =
+        std::chrono::ceil<std::chrono::milliseconds>(std::min<Clock::duration>(patience.until - Clock::now(), 10s));
     if (left <= 0ms) return false;
     curl_waitfd interrupt{patience.interrupt, CURL_WAIT_POLLIN, 0};
     curl().multi_poll(transfers_, &interrupt, patience.interrupt >= 0 ? 1 : 0, static_cast<int>(left.count()), nullptr);
@@ -111,7 +113,8 @@ bool HttpClient::post(const std::string& url, const std::string& body, Patience 
   const CURLMsg* ended = curl().multi_info_read(transfers_, &more);
   const CURLcode result = ended != nullptr ? ended->data.result : CURLE_FAILED_INIT;
   if (result == CURLE_OK) return true;
-  throw Error(is_about_tls(result) ? ErrorCode::Refused : ErrorCode::PeerLost, cause[0] != '\0' ? cause.data() : curl().easy_strerror(result));
+  throw Error(is_about_tls(result) ? ErrorCode::Refused : ErrorCode::PeerLost,
+              cause[0] != '\0' ? cause.data() : curl().easy_strerror(result));
 }
 
 }  // namespace tensorferry::detail

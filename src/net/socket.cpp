@@ -88,7 +88,8 @@ void set_option(int socket, int level, int option, int value) {
 
 struct UnixAddress {
   explicit UnixAddress(const std::string& name)
-      : size(offsetof(sockaddr_un, sun_path) + 1 + name.copy(address.sun_path + (name.starts_with('/') ? 0 : 1), sizeof address.sun_path - 1)) {}
+      : size(offsetof(sockaddr_un, sun_path) + 1 +
+             name.copy(address.sun_path + (name.starts_with('/') ? 0 : 1), sizeof address.sun_path - 1)) {}
   const sockaddr* get() const { return reinterpret_cast<const sockaddr*>(&address); }
 
   sockaddr_un address{AF_UNIX, {}};
@@ -187,7 +188,8 @@ bool is_cut_off(int socket, Seconds patience) {
   tcp_info info{};
   socklen_t size = sizeof info;
   getsockopt(socket, IPPROTO_TCP, TCP_INFO, &info, &size);
-  return (info.tcpi_retransmits > 1 || info.tcpi_probes > 1) && std::chrono::milliseconds(info.tcpi_last_ack_recv) > patience;
+  return (info.tcpi_retransmits > 1 || info.tcpi_probes > 1) &&
+         std::chrono::milliseconds(info.tcpi_last_ack_recv) > patience;
 }
 
 void discard_unsent(int socket) {
@@ -198,7 +200,8 @@ void discard_unsent(int socket) {
 std::string interface_with(const std::string& ip) {
   const InterfaceList interfaces = list_interfaces();
   for (const ifaddrs* entry = interfaces.get(); entry != nullptr; entry = entry->ifa_next) {
-    if (entry->ifa_addr == nullptr || (entry->ifa_addr->sa_family != AF_INET && entry->ifa_addr->sa_family != AF_INET6)) continue;
+    if (entry->ifa_addr == nullptr || (entry->ifa_addr->sa_family != AF_INET && entry->ifa_addr->sa_family != AF_INET6))
+      continue;
     if (numeric_host(entry->ifa_addr) == ip) return entry->ifa_name;
   }
   return {};

@@ -42,7 +42,8 @@ UniqueFd SocketDirectory::listen(const std::string& name) const {
   if (const std::unique_ptr<DIR, int (*)(DIR*)> listing{opendir(path_of(".").c_str()), closedir}) {
     while (const dirent* entry = readdir(listing.get())) {
       const std::string file = entry->d_name;
-      if (file.starts_with(kPrefix) && file.ends_with(kSuffix) && is_deserted(path_of(file))) unlink(path_of(file).c_str());
+      if (file.starts_with(kPrefix) && file.ends_with(kSuffix) && is_deserted(path_of(file)))
+        unlink(path_of(file).c_str());
     }
   }
   // It gets its name only once it listens, or another agent could clear it away.
@@ -65,7 +66,8 @@ void SocketDirectory::remove(const std::string& name) const { unlink(path_of(nam
 UniqueFd SocketDirectory::connect(const std::string& name) const {
   const std::string path = path_of(name + kSuffix);
   if (access(path.c_str(), F_OK) != 0) {
-    fail(ErrorCode::NoPath, "the peer is in another network namespace and has no socket in {}, or has ended", shown_path_);
+    fail(ErrorCode::NoPath, "the peer is in another network namespace and has no socket in {}, or has ended",
+         shown_path_);
   }
   return connect_unix(path);
 }

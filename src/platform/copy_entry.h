@@ -62,7 +62,7 @@ struct CopyGrid {
 // The kernel's argument.
 struct CopyList {
   const void* entries = nullptr;  // In pinned memory.
-  uint32_t count = 0;  // Of pieces: entries times cells.
+  uint32_t count = 0;             // Of pieces: entries times cells.
   uint32_t mean_length = 0;
   bool narrow = false;
   AddressScale destinations = {};  // For narrow entries.

@@ -61,7 +61,8 @@ std::vector<std::string> nearest_rdma_ports(std::span<const std::string> gpus, c
     if (std::all_of(verbs.begin(), verbs.end(), is_withheld)) continue;
     for (const fs::path& port : children(card / "ports")) {
       if (!first_line(port / "state").ends_with("ACTIVE")) continue;
-      ports.push_back({card.filename().string() + ":" + port.filename().string(), PciDevice(card / "device"), gpus.empty()});
+      ports.push_back(
+          {card.filename().string() + ":" + port.filename().string(), PciDevice(card / "device"), gpus.empty()});
     }
   }
   for (const std::string& address : gpus) {

@@ -34,11 +34,16 @@ struct Registered {
 
 class AgentTest : public testing::TestWithParam<Path> {
  protected:
-  Transfer pair_up(Direction direction, const Registered& mine, const Registered& theirs, size_t block) {
+  void SetUp() override {
+    if (GetParam() == Path::Ucx && config_for({}).ucx_library.empty()) GTEST_SKIP() << "UCX was not found";
+  }
+
+  Transfer pair_up(Direction direction, const Registered& mine, const Registered& theirs, size_t block,
+                   const std::optional<Lease>& lease = {}) {
     const Peer peer = near_.add_peer(far_.metadata(std::vector{theirs.region}));
     const auto order = shuffled(mine.bytes.size() / block, 1);
     return near_.make_transfer(direction, blocks_of(near_, mine.region, block), blocks_of(peer, theirs.region, block),
-                               order, order);
+                               order, order, lease ? std::optional(peer.borrow(lease->token())) : std::nullopt);
   }
 
   // Shows what the far side has done to ThreadSanitizer, which cannot follow a socket or process_vm_writev.
@@ -52,7 +57,7 @@ class AgentTest : public testing::TestWithParam<Path> {
   Agent near_{"near", config_for({GetParam()})};
 };
 
-INSTANTIATE_TEST_SUITE_P(Paths, AgentTest, testing::Values(Path::Local, Path::Shm, Path::Tcp), path_name);
+INSTANTIATE_TEST_SUITE_P(Paths, AgentTest, testing::Values(Path::Local, Path::Shm, Path::Ucx, Path::Tcp), path_name);
 
 TEST_P(AgentTest, ThreadsRegisterPostAndWaitAtOnce) {
   constexpr unsigned kThreads = 8;
@@ -87,12 +92,54 @@ TEST_P(AgentTest, MemoryIsFreedInTheMiddleOfTransfers) {
       auto mine = std::make_unique<Registered>(near_, sent);
       auto theirs = std::make_unique<Registered>(far_, sent);
       const Transfer transfer =
-          pair_up(random() % 2 == 0 ? Direction::Read : Direction::Write, *mine, *theirs, 512 << random() % 8);
+          pair_up(random() % 2 == 0 ? Direction::Read : Direction::Write, *mine, *theirs, 512 << random() % 11);
       transfer.post();
       std::this_thread::sleep_for(std::chrono::microseconds(random() % 1500));
       if (round % 3 == 0) transfer.cancel(kPatience);
       (random() % 2 == 0 ? mine : theirs).reset();
       EXPECT_TRUE(succeeds_or_fails_with({ErrorCode::Stale, ErrorCode::Cancelled}, transfer));
+    }
+  });
+}
+
+TEST_P(AgentTest, LeasesEndInEveryWayBesideTransfersOfBothPriorities) {
+  constexpr unsigned kThreads = 3;
+  constexpr unsigned kRounds = 20;
+  std::atomic<size_t> reported{0};
+  on_threads(kThreads, [&](unsigned number) {
+    std::minstd_rand random(number + 1);
+    const Registered mine(near_, Bytes(kLength));
+    const Registered theirs(far_, Bytes(kLength));
+    for (unsigned round = 0; round < kRounds; ++round) {
+      const size_t block = 4096 << random() % 8;
+      const Lease lease = far_.lend(shuffled(kLength / block, 2), round % 2 == 0 ? kPatience : Seconds(0.002));
+      const Transfer transfer =
+          pair_up(random() % 2 == 0 ? Direction::Read : Direction::Write, mine, theirs, block, lease);
+      transfer.post({.priority = random() % 2 == 0 ? Priority::Bulk : Priority::Normal});
+      std::this_thread::sleep_for(std::chrono::microseconds(random() % 3000));
+      if (round % 4 == 0) near_.find_peer("far")->borrow(lease.token()).give_back();
+      reported += far_.returned_leases().size() + (lease.revoke(kPatience) ? 1 : 0);
+      EXPECT_TRUE(succeeds_or_fails_with({ErrorCode::Stale}, transfer));
+      transfer.release(kPatience);
+    }
+  });
+  EXPECT_EQ(reported, kThreads * kRounds);
+}
+
+TEST(Discovery, ThreadsPublishFetchAndWithdrawAtOnce) {
+  Config config = config_for({Path::Tcp});
+  config.token = "a token for the tests";
+  config.listener_port = 0;
+  Agent hub("hub", config);
+  const DiscoveryOptions at_hub{"127.0.0.1:" + std::to_string(*hub.listener_port()), "", kPatience};
+  on_threads(4, [&](unsigned number) {
+    for (unsigned round = 0; round < 5; ++round) {
+      Agent spoke("spoke " + std::to_string(number), config);
+      EXPECT_EQ(spoke.fetch_peer("", at_hub).name(), "hub");
+      spoke.publish(at_hub);
+      EXPECT_TRUE(hub.find_peer(spoke.name()));
+      spoke.withdraw(at_hub);
+      EXPECT_FALSE(hub.find_peer(spoke.name()));
     }
   });
 }
@@ -126,7 +173,10 @@ TEST_P(AgentTest, PeersComeAndGoBesideTransfers) {
   on_threads(2, [&](unsigned number) {
     while (number == 0 && done < 100) {
       near_.remove_peer(near_.add_peer(far_.metadata()));
-      std::this_thread::sleep_for(std::chrono::milliseconds(5));
+      // Twice in a row, to catch a connection that is still being made, but then long enough for one to come about.
+      std::this_thread::sleep_for(std::chrono::milliseconds(2));
+      near_.remove_peer(near_.add_peer(far_.metadata()));
+      for (const unsigned before = done; done < std::min(before + 5, 100U);) std::this_thread::yield();
     }
     while (number == 1 && done < 100) {
       std::optional<Transfer> transfer;

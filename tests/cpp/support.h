@@ -20,6 +20,7 @@ inline Config config_for(std::vector<Path> paths) {
   config.paths = std::move(paths);
   config.bind = "127.0.0.1";
   config.log = LogLevel::Error;
+  config.ucx_library = Config::from_environment().ucx_library;
   return config;
 }
 

@@ -8,7 +8,7 @@
 namespace tensorferry::test {
 namespace {
 
-constexpr size_t kLength = 3 << 20;
+constexpr size_t kVramLength = 3 << 20;
 
 class Vram {
  public:
@@ -16,11 +16,11 @@ class Vram {
     CUcontext context = nullptr;
     cuDevicePrimaryCtxRetain(&context, device);
     cuCtxPushCurrent(context);
-    cuMemAlloc(&address_, kLength);
+    cuMemAlloc(&address_, kVramLength);
     cuCtxPopCurrent(&context);
-    cuMemcpyAsync(address_, reinterpret_cast<CUdeviceptr>(bytes.data()), kLength, nullptr);
+    cuMemcpyAsync(address_, reinterpret_cast<CUdeviceptr>(bytes.data()), kVramLength, nullptr);
     EXPECT_EQ(cuStreamSynchronize(nullptr), CUDA_SUCCESS);
-    region = agent.register_memory(reinterpret_cast<void*>(address_), kLength);
+    region = agent.register_memory(reinterpret_cast<void*>(address_), kVramLength);
   }
   Vram(const Vram&) = delete;
   Vram& operator=(const Vram&) = delete;
@@ -31,8 +31,8 @@ class Vram {
 
   // A kernel that touched freed VRAM fails this, and every later call.
   Bytes contents() const {
-    Bytes bytes(kLength);
-    cuMemcpyAsync(reinterpret_cast<CUdeviceptr>(bytes.data()), address_, kLength, nullptr);
+    Bytes bytes(kVramLength);
+    cuMemcpyAsync(reinterpret_cast<CUdeviceptr>(bytes.data()), address_, kVramLength, nullptr);
     EXPECT_EQ(cuStreamSynchronize(nullptr), CUDA_SUCCESS);
     return bytes;
   }
@@ -48,14 +48,14 @@ class VramTest : public testing::TestWithParam<Path> {
  protected:
   Transfer post(Direction direction, const Vram& mine, const Vram& theirs) {
     const Peer peer = near_.add_peer(far_.metadata());
-    const auto order = shuffled(kLength / 1024, 1);
+    const auto order = shuffled(kVramLength / 1024, 1);
     Transfer transfer = near_.make_transfer(direction, blocks_of(near_, mine.region, 1024),
                                             blocks_of(peer, theirs.region, 1024), order, order);
     transfer.post();
     return transfer;
   }
 
-  const Bytes sent_ = noise(1, kLength);
+  const Bytes sent_ = noise(1, kVramLength);
   Agent far_{"far", config_for({})};
   Agent near_{"near", config_for({GetParam()})};
 };
@@ -64,8 +64,8 @@ INSTANTIATE_TEST_SUITE_P(Paths, VramTest, testing::Values(Path::Local, Path::Shm
 
 TEST_P(VramTest, BytesCrossBetweenTwoGpus) {
   const Vram source(near_, 0, sent_);
-  const Vram theirs(far_, 1, Bytes(kLength));
-  const Vram destination(near_, 0, Bytes(kLength));
+  const Vram theirs(far_, 1, Bytes(kVramLength));
+  const Vram destination(near_, 0, Bytes(kVramLength));
   post(Direction::Write, source, theirs).wait();
   post(Direction::Read, destination, theirs).wait();
   EXPECT_TRUE(destination.contents() == sent_);

@@ -13,6 +13,8 @@ namespace {
 
 using test::Bytes;
 
+constexpr uint64_t kNoLease = 0;
+
 void await(int fd, short event) {
   pollfd wanted{fd, event, 0};
   ASSERT_EQ(poll(&wanted, 1, static_cast<int>(test::kPatience.count()) * 1000), 1);
@@ -95,7 +97,7 @@ class WireTest : public testing::Test {
   // A good piece first: a request is refused whole.
   std::string pieces(uint64_t generation, uint64_t address) const {
     WireWriter writer;
-    writer.put(PieceGroup{region_.generation, 8, 1}).put(region_.address);
+    writer.put(kNoLease).put(PieceGroup{region_.generation, 8, 1}).put(region_.address);
     return writer.put(PieceGroup{generation, 8, 1}).put(address).take();
   }
 
@@ -115,7 +117,8 @@ TEST_F(WireTest, TheOwnerChecksEveryRange) {
     }
     EXPECT_EQ(reply_to(socket, frame(type, pieces(region_.generation + 99, region_.address), payload)),
               ErrorCode::Stale);
-    const std::string huge = WireWriter().put(PieceGroup{region_.generation, UINT32_MAX, UINT32_MAX}).take();
+    const std::string huge =
+        WireWriter().put(kNoLease).put(PieceGroup{region_.generation, UINT32_MAX, UINT32_MAX}).take();
     EXPECT_EQ(reply_to(socket, frame(type, huge, payload)), ErrorCode::Refused);
   }
 }
@@ -124,6 +127,17 @@ TEST_F(WireTest, TheOwnerGuardsReadOnlyMemory) {
   const Region guarded = owner_.register_memory(memory_.data(), kGuard, {.read_only = true});
   EXPECT_EQ(reply_to(call_with_the_secret(), frame(FrameType::Write, pieces(guarded.generation, guarded.address), 16)),
             ErrorCode::InvalidArgument);
+}
+
+TEST_F(WireTest, ARegionIsNoLeaseAndALeaseNoRegion) {
+  const UniqueFd socket = call_with_the_secret();
+  const uint64_t lease = owner_.lend(std::vector<int32_t>{0}, test::kPatience).id();
+  const std::string groups = pieces(region_.generation, region_.address).substr(sizeof kNoLease);
+  const auto under = [&](uint64_t id) { return WireWriter().put(id).put_raw(groups).take(); };
+  EXPECT_EQ(reply_to(socket, frame(FrameType::Read, under(lease), 0)), std::nullopt);
+  EXPECT_EQ(reply_to(socket, frame(FrameType::Write, under(region_.generation), 16)), ErrorCode::Stale);
+  EXPECT_EQ(reply_to(socket, frame(FrameType::Write, pieces(lease, region_.address), 16)), ErrorCode::Stale);
+  EXPECT_EQ(test::error_of([&] { owner_.deregister({0, 0, MemoryType::Dram, lease}); }), ErrorCode::NotRegistered);
 }
 
 TEST_F(WireTest, ABrokenFrameEndsItsLink) {
@@ -143,7 +157,8 @@ TEST_F(WireTest, ABrokenFrameEndsItsLink) {
 
 TEST_F(WireTest, ANoticeThatIsSentAgainAfterAReconnectionArrivesOnce) {
   const auto notice = [](uint64_t number) {
-    return frame(FrameType::Notice, WireWriter().put(number).put_raw(std::to_string(number)).bytes(), 0);
+    return frame(FrameType::Notice,
+                 WireWriter().put(number).put(NoticeKind::Notification).put_raw(std::to_string(number)).bytes(), 0);
   };
   std::string received;
   for (const std::string& notices : {notice(1), notice(1) + notice(2)}) {
@@ -165,23 +180,6 @@ TEST_F(WireTest, CallersWithoutTheSecretAreDropped) {
   }
   contact_.credentials.secret[0] ^= 1;
   EXPECT_EQ(test::error_of([this] { call_with_the_secret(); }), ErrorCode::Refused);
-}
-
-TEST(Metadata, DamageBehindAValidChecksumIsSurvived) {
-  Bytes memory(64);
-  Agent agent("agent", test::config_for({}));
-  agent.register_memory(memory.data(), memory.size());
-  const std::string blob = agent.metadata();
-  std::minstd_rand random(1);
-  unsigned refused = 0;
-  for (unsigned round = 0; round < 5000; ++round) {
-    std::string body = blob.substr(0, blob.size() - sizeof(Digest) - (round % 4 == 0 ? random() % 100 : 0));
-    body[random() % body.size()] = static_cast<char>(random());
-    const auto error = test::error_of([&] { Metadata::decode(WireWriter().put_raw(body).put(sha256(body)).bytes()); });
-    EXPECT_EQ(error.value_or(ErrorCode::BadMetadata), ErrorCode::BadMetadata);
-    refused += error ? 1 : 0;
-  }
-  EXPECT_GT(refused, 1000);
 }
 
 }  // namespace

@@ -103,8 +103,14 @@ class Network:
         for number in range(1, count + 1):
             boot_id = folder / f"boot-id-{number}"
             boot_id.write_text(f"host {number}\n")
-            host = start_isolated(cleanup, Host, own_boot_ids and boot_id, environment={"UCX_TLS": "tcp", "TENSORFERRY_BIND": ""})
-            self._switch.call("ip", f"link add port{number} type veth peer name wire netns {host.process.pid}", f"link set port{number} up master switch")
+            host = start_isolated(
+                cleanup, Host, own_boot_ids and boot_id, environment={"UCX_TLS": "tcp", "TENSORFERRY_BIND": ""}
+            )
+            self._switch.call(
+                "ip",
+                f"link add port{number} type veth peer name wire netns {host.process.pid}",
+                f"link set port{number} up master switch",
+            )
             addresses = f"address add 10.9.0.{number}/24 dev wire", f"address add fd09::{number}/64 dev wire nodad"
             host.call("ip", *addresses, "link set wire up")
             self.hosts.append(host)

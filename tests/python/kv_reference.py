@@ -17,7 +17,12 @@ def heads_of(layout):
 
 def model_kv(layout, tokens, seed=1):
     """[plane, token, head, byte] of the whole model."""
-    shape = layout.layers * (1 if layout.mla else 2), tokens, layout.kv_heads, layout.head_size * ITEM_BYTES[layout.dtype]
+    shape = (
+        layout.layers * (1 if layout.mla else 2),
+        tokens,
+        layout.kv_heads,
+        layout.head_size * ITEM_BYTES[layout.dtype],
+    )
     return noise(seed, int(np.prod(shape))).reshape(shape)
 
 
@@ -35,4 +40,6 @@ def pool_with(layout, blocks, kv, block_ids, interleaved=False):
 def describe(agent, layout, address, blocks, interleaved=False):
     size = layout.block_bytes
     step, stride = (size, size * layout.planes) if interleaved else (size * blocks, size)
-    return agent.kv_cache(layout, [tensorferry.Run(address + plane * step, size, stride, blocks) for plane in range(layout.planes)])
+    return agent.kv_cache(
+        layout, [tensorferry.Run(address + plane * step, size, stride, blocks) for plane in range(layout.planes)]
+    )

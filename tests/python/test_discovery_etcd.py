@@ -150,7 +150,11 @@ def test_with_a_token_etcd_holds_no_secret(etcd, new_node):
 def test_tls_with_client_certificates(cleanup, tmp_path, new_node, monkeypatch):
     key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
     request = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /O=test"
-    subprocess.run(f"{request} -addext subjectAltName=IP:127.0.0.1 -keyout {key} -out {certificate}".split(), check=True, capture_output=True)
+    subprocess.run(
+        f"{request} -addext subjectAltName=IP:127.0.0.1 -keyout {key} -out {certificate}".split(),
+        check=True,
+        capture_output=True,
+    )
     flags = f"--cert-file {certificate} --key-file {key} --trusted-ca-file {certificate} --client-cert-auth"
     etcd = cleanup.enter_context(Etcd(tmp_path, *flags.split(), scheme="https"))
     with raises("REFUSED", "certificate"):

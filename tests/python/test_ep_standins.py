@@ -1,11 +1,14 @@
 """The nixl_ep and deep_ep packages, called as vLLM and SGLang call them. A rank is a process, on a GPU if any."""
 
 import importlib
+import os
 import warnings
+from unittest import mock
 
 import pytest
 
 from buffers import require_real_gpu
+from etcd_server import Etcd
 from harness import raises
 from tensorferry.cli.run import STANDINS
 from tensorferry.cli.worker import Worker
@@ -62,7 +65,7 @@ class Rank:
         size = nixl_ep.Buffer.get_rdma_size_hint(
             num_max_dispatch_tokens_per_rank=TOKENS, hidden=HIDDEN, num_ranks=RANKS, num_experts=EXPERTS
         )
-        buffer = nixl_ep.Buffer(rank=self.rank, tcp_store_group=self.store, explicitly_destroy=True, **options)
+        buffer = nixl_ep.Buffer(rank=self.rank, explicitly_destroy=True, **{"tcp_store_group": self.store, **options})
         buffer.update_memory_buffers(num_ranks=RANKS, num_experts_per_rank=LOCAL, num_rdma_bytes=size)
         return buffer
 
@@ -154,6 +157,21 @@ def dual_batch_overlap(me, proxy):
 @pytest.mark.parametrize("proxy", [False, True])
 def test_dual_batch_overlap(on_all_ranks, proxy):
     on_all_ranks(dual_batch_overlap, proxy)
+
+
+def meeting_in_etcd(me, url):
+    with mock.patch.dict(os.environ, NIXL_ETCD_ENDPOINTS=url):
+        buffer = me.nixl_buffer(tcp_store_group=None)
+    buffer.connect_ranks([rank for rank in range(RANKS) if rank != me.rank])
+    me.step(buffer, 1)
+    dist.barrier()
+    buffer.destroy()
+
+
+def test_without_a_store_nixl_ep_meets_in_etcd(on_all_ranks, tmp_path):
+    with Etcd(tmp_path) as etcd:
+        on_all_ranks(meeting_in_etcd, etcd.url)
+        assert etcd.contents()
 
 
 def scaling(me):

@@ -133,7 +133,9 @@ def test_the_listener_binds_only_where_it_is_told(network):
     assert far.call("apply", fetch, "127.0.0.1:7000") == "far"
 
 
-@pytest.mark.parametrize(("kind", "path"), [("dram", "shm"), ("shared", "shm"), ("vram", "cuda_ipc"), ("chunked", "cuda_ipc")])
+@pytest.mark.parametrize(
+    ("kind", "path"), [("dram", "shm"), ("shared", "shm"), ("vram", "cuda_ipc"), ("chunked", "cuda_ipc")]
+)
 def test_pods_that_share_only_a_directory_keep_the_fast_paths(cleanup, tmp_path, kind, path):
     if path == "cuda_ipc":
         require_real_gpu()  # The fake driver shares memory within one PID namespace only.

@@ -22,7 +22,13 @@ from tensorferry.cli.worker import Worker
 
 @pytest.mark.parametrize(
     ("path", "memory", "transports"),
-    [("shm", "dram", "all"), ("cuda_ipc", "vram", "all"), ("tcp", "vram", "all"), ("ucx", "dram", "sm"), ("ucx", "dram", "tcp")],
+    [
+        ("shm", "dram", "all"),
+        ("cuda_ipc", "vram", "all"),
+        ("tcp", "vram", "all"),
+        ("ucx", "dram", "sm"),
+        ("ucx", "dram", "tcp"),
+    ],
 )
 def test_a_short_soak(tmp_path, path, memory, transports):
     if memory == "vram":
@@ -31,7 +37,12 @@ def test_a_short_soak(tmp_path, path, memory, transports):
         require_ucx()
     report = tmp_path / "soak.json"
     arguments = f"bench soak --kills 4 --peers 2 --seed 3 --path {path} --memory {memory} --json {report}".split()
-    done = subprocess.run([sys.executable, "-m", "tensorferry", *arguments], env={**os.environ, "UCX_TLS": transports}, capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-m", "tensorferry", *arguments],
+        env={**os.environ, "UCX_TLS": transports},
+        capture_output=True,
+        text=True,
+    )
     assert done.returncode == 0, done.stderr
     figures = json.loads(report.read_text())
     assert figures["kills"] == 4
@@ -42,16 +53,25 @@ def test_a_short_soak(tmp_path, path, memory, transports):
 class Crowd:
     def __init__(self, count, path):
         raise_descriptor_limit(None)
-        self.agents = [tensorferry.Agent(f"peer-{number}", paths=path, copy_threads=1, log="error") for number in range(count)]
+        self.agents = [
+            tensorferry.Agent(f"peer-{number}", paths=path, copy_threads=1, log="error") for number in range(count)
+        ]
         self.copies = np.zeros((count, 32 * KIB), np.uint8)
         self.regions = [agent.register(copy) for agent, copy in zip(self.agents, self.copies, strict=True)]
 
     def read(self, metadata, count):
         transfers = []
+        for agent in self.agents[:count]:
+            peer = agent.add_peer(metadata)
+            peer.paths()  # In turn at first: hundreds of threads that start UCX in one process fight over its locks.
+            agent.remove_peer(peer)
         for agent, region in zip(self.agents[:count], self.regions, strict=False):
             peer = agent.add_peer(metadata)
-            peer.paths()  # In turn: hundreds of threads that start UCX in one process fight over its locks.
-            transfers.append(agent.make_transfer("read", agent.prepare(region.blocks(512)), peer.prepare(peer.regions[0].blocks(512))))
+            transfers.append(
+                agent.make_transfer(
+                    "read", agent.prepare(region.blocks(512)), peer.prepare(peer.regions[0].blocks(512))
+                )
+            )
         for transfer in [transfer.post(notify="read") for transfer in transfers]:
             transfer.wait(PATIENCE)
         return self.copies[:count]
@@ -111,7 +131,12 @@ def test_frozen_peers_do_not_starve_the_others_of_staging_blocks(connect, cleanu
     sleeper = cleanup.enter_context(Worker(Sleepers, 6, link.length))
     peers = [link.agent.add_peer(metadata) for metadata in sleeper.call("metadata")]
     backwards = np.arange(link.length // 4096)[::-1]
-    stuck = [link.agent.make_transfer("write", link.lists(4096)[0], peer.prepare(peer.regions[0].blocks(4096)), backwards, backwards) for peer in peers]
+    stuck = [
+        link.agent.make_transfer(
+            "write", link.lists(4096)[0], peer.prepare(peer.regions[0].blocks(4096)), backwards, backwards
+        )
+        for peer in peers
+    ]
     for peer in peers:
         peer.paths()
     with frozen(sleeper):
@@ -148,7 +173,12 @@ def churn(node, metadata, rounds):
 
 @on([route for route in REMOTE_ROUTES if route.local == route.remote == "dram" and route.variant != "checksum"])
 def test_memory_stays_flat_beside_unrelated_mapping(connect, route):
-    link = connect(Route("shm", "dram", "dram", route.variant), 256 * KIB, far_options={**route.options, "log": "error"}, paths="all")
+    link = connect(
+        Route("shm", "dram", "dram", route.variant),
+        256 * KIB,
+        far_options={**route.options, "log": "error"},
+        paths="all",
+    )
     if route.path == "ucx":
         require_ucx()
     before = link.far.call("apply", churn, link.agent.metadata(), 500)
@@ -157,7 +187,10 @@ def test_memory_stays_flat_beside_unrelated_mapping(connect, route):
 
 def test_waiting_calls_let_other_python_threads_run(connect, new_node):
     link = connect(Route("tcp", "dram", "dram"), far_options={"listener_port": 0}, timeout=0.3)
-    address, stranger = f"127.0.0.1:{link.far.call('apply', listener_port)}", new_node("stranger", paths="tcp", timeout=0.3)
+    address, stranger = (
+        f"127.0.0.1:{link.far.call('apply', listener_port)}",
+        new_node("stranger", paths="tcp", timeout=0.3),
+    )
     metadata, write = link.far.call("metadata"), link.transfer("write")
     link.peer.paths()
     ticks, stop = [], threading.Event()

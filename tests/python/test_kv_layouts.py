@@ -35,12 +35,22 @@ def hand_off(agent, source, destination, direction, tokens, interleaved=False):
     expected = [pool_with(each, blocks, kv, to_ids) for each in ranks_of(destination)]
     pools = [np.zeros_like(each) for each in expected]
     regions = [agent.register(each) for each in sources + pools]
-    theirs = [describe(agent, each, sources[each.tp_rank].ctypes.data, blocks, interleaved) for each in ranks_of(source)]
+    theirs = [
+        describe(agent, each, sources[each.tp_rank].ctypes.data, blocks, interleaved) for each in ranks_of(source)
+    ]
     ours = [describe(agent, each, pools[each.tp_rank].ctypes.data, blocks) for each in ranks_of(destination)]
     if direction == "read":
-        transfers = [KvPair(cache, theirs[rank]).read(to_ids, from_ids) for cache in ours for rank in cache.layout.sources(source.tp_size)]
+        transfers = [
+            KvPair(cache, theirs[rank]).read(to_ids, from_ids)
+            for cache in ours
+            for rank in cache.layout.sources(source.tp_size)
+        ]
     else:
-        transfers = [KvPair(cache, ours[rank]).write(from_ids, to_ids) for cache in theirs for rank in cache.layout.destinations(destination.tp_size)]
+        transfers = [
+            KvPair(cache, ours[rank]).write(from_ids, to_ids)
+            for cache in theirs
+            for rank in cache.layout.destinations(destination.tp_size)
+        ]
     moved = sum(transfer.wait().bytes for transfer in transfers)
     for region in regions:
         agent.deregister(region)
@@ -59,7 +69,9 @@ def test_every_pair_of_tp_sizes_head_orders_and_block_sizes(new_node, direction,
         hand_off(agent, *layouts, direction, tokens=24)
 
 
-sides = st.fixed_dictionaries({"tp_size": st.sampled_from([1, 2, 3, 4, 6, 12, 24]), "block_size": st.integers(1, 6), "head_major": st.booleans()})
+sides = st.fixed_dictionaries(
+    {"tp_size": st.sampled_from([1, 2, 3, 4, 6, 12, 24]), "block_size": st.integers(1, 6), "head_major": st.booleans()}
+)
 
 
 @given(sides, sides, st.integers(1, 33), st.sampled_from(["float32", "float8_e4m3fn"]), st.booleans())
@@ -123,7 +135,12 @@ def test_a_hand_off_that_takes_the_kernel_several_steps(new_node, priority):
 @pytest.fixture
 def cache(new_node):
     agent = new_node("both").agent
-    return lambda blocks=8, **fields: describe(agent, layout := changed(**fields), agent.register(np.zeros(layout.planes * layout.block_bytes * blocks, np.uint8)).address, blocks)
+    return lambda blocks=8, **fields: describe(
+        agent,
+        layout := changed(**fields),
+        agent.register(np.zeros(layout.planes * layout.block_bytes * blocks, np.uint8)).address,
+        blocks,
+    )
 
 
 def test_a_sequence_may_end_within_the_larger_block(cache):

@@ -87,7 +87,9 @@ def transfer_ending(node):
 
 def reversed_link(connect, route):
     """The far node moves the bytes here, so that it can be frozen while this process owns the lease."""
-    return connect(Route("shm", route.remote, route.local, route.variant), 8 * MIB, far_options=route.options, paths="all")
+    return connect(
+        Route("shm", route.remote, route.local, route.variant), 8 * MIB, far_options=route.options, paths="all"
+    )
 
 
 @on(REMOTE_ROUTES)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from etcd_server import Etcd
-from harness import require_ucx, open_descriptors, raises
+from harness import open_descriptors, raises, require_ucx
 from moe_harness import FORMATS, LAYOUTS, PATIENCE, at_once, new_group, small_shape
 from tensorferry import moe
 from tensorferry.cli.moe import reference

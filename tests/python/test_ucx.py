@@ -27,7 +27,9 @@ def ucx():
 @pytest.fixture
 def process(cleanup):
     def start(options=None, **environment):
-        worker = cleanup.enter_context(Worker(Node, "fresh", {"paths": "ucx", **(options or {})}, environment=environment))
+        worker = cleanup.enter_context(
+            Worker(Node, "fresh", {"paths": "ucx", **(options or {})}, environment=environment)
+        )
         worker.call("add", "dram", 4 * MIB)
         return worker
 
@@ -103,8 +105,14 @@ def test_ucx_is_not_loaded_where_it_cannot_help(process, new_node):
 
 def hooks(node):
     libc = ctypes.CDLL("libc.so.6")
-    code = [ctypes.string_at(getattr(libc, name), 16) for name in ("mmap", "munmap", "brk", "madvise", "shmat", "malloc")]
-    return code, re.search(r"SigCgt:\s*(\w+)", Path("/proc/self/status").read_text())[1], signal.getsignal(signal.SIGHUP)
+    code = [
+        ctypes.string_at(getattr(libc, name), 16) for name in ("mmap", "munmap", "brk", "madvise", "shmat", "malloc")
+    ]
+    return (
+        code,
+        re.search(r"SigCgt:\s*(\w+)", Path("/proc/self/status").read_text())[1],
+        signal.getsignal(signal.SIGHUP),
+    )
 
 
 def test_ucx_leaves_no_signal_handler_and_no_allocator_hook(process, owner):
@@ -115,7 +123,15 @@ def test_ucx_leaves_no_signal_handler_and_no_allocator_hook(process, owner):
     assert near.call("apply", hooks) == before
 
 
-@on([SHARED_MEMORY, OVER_TCP, Route("ucx", "vram", "vram"), Route("ucx", "vram", "dram", "checksum"), Route("ucx", "pinned", "chunked")])
+@on(
+    [
+        SHARED_MEMORY,
+        OVER_TCP,
+        Route("ucx", "vram", "vram"),
+        Route("ucx", "vram", "dram", "checksum"),
+        Route("ucx", "pinned", "chunked"),
+    ]
+)
 def test_pieces_on_both_sides_of_every_threshold(connect, route):
     link = connect(route, 12 * MIB, log="error")
     lengths = [16 * KIB - 1, 16 * KIB, 128 * KIB - 1, 128 * KIB, 300_001, MIB, MIB + 1, 3 * MIB]
@@ -123,10 +139,16 @@ def test_pieces_on_both_sides_of_every_threshold(connect, route):
         count, direction = min(link.length // length, 24), ("read", "write")[seed >= len(lengths)]
         source, destination = (link.far, link.near) if direction == "read" else (link.near, link.far)
         source.call("fill", seed)
-        lists = link.agent.prepare([(link.local_region.address, length, length, count)]), link.peer.prepare([(link.remote_region.address, length, length, count)])
+        lists = (
+            link.agent.prepare([(link.local_region.address, length, length, count)]),
+            link.peer.prepare([(link.remote_region.address, length, length, count)]),
+        )
         order = np.arange(count)[:: 1 if seed % 2 else -1]
         link.agent.make_transfer(direction, *lists, None, order).post().wait(PATIENCE)
-        found, sent = (each[: count * length].reshape(count, -1) for each in (destination.call("contents"), noise(seed, link.length)))
+        found, sent = (
+            each[: count * length].reshape(count, -1)
+            for each in (destination.call("contents"), noise(seed, link.length))
+        )
         assert np.array_equal(found, sent[order]), (direction, length)
 
 
@@ -151,8 +173,8 @@ def test_links_in_both_directions_and_abandoned_ones_do_not_disturb_each_other(c
 class OtherUcx:
     """A second copy of UCX in the process, which is started and used."""
 
-    def __init__(self, folder, name):
-        self._ucp = ctypes.CDLL(str(Path(folder, name)), ctypes.RTLD_GLOBAL)
+    def __init__(self, file, scope):
+        self._ucp = ctypes.CDLL(str(file), scope)
         self._context, self._worker = ctypes.c_void_p(), ctypes.c_void_p()
         features_are_tags = (ctypes.c_uint64 * 32)(1, 1)
         assert self._ucp.ucp_init_version(1, 19, features_are_tags, None, ctypes.byref(self._context)) == 0
@@ -162,8 +184,8 @@ class OtherUcx:
         self._ucp.ucp_worker_destroy(self._worker)
 
 
-def load_other(node, folder, name):
-    node.other = OtherUcx(folder, name)
+def load_other(node, file, scope):
+    node.other = OtherUcx(file, scope)
     node.other.use()
 
 
@@ -182,7 +204,8 @@ def renamed_copy(source, folder):
 
 @pytest.mark.parametrize("order", ["before", "after"])
 @pytest.mark.parametrize("names", ["same", "renamed"])
-def test_another_ucx_may_be_loaded_before_or_after_ours(process, owner, tmp_path, order, names):
+@pytest.mark.parametrize("scope", [ctypes.RTLD_LOCAL, ctypes.RTLD_GLOBAL], ids=["local", "global"])
+def test_another_ucx_may_be_loaded_before_or_after_ours(process, owner, tmp_path, order, names, scope):
     if not (source := packaged_ucx()):
         pytest.skip("needs the libucx package")
     near = process(UCX_NET_DEVICES="lo", TENSORFERRY_UCX_LIBRARY=source)
@@ -197,10 +220,14 @@ def test_another_ucx_may_be_loaded_before_or_after_ours(process, owner, tmp_path
     else:
         for part in "mspt":
             shutil.copy(Path(source, f"libuc{part}.so.0"), folder)
-    near.call("apply", load_other, folder, "libxcp.so.0" if names == "renamed" else "libucp.so.0")
+    near.call("apply", load_other, folder / ("libxcp.so.0" if names == "renamed" else "libucp.so.0"), scope)
     near.call("apply", read_from, owner)
     near.call("apply", use_other)
-    assert len(near.call("apply", loaded_ucx_files)) == (2 if (order, names) == ("after", "same") else 1)
+    uses_the_other = order == "before" and (names == "same" or scope == ctypes.RTLD_GLOBAL)
+    assert (
+        any(file.startswith(str(Path(source).resolve())) for file in near.call("apply", loaded_ucx_files))
+        != uses_the_other
+    )
     near.call("close")
 
 

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import threading
 
 from tensorferry import _core
 from tensorferry.cli.failure import CommandFailed
 
 
 class Gpu:
-    """The first GPU, made current on the thread that creates this."""
+    """The first GPU, which each call makes current on its thread."""
 
     def __init__(self) -> None:
         if not _core.built_with_cuda():
@@ -19,13 +20,18 @@ class Gpu:
             self._driver = ctypes.CDLL("libcuda.so.1")
         except OSError:
             raise CommandFailed("no CUDA driver is installed") from None
+        self._context: int | None = None
+        self._thread = threading.local()
         self.call("cuInit", 0)
-        self.call("cuCtxPushCurrent_v2", self.create("cuDevicePrimaryCtxRetain", 0))
+        self._context = self.create("cuDevicePrimaryCtxRetain", 0)
         name = ctypes.create_string_buffer(256)
         self.call("cuDeviceGetName", name, len(name), 0)
         self.name = name.value.decode()
 
     def call(self, function: str, *arguments: object) -> None:
+        if self._context is not None and not hasattr(self._thread, "has_context"):
+            self._thread.has_context = True
+            self.call("cuCtxPushCurrent_v2", self._context)
         words = (ctypes.c_uint64(each) if isinstance(each, int) else each for each in arguments)
         if result := getattr(self._driver, function)(*words):
             name = ctypes.c_char_p()

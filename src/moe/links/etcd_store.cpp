@@ -12,7 +12,10 @@ constexpr auto kPatience = 30s;
 class EtcdStore final : public tensorferry::moe::Store {
  public:
   explicit EtcdStore(const Config& config)
-      : prefix_(config.etcd_prefix + "-moe/"), key_(key_from_token(config.token)), log_("store", config.log), session_(config.etcd, config.etcd_ttl, log_, {}) {}
+      : prefix_(config.etcd_prefix + "-moe/"),
+        key_(key_from_token(config.token)),
+        log_("store", config.log),
+        session_(config.etcd, config.etcd_ttl, log_, {}) {}
 
   void set(const std::string& key, const std::string& value) override {
     session_.call_with_lease(time_after(kPatience), [&](EtcdClient& client, int64_t lease) {
@@ -22,7 +25,8 @@ class EtcdStore final : public tensorferry::moe::Store {
 
   std::optional<std::string> get(const std::string& key) override {
     EtcdClient::Listing listing;
-    session_.call(time_after(kPatience), [&](EtcdClient& client) { listing = client.get(prefix_ + key, EtcdClient::Scope::Key); });
+    session_.call(time_after(kPatience),
+                  [&](EtcdClient& client) { listing = client.get(prefix_ + key, EtcdClient::Scope::Key); });
     if (listing.entries.empty()) return std::nullopt;
     return key_ ? unseal(*key_, key, listing.entries.front().value) : listing.entries.front().value;
   }

@@ -36,7 +36,8 @@ bool messages_fit(std::span<const size_t> lengths, std::span<const iovec> spans)
 
 }  // namespace
 
-void FramedLink::open(std::unique_ptr<ByteStream> stream, std::function<void(const Error&)> on_lost, LinkOptions options) {
+void FramedLink::open(std::unique_ptr<ByteStream> stream, std::function<void(const Error&)> on_lost,
+                      LinkOptions options) {
   stream_ = std::move(stream);
   options_ = options;
   on_lost_ = std::move(on_lost);
@@ -88,8 +89,10 @@ Activity FramedLink::poll(TimePoint now) {
   return stream_->prepare_to_sleep(sending) ? Activity::Idle : Activity::Waiting;
 }
 
-void FramedLink::append_head(std::string& bytes, FrameType type, std::string_view control, const Payload* payload) const {
-  FrameHeader header{type, static_cast<uint32_t>(control.size()), static_cast<uint32_t>(payload != nullptr ? payload->size() : 0)};
+void FramedLink::append_head(std::string& bytes, FrameType type, std::string_view control,
+                             const Payload* payload) const {
+  FrameHeader header{type, static_cast<uint32_t>(control.size()),
+                     static_cast<uint32_t>(payload != nullptr ? payload->size() : 0)};
   if (options_.checksums) {
     header.control_sum = crc32c(control);
     if (payload != nullptr) header.payload_sum = crc32c(payload->block(), payload->size());
@@ -108,8 +111,8 @@ void FramedLink::queue(FrameType type, std::string_view control) {
 }
 
 bool FramedLink::try_queue(FrameType type, std::string control, uint64_t segment, const PayloadRef& payload) {
-  const bool in_place = is_carried(payload->size()) ? !options_.checksums && options_.carrier->reaches(*payload)
-                                                    : !must_stage(*payload);
+  const bool in_place =
+      is_carried(payload->size()) ? !options_.checksums && options_.carrier->reaches(*payload) : !must_stage(*payload);
   if (!in_place && !payload->stage(BlockUse::Sending, blocks_)) return false;
   const auto frame = outgoing_.emplace_back(std::make_shared<OutgoingFrame>(OutgoingFrame{{}, payload}));
   payload->gather(services_.gpu_queue, [this, self = shared_from_this(), type, control = std::move(control), segment,
@@ -123,7 +126,8 @@ bool FramedLink::try_queue(FrameType type, std::string control, uint64_t segment
   return true;
 }
 
-void FramedLink::dispatch(FrameType type, const std::string& control, uint64_t segment, const std::shared_ptr<OutgoingFrame>& frame) {
+void FramedLink::dispatch(FrameType type, const std::string& control, uint64_t segment,
+                          const std::shared_ptr<OutgoingFrame>& frame) {
   const PayloadRef payload = frame->payload;
   std::string head;
   append_head(head, type, control, payload.get());
@@ -135,14 +139,15 @@ void FramedLink::dispatch(FrameType type, const std::string& control, uint64_t s
   if (frame->streams_payload) return;
   carried_writes_ += head_goes_first ? 1 : 0;
   payload->lend();
-  options_.carrier->send_payload(segment, payload, [this, self = shared_from_this(), frame, head](const Outcome& failure) {
-    std::exchange(frame->payload, nullptr)->take_back();
-    ++carried_payloads_;
-    if (failure) return break_link(*failure);
-    if (head.empty()) --carried_writes_;
-    frame->head += head;
-    wake();
-  });
+  options_.carrier->send_payload(segment, payload,
+                                 [this, self = shared_from_this(), frame, head](const Outcome& failure) {
+                                   std::exchange(frame->payload, nullptr)->take_back();
+                                   ++carried_payloads_;
+                                   if (failure) return break_link(*failure);
+                                   if (head.empty()) --carried_writes_;
+                                   frame->head += head;
+                                   wake();
+                                 });
 }
 
 bool FramedLink::send_some() {
@@ -222,7 +227,8 @@ bool FramedLink::receive_carried() {
     }
     payload->lend();
     options_.carrier->receive_payload(
-        segment, payload, [this, self = shared_from_this(), payload, arrived = std::move(arrived)](const Outcome& failure) {
+        segment, payload,
+        [this, self = shared_from_this(), payload, arrived = std::move(arrived)](const Outcome& failure) {
           ++carried_payloads_;
           payload->take_back();
           if (failure) break_link(*failure);
@@ -235,7 +241,8 @@ bool FramedLink::receive_carried() {
 void FramedLink::land(const PayloadRef& payload, uint32_t sum, Completion done) {
   if (options_.checksums && !payload->is_abandoned() && crc32c(payload->block(), payload->size()) != sum) {
     payload->abandon();
-    return done(make_error(ErrorCode::Corrupted, "a segment of {} bytes was damaged on its way (its checksum differs)", payload->size()));
+    return done(make_error(ErrorCode::Corrupted, "a segment of {} bytes was damaged on its way (its checksum differs)",
+                           payload->size()));
   }
   payload->scatter(services_.gpu_queue, std::move(done));
 }

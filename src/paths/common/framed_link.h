@@ -82,8 +82,10 @@ class FramedLink : public Pollable, public std::enable_shared_from_this<FramedLi
     Completion arrived;
   };
 
-  void append_head(std::string& bytes, FrameType type, std::string_view control, const Payload* payload = nullptr) const;
-  void dispatch(FrameType type, const std::string& control, uint64_t segment, const std::shared_ptr<OutgoingFrame>& frame);
+  void append_head(std::string& bytes, FrameType type, std::string_view control,
+                   const Payload* payload = nullptr) const;
+  void dispatch(FrameType type, const std::string& control, uint64_t segment,
+                const std::shared_ptr<OutgoingFrame>& frame);
   bool must_stage(const Payload& payload) const { return options_.checksums || payload.gpu() != nullptr; }
   bool receive_carried();
   bool receive_some();

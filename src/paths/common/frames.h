@@ -70,7 +70,7 @@ struct Greeting {
             reader.get<decltype(broken_ids)>(),
             reader.get_flag(),
             reader.get_flag(),
- reader.get_flag()};
+            reader.get_flag()};
   }
 };
 

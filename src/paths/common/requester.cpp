@@ -19,7 +19,8 @@ void Requester::start(const JobRef& job) {
   const Plan& plan = *job->plan;
   const auto flow = std::make_shared<Flow>(Flow{job, PlanCursor(plan), RegionUses::of(plan.local_regions)});
   // The owner checks a segment at a time. Asking first keeps a transfer with one stale region out of the others.
-  const bool one_segment = plan.bytes <= (job->is_bulk ? kBulkSegmentBytes : kSegmentBytes) && plan.piece_count <= kSegmentPieces;
+  const bool one_segment =
+      plan.bytes <= (job->is_bulk ? kBulkSegmentBytes : kSegmentBytes) && plan.piece_count <= kSegmentPieces;
   if (plan.remote_regions.size() > 1 && !one_segment) flow->unchecked_regions = plan.remote_regions.size();
   flow->lease_unconfirmed = plan.lease && plan.is_read();
   job->on_stop = [this, flow] { halt(flow, Error(ErrorCode::Cancelled, "stopped")); };
@@ -124,7 +125,8 @@ PayloadRef Requester::begin_frame(const FrameHeader& header, std::string_view co
   Request& request = *unanswered_.front();
   const Outcome refusal = reader.get_outcome();
   const size_t bytes = refusal || !request.destination ? 0 : request.bytes;
-  if (header.payload_bytes != bytes) fail(ErrorCode::Refused, "a reply has {} bytes instead of {}", header.payload_bytes, bytes);
+  if (header.payload_bytes != bytes)
+    fail(ErrorCode::Refused, "a reply has {} bytes instead of {}", header.payload_bytes, bytes);
   if (refusal && request.destination && is_carried(request.bytes)) {
     if (!forget(request.segment)) fail(ErrorCode::Refused, "a refusal came with a payload");
     --request.awaited;
@@ -150,9 +152,10 @@ void Requester::conclude(Request& request, const Outcome& outcome) {
   const PayloadRef payload = std::move(request.destination);
   if (!flow) return;
   if (payload && !request.outcome && !flow->outcome) {
-    return land(payload, request.sum, [this, self = shared_from_this(), flow, bytes = request.bytes](const Outcome& landed) {
-      settle(flow, bytes, landed);
-    });
+    return land(payload, request.sum,
+                [this, self = shared_from_this(), flow, bytes = request.bytes](const Outcome& landed) {
+                  settle(flow, bytes, landed);
+                });
   }
   if (payload) payload->abandon();
   const bool answers_first_check = request.bytes == 0 && !flow->cursor.done();

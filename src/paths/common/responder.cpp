@@ -9,7 +9,9 @@ constexpr unsigned kNoticesPerAck = 256;
 
 std::string encode(const Outcome& outcome) { return WireWriter().put_outcome(outcome).take(); }
 
-Error revoked_meanwhile() { return {ErrorCode::Stale, "the peer deregistered the region or ended the lease during the transfer"}; }
+Error revoked_meanwhile() {
+  return {ErrorCode::Stale, "the peer deregistered the region or ended the lease during the transfer"};
+}
 
 }  // namespace
 
@@ -59,7 +61,8 @@ PayloadRef Responder::begin_frame(const FrameHeader& header, std::string_view co
 void Responder::end_frame(const FrameHeader& header) {
   if (header.type == FrameType::Notice) return;
   const std::shared_ptr<Reply> reply = replies_.back();
-  if (header.type != FrameType::Write || !is_carried(header.payload_bytes)) return finish_request(reply, header.payload_sum);
+  if (header.type != FrameType::Write || !is_carried(header.payload_bytes))
+    return finish_request(reply, header.payload_sum);
   expect(reply->segment, reply->destination, [this, reply, sum = header.payload_sum](const Outcome& failure) {
     if (!failure) finish_request(reply, sum);
   });

@@ -21,13 +21,15 @@ constexpr auto kLastWords = 20ms;
 
 }  // namespace
 
-UcxChannel::UcxChannel(const Services& services, UcxHub& hub, UcxHub::Side side, bool within_host, MessageSocket socket, Completion on_tried)
+UcxChannel::UcxChannel(const Services& services, UcxHub& hub, UcxHub::Side side, bool within_host, MessageSocket socket,
+                       Completion on_tried)
     : services_(services), hub_(hub), side_(side), socket_(std::move(socket)), on_tried_(std::move(on_tried)) {
   tune_tcp(socket_.fd(), services.config.timeout);
   // The dialer leaves time for another path.
   const Seconds patience = services.config.timeout / (is_dialer() ? 2 : 1);
   timer_ = services.loop.at(time_after(patience), [this, patience] {
-    lose(make_error(endpoint_ ? ErrorCode::NoPath : ErrorCode::Timeout, "nothing came over UCX within {} s", patience.count()));
+    lose(make_error(endpoint_ ? ErrorCode::NoPath : ErrorCode::Timeout, "nothing came over UCX within {} s",
+                    patience.count()));
   });
   starting_ = hub.find_port(side, within_host, [this](const Outcome& failure, const std::shared_ptr<UcxPort>& port) {
     port_ = port;
@@ -37,9 +39,7 @@ UcxChannel::UcxChannel(const Services& services, UcxHub& hub, UcxHub::Side side,
   });
 }
 
-UcxChannel::~UcxChannel() {
-  hang_up(socket_.fd());
-}
+UcxChannel::~UcxChannel() { hang_up(socket_.fd()); }
 
 void UcxChannel::guarded(const Task& step) {
   if (const Outcome failure = attempt(step)) lose(*failure);
@@ -119,7 +119,8 @@ void UcxChannel::on_arrival(ucx::Arrival arrival) {
     if (socket_watch_) timer_ = {};
     is_paired_ = arrival.endpoint == endpoint_->handle();
     transport_ = UcxTransport(endpoint_->lanes());
-    if (!is_paired_) services_.log(LogLevel::Info, "UCX did not pair the endpoints of a link, so all its bytes are staged");
+    if (!is_paired_)
+      services_.log(LogLevel::Info, "UCX did not pair the endpoints of a link, so all its bytes are staged");
     if (!is_dialer()) send_part({});
   });
   if (failure) return lose(*failure);
@@ -134,14 +135,16 @@ void UcxChannel::keep_offer(ucx::Arrival arrival) {
     fail(ErrorCode::Refused, "the peer offered more than the protocol allows");
   }
   auto& messages = offers_.try_emplace(label.number, label.parts).first->second;
-  if (messages.size() != label.parts || messages[label.part]) fail(ErrorCode::Refused, "the peer's offers contradict each other");
+  if (messages.size() != label.parts || messages[label.part])
+    fail(ErrorCode::Refused, "the peer's offers contradict each other");
   messages[label.part] = std::move(arrival.offer);
 }
 
 size_t UcxChannel::send(std::span<const iovec> spans) {
   if (parts_sent_ == 0 || parts_leaving_ >= kMostPartsLeaving || lost_) return 0;
   size_t length = 0;
-  for (size_t i = 0; i < spans.size() && length < kPartBytes; ++i) length = std::min(length + spans[i].iov_len, kPartBytes);
+  for (size_t i = 0; i < spans.size() && length < kPartBytes; ++i)
+    length = std::min(length + spans[i].iov_len, kPartBytes);
   std::string bytes(length, '\0');
   ScatterCursor(spans).gather_into(reinterpret_cast<std::byte*>(bytes.data()), length);
   send_part(std::move(bytes));
@@ -166,7 +169,8 @@ size_t UcxChannel::receive(std::span<const iovec> spans) {
   size_t total = 0;
   while (!destination.done() && !parts_.empty() && parts_.begin()->first == parts_read_) {
     const std::string& part = parts_.begin()->second;
-    const size_t copied = destination.scatter_from(reinterpret_cast<const std::byte*>(part.data()) + read_offset_, part.size() - read_offset_);
+    const size_t copied = destination.scatter_from(reinterpret_cast<const std::byte*>(part.data()) + read_offset_,
+                                                   part.size() - read_offset_);
     total += copied;
     read_offset_ += copied;
     if (read_offset_ < part.size()) break;
@@ -196,7 +200,8 @@ bool UcxChannel::reaches(Payload& payload) {
 // A payload that is not staged comes here directly after reaches().
 std::vector<ucx::Buffer> UcxChannel::buffers_of(Payload& payload) {
   const std::span<const iovec> spans = payload.stream().remaining();
-  if (payload.block() != nullptr) return {{spans[0].iov_base, spans[0].iov_len, false, hub_.registrations().of_block(payload.block())}};
+  if (payload.block() != nullptr)
+    return {{spans[0].iov_base, spans[0].iov_len, false, hub_.registrations().of_block(payload.block())}};
   std::vector<ucx::Buffer> buffers;
   for (ucx::Registration& registration : std::exchange(reached_, {})) {
     const iovec& span = spans[buffers.size()];
@@ -206,14 +211,16 @@ std::vector<ucx::Buffer> UcxChannel::buffers_of(Payload& payload) {
 }
 
 // Calls `done` when the last copy of the completion that `start` was given is gone.
-void UcxChannel::start_messages(const PayloadRef& payload, Completion done, const std::function<void(const Completion&)>& start) {
+void UcxChannel::start_messages(const PayloadRef& payload, Completion done,
+                                const std::function<void(const Completion&)>& start) {
   const std::shared_ptr<Outcome> result(new Outcome, [done = std::move(done)](const Outcome* outcome) {
     done(*std::unique_ptr<const Outcome>(outcome));
   });
   const Completion record = [result](const Outcome& outcome) {
     if (!*result) *result = outcome;
   };
-  const Outcome failure = attempt([&] { port_->work_on(payload->block() != nullptr ? nullptr : payload->gpu(), [&] { start(record); }); });
+  const Outcome failure =
+      attempt([&] { port_->work_on(payload->block() != nullptr ? nullptr : payload->gpu(), [&] { start(record); }); });
   if (failure) services_.loop.post([record, failure] { record(failure); });
 }
 
@@ -221,7 +228,8 @@ void UcxChannel::send_payload(uint64_t segment, const PayloadRef& payload, Compl
   start_messages(payload, std::move(done), [&](const Completion& record) {
     const std::vector<ucx::Buffer> buffers = buffers_of(*payload);
     const auto parts = static_cast<uint32_t>(buffers.size());
-    for (uint32_t part = 0; part < parts; ++part) endpoint_->offer({link_, segment, part, parts}, buffers[part], record);
+    for (uint32_t part = 0; part < parts; ++part)
+      endpoint_->offer({link_, segment, part, parts}, buffers[part], record);
   });
 }
 

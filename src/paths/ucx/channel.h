@@ -16,7 +16,8 @@ namespace tensorferry::detail {
 class UcxChannel final : public ByteStream, public Carrier {
  public:
   // `on_tried` is called once: when a message has come over UCX, or with the reason why none will.
-  UcxChannel(const Services& services, UcxHub& hub, UcxHub::Side side, bool within_host, MessageSocket socket, Completion on_tried = nullptr);
+  UcxChannel(const Services& services, UcxHub& hub, UcxHub::Side side, bool within_host, MessageSocket socket,
+             Completion on_tried = nullptr);
   ~UcxChannel() override;
 
   const UcxTransport& transport() const { return transport_; }

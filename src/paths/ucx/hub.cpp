@@ -14,7 +14,8 @@ std::shared_ptr<ucx::Context> open_context(const Services& services, const std::
   for (const Gpu* gpu : services.registry.gpus()) gpus.push_back(gpu->pci_address());
   const std::vector<std::string> ports = nearest_rdma_ports(gpus);
   const std::string interface = interface_with(tcp_address);
-  ucx::Options options{services.config.ucx_library, interface.empty() ? "lo" : interface, static_cast<unsigned>(ports.size())};
+  ucx::Options options{services.config.ucx_library, interface.empty() ? "lo" : interface,
+                       static_cast<unsigned>(ports.size())};
   for (const std::string& port : ports) options.devices += "," + port;
 
   std::shared_ptr<ucx::Context> context;

@@ -64,7 +64,8 @@ class Worker {
  public:
   virtual ~Worker() = default;
   virtual const std::string& address() const = 0;
-  virtual std::unique_ptr<Endpoint> connect(const std::string& address, std::function<void(const Error&)> on_failure) = 0;
+  virtual std::unique_ptr<Endpoint> connect(const std::string& address,
+                                            std::function<void(const Error&)> on_failure) = 0;
 
   // True if anything happened.
   virtual bool progress() = 0;

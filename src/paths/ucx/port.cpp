@@ -12,7 +12,8 @@ constexpr auto kSpinAfterWork = 100us;
 UcxPort::UcxPort(Loop& loop, ucx::Context& context)
     : loop_(loop), worker_(context.make_worker([this](ucx::Arrival arrival) {
         const auto link = links_.find(arrival.label.link);
-        if (link != links_.end()) std::function(link->second)(std::move(arrival));  // A copy, since it may end the link.
+        if (link != links_.end())
+          std::function(link->second)(std::move(arrival));  // A copy, since it may end the link.
       })) {}
 
 void UcxPort::open() {
@@ -20,7 +21,8 @@ void UcxPort::open() {
   wake();
 }
 
-std::unique_ptr<ucx::Endpoint> UcxPort::connect(const std::string& peer_address, std::function<void(const Error&)> on_failure) {
+std::unique_ptr<ucx::Endpoint> UcxPort::connect(const std::string& peer_address,
+                                                std::function<void(const Error&)> on_failure) {
   wake();
   auto endpoint = worker_->connect(peer_address, std::move(on_failure));
   ++made_[sha256(peer_address)];
@@ -50,7 +52,8 @@ Activity UcxPort::poll(TimePoint now) {
     return Activity::Busy;
   }
   // Not every transport raises an event when it can go on with a send.
-  return now - busy_at_ > kSpinAfterWork && !worker_->has_operations() && worker_->arm() ? Activity::Idle : Activity::Waiting;
+  return now - busy_at_ > kSpinAfterWork && !worker_->has_operations() && worker_->arm() ? Activity::Idle
+                                                                                         : Activity::Waiting;
 }
 
 }  // namespace tensorferry::detail

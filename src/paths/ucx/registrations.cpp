@@ -18,7 +18,8 @@ ucx::Registration register_region(ucx::Context& context, const RegionRef& region
   auto held = std::make_unique<Held>();
   held->uses.add(region);
   with_gpu_of(*region, [&] {
-    held->registration = context.register_memory(reinterpret_cast<void*>(region->address), region->length, region->place.is_vram());
+    held->registration =
+        context.register_memory(reinterpret_cast<void*>(region->address), region->length, region->place.is_vram());
   });
   void* handle = held->registration.get();
   return {handle, [&chores, region, kept = held.release()](void*) {
@@ -36,7 +37,8 @@ ucx::Registration UcxRegistrations::of(const RegionRef& region) {
     ucx::Registration registration;
     const Outcome failure = attempt([&] { registration = register_region(*context, region, services.chores); });
     if (failure && !region->revoked) {
-      services.log(LogLevel::Warning, "the {} is copied through staging blocks: {}", region->to_string(), failure->what());
+      services.log(LogLevel::Warning, "the {} is copied through staging blocks: {}", region->to_string(),
+                   failure->what());
     }
     services.loop.post([weak, region, registration = std::move(registration)] {
       const auto self = weak.lock();

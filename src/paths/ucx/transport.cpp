@@ -10,7 +10,8 @@ namespace tensorferry::detail {
 namespace {
 
 bool is_one_of(const ucx::Lane& lane, std::initializer_list<std::string_view> families) {
-  return std::any_of(families.begin(), families.end(), [&](std::string_view family) { return lane.transport.starts_with(family); });
+  return std::any_of(families.begin(), families.end(),
+                     [&](std::string_view family) { return lane.transport.starts_with(family); });
 }
 
 bool gpu_direct_is_off() {

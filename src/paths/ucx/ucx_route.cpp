@@ -27,7 +27,8 @@ std::unique_ptr<Route> make_ucx_route(std::shared_ptr<Requester> requester, UcxT
 }
 
 std::string why_slow(const UcxTransport& transport) {
-  return fmt::format("UCX found no RDMA or shared memory to the peer and chose {} (see UCX_TLS and UCX_NET_DEVICES)", transport.name);
+  return fmt::format("UCX found no RDMA or shared memory to the peer and chose {} (see UCX_TLS and UCX_NET_DEVICES)",
+                     transport.name);
 }
 
 }  // namespace tensorferry::detail

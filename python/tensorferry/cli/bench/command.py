@@ -60,7 +60,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a list of dram, shared (from allocate_shared), vram and pinned (local VRAM, remote pinned DRAM); "
         "default: dram, and with a GPU also vram and pinned",
     )
-    add("--paths", type=_names(_PATHS), default=[path for path in _PATHS if not path.startswith("ucx")], help=f"a list of {', '.join(_PATHS)}, where ucx_tcp holds UCX to TCP (default: all but UCX)")
+    add(
+        "--paths",
+        type=_names(_PATHS),
+        default=[path for path in _PATHS if not path.startswith("ucx")],
+        help=f"a list of {', '.join(_PATHS)}, where ucx_tcp holds UCX to TCP (default: all but UCX)",
+    )
     add("--seconds", type=arguments.seconds, default=1.0, help="time for each figure (default: %(default)s)")
     add("--sm-budget", help="the most SMs for the copy kernel, or all (default: the agent's setting)")
     add("--against", choices=["nixl"], type=str.lower, help="add NIXL, in its default and its fastest setting")

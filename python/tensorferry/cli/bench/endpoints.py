@@ -82,7 +82,7 @@ def forget_standins() -> None:
 def nixl_environment(path: str, on_gpu: bool, fastest: bool) -> dict[str, str]:
     environment = {"UCX_NET_DEVICES": "lo", "NIXL_LOG_LEVEL": "WARN"}
     if path.endswith("tcp"):
-        environment["UCX_TLS"] = "tcp,cuda_copy" if on_gpu else "tcp"
+        environment["UCX_TLS"] = "tcp,cuda_copy" if Path("/dev/nvidiactl").exists() else "tcp"  # NIXL insists on that.
     elif fastest and on_gpu:
         environment["UCX_CUDA_IPC_ENABLE_GET_ZCOPY"] = "on"
     return environment

@@ -17,8 +17,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--kills", type=arguments.count(1, 1_000_000), default=200, help="peers to kill (default: %(default)s)")
     add("--peers", type=arguments.count(1, 64), default=3, help="peers alive at a time (default: %(default)s)")
     add("--path", choices=_PATHS, type=str.lower, default="shm", help="the only path allowed (default: %(default)s)")
-    add("--memory", dest="kind", choices=("dram", "shared", "vram"), type=str.lower, help="default: vram for cuda_ipc, else dram")
-    add("--seed", type=arguments.count(0, 1 << 62), default=0, help="of the kills and the transfers (default: %(default)s)")
+    add(
+        "--memory",
+        dest="kind",
+        choices=("dram", "shared", "vram"),
+        type=str.lower,
+        help="default: vram for cuda_ipc, else dram",
+    )
+    add(
+        "--seed",
+        type=arguments.count(0, 1 << 62),
+        default=0,
+        help="of the kills and the transfers (default: %(default)s)",
+    )
     add("--json", type=arguments.output_file, metavar="FILE", help="write the figures to a file")
 
 

@@ -42,7 +42,15 @@ class Shuffle:
         self.piece = int(random.choice(_PIECES))
         self.order = random.permutation(POOL_BYTES // self.piece)
 
-    def post(self, agent: tensorferry.Agent, write: bool, local: tensorferry.Region, peer: tensorferry.Peer, remote: tensorferry.Region, **options: Any) -> tensorferry.Transfer:
+    def post(
+        self,
+        agent: tensorferry.Agent,
+        write: bool,
+        local: tensorferry.Region,
+        peer: tensorferry.Peer,
+        remote: tensorferry.Region,
+        **options: Any,
+    ) -> tensorferry.Transfer:
         lists = agent.prepare(local.blocks(self.piece)), peer.prepare(remote.blocks(self.piece))
         return (agent.write if write else agent.read)(*lists, None, self.order, **options)
 

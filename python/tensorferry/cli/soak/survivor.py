@@ -24,15 +24,23 @@ from tensorferry.cli.worker import Worker
 _SALT = 0
 _READS_AT_ONCE = 3
 _BEFORE_A_KILL = (), (signal.SIGSTOP,), (), (signal.SIGSTOP, signal.SIGCONT), ()
-# Staging blocks and allocators fill up as load happens to peak, and a link may be caught opening or closing.
+# Staging blocks and allocators fill up as the load happens to peak.
 _SLACK_MIB, _SLACK_DESCRIPTORS = 96, 8
 
 
 @dataclass
 class Usage:
-    resident_mib: float = field(default_factory=lambda: int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / MIB)
+    resident_mib: float = field(
+        default_factory=lambda: int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / MIB
+    )
     descriptors: int = field(default_factory=lambda: len(os.listdir("/proc/self/fd")))
     threads: int = field(default_factory=lambda: len(os.listdir("/proc/self/task")))
+
+
+def _settled_usage() -> Usage:
+    """The last peer's links may still be closing."""
+    time.sleep(0.3)
+    return Usage()
 
 
 @dataclass
@@ -113,7 +121,10 @@ class _Seat:
             for pool, _region in self._copies:
                 pool.clear()
             write = shuffles[-1].post(self._agent, True, self._source, peer, sink)
-            reads = [shuffle.post(self._agent, False, copy[1], peer, source) for shuffle, copy in zip(shuffles[:-1], self._copies, strict=False)]
+            reads = [
+                shuffle.post(self._agent, False, copy[1], peer, source)
+                for shuffle, copy in zip(shuffles[:-1], self._copies, strict=False)
+            ]
             written = load.succeeds(write)
             if written:
                 reads.append(shuffles[-1].post(self._agent, False, self._copies[-1][1], peer, sink))
@@ -166,9 +177,9 @@ class Survivor(contextlib.ExitStack):
             reports.append(seat.kill() * 1e3)
             self._workers.remove(seat.worker)
             seat.take(*successor, self._threads)
-            early = Usage() if number == kills // 4 else early
+            early = _settled_usage() if number == kills // 4 else early
             after_each()
         for seat in self._seats:
             seat.require_running()
         checked = sum(seat.checked for seat in self._seats)
-        return Figures(kills, freezes, checked, statistics.median(reports), max(reports), early, Usage())
+        return Figures(kills, freezes, checked, statistics.median(reports), max(reports), early, _settled_usage())

@@ -33,7 +33,9 @@ class Victim:
             while True:
                 shuffle = load.Shuffle(self._random)
                 self._copy[0].clear()
-                write = load.Shuffle(self._random).post(self._agent, True, self._source[1], peer, lent, loan=loan, priority="bulk")
+                write = load.Shuffle(self._random).post(
+                    self._agent, True, self._source[1], peer, lent, loan=loan, priority="bulk"
+                )
                 shuffle.post(self._agent, False, self._copy[1], peer, source).wait(load.PATIENCE)
                 shuffle.check(self._copy[0].contents(), expected)
                 write.wait(load.PATIENCE)

@@ -213,7 +213,15 @@ class nixlAgent:
         listener = listener_at(ip_addr, port)
         self._errands.add(listener, "send the metadata", functools.partial(self._agent.publish, listener=listener))
 
-    def sendLocalPartialMD(self, descs: nixlRegDList, inc_conn_info: bool = False, backends: Sequence[int] = (), ip_addr: str = "", port: int = 0, label: str = "") -> None:
+    def sendLocalPartialMD(
+        self,
+        descs: nixlRegDList,
+        inc_conn_info: bool = False,
+        backends: Sequence[int] = (),
+        ip_addr: str = "",
+        port: int = 0,
+        label: str = "",
+    ) -> None:
         listener = listener_at(ip_addr, port)
         if not listener and not label:
             raise failure("INVALID_PARAM", "partial metadata in etcd needs a label")

@@ -107,7 +107,9 @@ class nixl_agent:
     ) -> None:
         config = nixl_conf or nixl_agent_config()
         self.name = agent_name
-        settings = nixlBind.nixlAgentConfig(useListenThread=config.enable_listen, listenPort=config.port, captureTelemetry=config.capture_telemetry)
+        settings = nixlBind.nixlAgentConfig(
+            useListenThread=config.enable_listen, listenPort=config.port, captureTelemetry=config.capture_telemetry
+        )
         self.agent = nixlBind.nixlAgent(agent_name, settings)
         self.notifs: dict[str, list[bytes]] = {}
         self._notifs_lock = threading.RLock()
