@@ -59,7 +59,8 @@ def measure(prefill: list[Worker], introductions: list[tuple[bytes, bytes]], lay
     rate, plain = size / statistics.median(times) / 1e9, plain_copy_rate(decode.pool, decode.pool, size)
     order = "head-major" if layout.head_major else "token-major"
     print(
-        f"to {order}, sm_budget={sm_budget}: {size // MIB} MiB in slices of {size // pieces} B at {rate:.0f} GB/s, {rate / plain:.0%} of a contiguous copy at {plain:.0f}"
+        f"to {order}, sm_budget={sm_budget}: {size // MIB} MiB in slices of {size // pieces} B at "
+        f"{rate:.0f} GB/s, {rate / plain:.0%} of a contiguous copy at {plain:.0f}"
     )
     decode.agent.close()
 

@@ -82,7 +82,8 @@ def main() -> None:
     for run, path, what, usual in cases:
         few, many = (np.median([run(path, **{what: count}) for _ in range(5)], axis=0) for count in (usual, 10 * usual))
         print(
-            f"{usual} to {10 * usual} {what}, {path}: {few[0]:.1f} to {many[0]:.1f} ms, {few[1]:.1f} to {many[1]:.1f} MiB"
+            f"{usual} to {10 * usual} {what}, {path}: "
+            f"{few[0]:.1f} to {many[0]:.1f} ms, {few[1]:.1f} to {many[1]:.1f} MiB"
         )
 
 

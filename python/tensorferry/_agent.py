@@ -185,7 +185,7 @@ class Agent:
         return KvCache(self, self._native.kv_cache(layout._native, plane_table(layout, planes)))
 
     def lend(self, blocks: ArrayLike, seconds: float, *, borrowers: int = 1) -> Lease:
-        """Lends remote indices or KV block ids. They come back in time, or once that many agents have given them back."""
+        """Lends remote indices or KV block ids. They come back in time, or once that many agents give them back."""
         return Lease(self, self._native.lend(blocks, seconds, min(unsigned(borrowers, "borrowers"), 1 << 31)))
 
     def returned_leases(self, timeout: float | None = 0) -> list[Lease]:

@@ -21,15 +21,15 @@ std::string LeaseToken::encode() const {
 LeaseToken LeaseToken::decode(std::string_view bytes) {
   return kTokenEnvelope.open(bytes, [](WireReader& reader) {
     const auto incarnation = reader.get<uint64_t>();
-    const RegionInfo lease{
+    const RegionInfo info{
         .generation = reader.get<uint64_t>(), .slot = reader.get<uint32_t>(), .place = {}, .is_lease = true};
     const auto count = reader.get<uint32_t>();
-    if (lease.generation == 0 || lease.slot >= kMaxRegions || reader.remaining() != count * sizeof(int64_t)) {
+    if (info.generation == 0 || info.slot >= kMaxRegions || reader.remaining() != count * sizeof(int64_t)) {
       fail(ErrorCode::BadMetadata, "it describes an impossible lease");
     }
     std::vector<int64_t> lent(count);
     for (int64_t& block : lent) block = reader.get<int64_t>();
-    return LeaseToken{incarnation, std::make_shared<RegionRecord>(lease), std::move(lent)};
+    return LeaseToken{incarnation, std::make_shared<RegionRecord>(info), std::move(lent)};
   });
 }
 

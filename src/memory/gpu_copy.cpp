@@ -68,9 +68,19 @@ class SteppedCopy : public std::enable_shared_from_this<SteppedCopy> {
   }
 
   void advance_in_turn() {
-    if (awaits_turn_) return;
-    if (!has_steps_left()) return in_flight_ == 0 ? copy_->finish(outcome_) : void();
-    awaits_turn_ = true;
+    if (has_ended_) return;
+    if (!has_steps_left()) {
+      has_ended_ = in_flight_ == 0;
+      if (has_ended_) copy_->finish(outcome_);
+      return;
+    }
+    if (std::exchange(awaits_turn_, true)) return;
+    // A stop must not wait for the turn.
+    copy_->job->on_stop = [weak = weak_from_this()] {
+      const auto self = weak.lock();
+      self->record(Error(ErrorCode::Cancelled, "stopped"));
+      self->advance_in_turn();
+    };
     queue_.await_bulk_turn([self = shared_from_this()](const GpuQueue::BulkTurn& turn) {
       self->awaits_turn_ = false;
       self->bulk_turn_ = turn;
@@ -83,6 +93,7 @@ class SteppedCopy : public std::enable_shared_from_this<SteppedCopy> {
   unsigned in_flight_ = 0;
   Outcome outcome_;
   bool awaits_turn_ = false;
+  bool has_ended_ = false;
   GpuQueue::BulkTurn bulk_turn_;
 };
 

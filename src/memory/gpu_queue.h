@@ -19,7 +19,7 @@ class GpuQueue final : public Pollable, public std::enable_shared_from_this<GpuQ
   // `done` owns whatever the work before the event touches.
   void when_reached(std::unique_ptr<GpuEvent> event, Completion done);
 
-  // For work that found no pinned block.
+  // For work that found no staging block.
   void retry_soon(Task task);
 
   // Calls `step` when a bulk copy may put one step on the stream, where it cannot be overtaken. The turn lasts as

@@ -73,6 +73,7 @@ std::optional<Message> Dialer::advance() {
     }
     const auto theirs = reader.get<Nonce>();
     if (!equal_in_constant_time(reader.get<Digest>(), proof(credentials_.secret, "acceptor", nonce_, theirs))) {
+      socket_.try_send(WireWriter().put(Digest{}).bytes());  // So that the peer logs it too.
       fail(ErrorCode::Refused, "the peer's secret is not the one in its metadata");
     }
     socket_.send(

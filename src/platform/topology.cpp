@@ -66,7 +66,7 @@ std::vector<std::string> nearest_rdma_ports(std::span<const std::string> gpus, c
     }
   }
   for (const std::string& address : gpus) {
-    const PciDevice gpu(sysfs + "/bus/pci/devices/" + address);
+    const PciDevice gpu(fs::path(sysfs) / "bus/pci/devices" / address);
     std::pair<ptrdiff_t, bool> best;
     for (const Port& port : ports) best = std::max(best, nearness(gpu, port.device));
     for (Port& port : ports) port.chosen |= gpu.route.empty() || nearness(gpu, port.device) == best;

@@ -1,8 +1,11 @@
 """Hosts and pods: worker processes in namespaces that the test makes."""
 
 import ctypes
+import fcntl
 import os
 import shutil
+import socket
+import struct
 import subprocess
 
 import pytest
@@ -19,6 +22,12 @@ def run(*commands):
         subprocess.run(command.split(), check=True, capture_output=True)
 
 
+def bring_up_loopback():
+    set_flags, up = 0x8914, 1
+    with socket.socket() as handle:
+        fcntl.ioctl(handle, set_flags, struct.pack("16sH22x", b"lo", up))
+
+
 class Host(Node):
     """It has its own network, and its own boot id, by which agents tell hosts apart."""
 
@@ -26,10 +35,11 @@ class Host(Node):
         self.isolated = ctypes.CDLL(None).unshare(NEW_NETWORK | NEW_MOUNTS) == 0
         try:
             if self.isolated:
-                run("mount --make-rprivate /", "mount -t sysfs sysfs /sys", "ip link set lo up")
+                run("mount --make-rprivate /", "mount -t sysfs sysfs /sys")
+                bring_up_loopback()
             if self.isolated and boot_id_file:
                 run(f"mount --bind {boot_id_file} /proc/sys/kernel/random/boot_id")
-        except subprocess.CalledProcessError:
+        except (subprocess.CalledProcessError, OSError):
             self.isolated = False
 
     def is_isolated(self):
@@ -85,8 +95,6 @@ class Pod(Host):
 
 
 def start_isolated(cleanup, kind, *arguments, environment=None):
-    if not shutil.which("ip"):
-        pytest.skip("making hosts needs iproute2")
     worker = cleanup.enter_context(Worker(kind, *arguments, environment=environment))
     if not worker.call("is_isolated"):
         pytest.skip("making namespaces needs root")
@@ -97,6 +105,8 @@ class Network:
     """Hosts 10.9.0.1 and up, on a switch whose ports can be cut without the hosts noticing."""
 
     def __init__(self, cleanup, folder, count, own_boot_ids=True):
+        if not shutil.which("ip"):
+            pytest.skip("making a network needs iproute2")
         self._switch = start_isolated(cleanup, Host, None)
         self._switch.call("ip", "link add switch type bridge", "link set switch up")
         self.hosts = []

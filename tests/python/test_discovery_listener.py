@@ -81,8 +81,8 @@ def head(version=1, verb=1, size=1):
     return b"TFDL" + struct.pack("<IBI16xB32x", version, verb, size, 0)
 
 
-def hello(version):
-    return struct.pack("<I4sI24x", 32, b"TFRY", version)
+def hello(version, incarnation=b""):
+    return struct.pack("<I4sI8s16x", 32, b"TFRY", version, incarnation)
 
 
 def test_bad_callers_are_dropped_with_a_logged_reason_and_harm_nobody(new_node, capfd):
@@ -99,6 +99,7 @@ def test_bad_callers_are_dropped_with_a_logged_reason_and_harm_nobody(new_node, 
         (port, b"", "silent during the handshake"),
         (port, b"GET / HTTP/1.1\r\n\r\n", "claims 542393671 bytes"),
         (port, hello(version=2), "speaks wire version 2"),
+        (port, hello(version=1, incarnation=listening.metadata()[21:29]) + struct.pack("<I32x", 32), "does not hold"),
     ]
     sockets = [socket.create_connection(("127.0.0.1", target), PATIENCE) for target, _, _ in callers]
     for each, (_, text, _) in zip(sockets, callers, strict=True):

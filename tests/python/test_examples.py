@@ -52,6 +52,12 @@ def test_the_first_exchange_in_the_docs_runs():
     assert names["sums"].float().allclose(2 * names["x"] * names["weights"].sum(1, True), rtol=0.01)
 
 
+def test_the_resharding_in_the_docs_runs():
+    mine = run_first_listing("docs/kv-cache.md")["mine"]
+    assert (mine[:, 3] == [[1], [1], [2], [2]]).all()
+    assert not mine[:, :3].any()
+
+
 def test_the_first_transfer_in_the_readme_runs():
     names = run_first_listing("README.md")
     assert names["mine"].any()

@@ -120,6 +120,8 @@ def test_a_normal_transfer_overtakes_bulk_ones_and_they_still_finish(connect, ro
     endless = link.agent.read(*lists, np.tile(order, 100_000), np.tile(order, 100_000))
     bulk[0].post(priority="bulk").wait(PATIENCE)
     assert not endless.poll()
+    for transfer in [each.post(priority="bulk") for each in bulk][::-1]:
+        transfer.cancel(PATIENCE)
     with raises("INVALID_ARGUMENT", '"normal" or "bulk"'):
         urgent.post(priority="high")
 

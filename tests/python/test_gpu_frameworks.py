@@ -85,14 +85,16 @@ def test_cupy_arrays_and_pinned_tensors(torch, new_node):
     assert np.array_equal(pinned.numpy(), noise(1, MIB))
 
 
-@pytest.mark.parametrize("path", ["cuda_ipc", "tcp"])
-def test_a_kernel_launched_at_done_sees_every_byte(torch, connect, path):
+@pytest.mark.parametrize(("path", "piece"), [("cuda_ipc", 4096), ("ucx", 4096), ("ucx", MIB // 4), ("tcp", 4096)])
+def test_a_kernel_launched_at_done_sees_every_byte(torch, connect, path, piece):
     link = connect(Route(path, "vram", "vram"), 2 * MIB)
     mine = torch.zeros(MIB, dtype=torch.uint8, device="cuda")
     halves = torch.from_numpy(noise(1, 2 * MIB)).cuda().view(2, MIB)
-    local = link.agent.prepare(link.agent.register(mine).blocks(4096))
-    remote = link.peer.prepare(link.remote_region.blocks(4096))
-    transfers = [link.agent.make_transfer("read", local, remote, None, np.arange(256) + 256 * half) for half in (0, 1)]
+    local = link.agent.prepare(link.agent.register(mine).blocks(piece))
+    remote = link.peer.prepare(link.remote_region.blocks(piece))
+    transfers = [
+        link.agent.make_transfer("read", local, remote, None, half) for half in np.arange(len(remote)).reshape(2, -1)
+    ]
     torch.cuda.synchronize()
     for number in range(5000 if path == "cuda_ipc" else 200):
         transfers[number % 2].post().wait()

@@ -19,12 +19,19 @@ constexpr auto kShortestNap = 20us;
 constexpr auto kLongestNap = 5ms;
 constexpr auto kLongestGoodbye = 1s;
 
+// The variables that give the process's own agent a listener reach this one too.
+Config without_discovery(Config config) {
+  config.listener_port.reset();
+  config.etcd.clear();
+  return config;
+}
+
 uint64_t* words_of(std::byte* inbox) { return reinterpret_cast<uint64_t*>(inbox); }
 
 }  // namespace
 
 Proxy::Proxy(const std::string& name, const Config& config, const Group& group, Backend& backend, const Log& log)
-    : group_(group), backend_(backend), log_(log), agent_(name, config) {
+    : group_(group), backend_(backend), log_(log), agent_(name, without_discovery(config)) {
   agent_.notification_descriptor();  // Made here, where a failure can be reported.
   thread_ = start_thread("tf-proxy", [this] { work(); });
 }

@@ -56,8 +56,10 @@ class Figures:
     def __str__(self) -> str:
         early, late = self.early, self.late
         return (
-            f"{self.kills} kills and {self.freezes} freezes; {self.checked_transfers} transfers checked, no wrong byte\n"
-            f"a kill was reported after {self.median_report_ms:.1f} ms in the median, {self.slowest_report_ms:.1f} at most\n"
+            f"{self.kills} kills and {self.freezes} freezes; "
+            f"{self.checked_transfers} transfers checked, no wrong byte\n"
+            f"a kill was reported after {self.median_report_ms:.1f} ms in the median, "
+            f"{self.slowest_report_ms:.1f} at most\n"
             f"from a quarter of the run to its end: {early.resident_mib:.0f} to {late.resident_mib:.0f} MiB resident, "
             f"{early.descriptors} to {late.descriptors} descriptors, {early.threads} to {late.threads} threads"
         )
@@ -152,7 +154,11 @@ class Survivor(contextlib.ExitStack):
         self._workers: set[Worker] = set()
         self.enter_context(agent)
         self._threads = self.enter_context(ThreadPoolExecutor(peers))
-        self.callback(lambda: [worker.kill() for worker in self._workers])
+        self.callback(self._kill_all)
+
+    def _kill_all(self) -> None:
+        for worker in self._workers:
+            worker.kill()
 
     def _start_victim(self, seat: _Seat) -> tuple[Worker, int]:
         salt = int(self._random.integers(1, 1 << 20))
