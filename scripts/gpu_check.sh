@@ -63,15 +63,16 @@ step_bench_hosts() {
   TENSORFERRY_CHECKSUM=1 "${bench[@]}" --memory dram --paths tcp || status=1
 }
 
+# Each case is a kind of memory, a path and UCX's transports.
 step_soak() {
-  local path running=()
-  for path in cuda_ipc tcp ucx; do
-    python3 -m tensorferry bench soak --memory vram --path "$path" --peers 2 --kills "${SOAK_KILLS:-200}" \
-      >"$results/soak_$path.txt" 2>&1 &
+  local case running=() logs=$(mktemp -d)
+  for case in vram:{cuda_ipc,tcp,ucx}:all dram:{shm,tcp}:all dram:ucx:{sm,tcp}; do
+    IFS=: read -r memory path transports <<<"$case"
+    UCX_TLS=$transports python3 -m tensorferry bench soak --memory "$memory" --path "$path" --peers 2 >"$logs/$case" 2>&1 &
     running+=($!)
   done
   for process in "${running[@]}"; do wait "$process" || status=1; done
-  tail -n 3 "$results"/soak_*.txt
+  tail -n 4 "$logs"/*
 }
 
 if [[ -z ${TENSORFERRY_UCX_LIBRARY:-} ]] && package=$(python3 -c 'import libucx; print(libucx.__path__[0])' 2>/dev/null); then

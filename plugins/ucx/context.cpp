@@ -44,9 +44,9 @@ SharedContext start_context(const Library& library, const Options& options) {
   settings.suggest("RCACHE_ENABLE", "n");      // It hooks the allocators, and the core caches registrations itself.
   settings.suggest("MM_ERROR_HANDLING", "y");  // Or UCX leaves out shared memory once it must report dead peers.
   settings.suggest("CUDA_IPC_ENABLE_GET_ZCOPY", "on");
-  settings.suggest("TCP_CONN_NB", "y");  // Or connecting across a cut link blocks the loop.
-  settings.suggest("TCP_TX_SEG_SIZE", "256K");
-  settings.suggest("TCP_RX_SEG_SIZE", "256K");
+  settings.suggest("TCP_CONN_NB", "y");         // Or connecting across a cut link blocks the loop.
+  settings.suggest("TCP_TX_SEG_SIZE", "260K");  // A quarter of a segment, with its headers.
+  settings.suggest("TCP_RX_SEG_SIZE", "260K");
 
   ucp_params_t parameters{};
   parameters.field_mask = UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_MT_WORKERS_SHARED;

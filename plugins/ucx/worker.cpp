@@ -1,9 +1,9 @@
 #include "worker.h"
 
 #include <array>
-#include <chrono>
 #include <cstring>
 #include <deque>
+#include <unordered_set>
 
 namespace tensorferry::detail::ucx {
 namespace {
@@ -44,7 +44,7 @@ class UcxWorker final : public Worker {
     return busy;
   }
 
-  bool has_operations() const override { return operations_ > 0; }
+  bool has_operations() const override { return !operations_.empty() || !deferred_.empty(); }
   bool arm() override { return deferred_.empty() && arrivals_.empty() && library.ucp_worker_arm(handle()) == UCS_OK; }
   int descriptor() const override { return descriptor_; }
 
@@ -59,7 +59,7 @@ class UcxWorker final : public Worker {
   template <class Call>
   void start(Operation values, ucp_request_param_t parameters, Call call) {
     auto* operation = new Operation(std::move(values));
-    ++operations_;
+    operations_.insert(operation);
     parameters.op_attr_mask |= UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA;
     parameters.user_data = operation;
     const ucs_status_ptr_t request = call(*operation, parameters);  // NOLINT(misc-misplaced-const)
@@ -69,9 +69,9 @@ class UcxWorker final : public Worker {
   static void on_finished(void* request, ucs_status_t status, void* user_data) {
     const std::shared_ptr<Operation> operation(static_cast<Operation*>(user_data));
     UcxWorker& self = operation->worker;
-    self.defer([&self, operation, request, status] {
-      if (request != nullptr) self.library.ucp_request_free(request);
-      --self.operations_;
+    if (request != nullptr) self.library.ucp_request_free(request);
+    self.operations_.erase(operation.get());
+    self.defer([&self, operation, status] {
       operation->registration.reset();
       if (operation->done) operation->done(status == UCS_OK ? Outcome() : self.error_for(status));
     });
@@ -95,7 +95,7 @@ class UcxWorker final : public Worker {
   std::function<void(Arrival)> on_arrival_;
   std::string address_;
   int descriptor_ = -1;
-  size_t operations_ = 0;
+  std::unordered_set<Operation*> operations_;
   std::deque<Arrival> arrivals_;
   std::deque<std::function<void()>> deferred_;
 };
@@ -231,14 +231,11 @@ UcxWorker::UcxWorker(const Library& calls, SharedContext context, std::function<
 
 UcxWorker::~UcxWorker() {
   on_arrival_ = [](const Arrival&) {};
-  const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(1);
-  do {
-    UcxWorker::progress();
-  } while (operations_ > 0 && std::chrono::steady_clock::now() < deadline);
-  // UCX may abort if it is destroyed with requests under way.
-  if (operations_ > 0) {
-    [[maybe_unused]] const auto* kept = new std::pair(context_, worker_.release());
-  }
+  attempt([this] { UcxWorker::progress(); });
+  worker_.reset();
+  // With its transports closed, UCX touches no buffer, whether or not it has said so.
+  while (!operations_.empty()) on_finished(nullptr, UCS_ERR_CANCELED, *operations_.begin());
+  while (!deferred_.empty()) attempt(take_first(deferred_));
 }
 
 std::unique_ptr<Endpoint> UcxWorker::connect(const std::string& address, std::function<void(const Error&)> on_failure) {

@@ -75,18 +75,19 @@ class Host(Node):
 class Pod(Host):
     """Also its own PID and IPC namespaces and /dev/shm, and this host's boot id."""
 
-    def __init__(self, mount_from, mount_at):
+    def __init__(self, mount_from, mount_at, pid):
         super().__init__(None)
         self.isolated = self.isolated and ctypes.CDLL(None).unshare(NEW_IPC) == 0
         if not self.isolated:
             return
         run("mount -t tmpfs tmpfs /dev/shm", f"mount --bind {mount_from} {mount_at}")
         self.isolated = ctypes.CDLL(None).unshare(NEW_PIDS) == 0
-        if self.isolated and (child := os.fork()):  # Only a child enters the namespace. It answers from here on.
-            os.waitpid(child, 0)
-            os._exit(0)
         die_with_parent, kill = 1, 9
-        ctypes.CDLL(None).prctl(die_with_parent, kill)
+        for _ in range(pid * self.isolated):  # Only children enter the namespace. The last answers from here on.
+            if child := os.fork():
+                os.waitpid(child, 0)
+                os._exit(0)
+            ctypes.CDLL(None).prctl(die_with_parent, kill)
         if self.isolated:
             run("mount -t proc proc /proc")
 

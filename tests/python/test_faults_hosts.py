@@ -133,23 +133,36 @@ def test_the_listener_binds_only_where_it_is_told(network):
     assert far.call("apply", fetch, "127.0.0.1:7000") == "far"
 
 
-@pytest.mark.parametrize(
-    ("kind", "path"), [("dram", "shm"), ("shared", "shm"), ("vram", "cuda_ipc"), ("chunked", "cuda_ipc")]
-)
-def test_pods_that_share_only_a_directory_keep_the_fast_paths(cleanup, tmp_path, kind, path):
-    if path == "cuda_ipc":
-        require_real_gpu()  # The fake driver shares memory within one PID namespace only.
-    shared = tmp_path / "shared"
-    shared.mkdir()
+@pytest.fixture
+def start_pod(cleanup, tmp_path):
+    (tmp_path / "shared").mkdir()
 
-    def start_pod(name, seed):
+    def start(name, kind, seed, pid=1):
         mount = tmp_path / (name + "-has-it-at-a-long-path" * 5)
         mount.mkdir(exist_ok=True)
-        pod = start_isolated(cleanup, Pod, shared, mount)
-        assert pod.call("pid") == 1
-        return pod, pod.call("start", name, {"socket_dir": mount, "strict": True}, seed, kind, 2 * MIB)
+        pod = start_isolated(cleanup, Pod, tmp_path / "shared", mount, pid)
+        assert pod.call("pid") == pid
+        return pod, pod.call("start", name, {"socket_dir": mount}, seed, kind, 2 * MIB)
 
-    (near, _), (far, metadata) = start_pod("near", None), start_pod("far", 1)
+    return start
+
+
+def test_pods_with_equal_pids_stage_what_cuda_refuses_to_map_and_say_why(start_pod, capfd):
+    require_real_gpu()
+    (near, _), (_, metadata) = start_pod("near", "vram", None), start_pod("far", "vram", 1)
+    assert near.call("move", metadata) == ("shm", "")
+    assert np.array_equal(near.call("contents"), noise(1, 2 * MIB))
+    assert "same PID" in capfd.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("kind", "pid", "path"),
+    [("dram", 1, "shm"), ("shared", 1, "shm"), ("vram", 2, "cuda_ipc"), ("chunked", 1, "cuda_ipc")],
+)
+def test_pods_that_share_only_a_directory_keep_the_fast_paths(start_pod, tmp_path, kind, pid, path):
+    if path == "cuda_ipc":
+        require_real_gpu()  # The fake driver shares memory within one PID namespace only.
+    (near, _), (far, metadata) = start_pod("near", kind, None, pid), start_pod("far", kind, 1)
     assert near.call("move", metadata, "read", "read") == (path, "")
     assert np.array_equal(near.call("contents"), noise(1, 2 * MIB))
     assert far.call("messages", 1) == [b"read"]
@@ -157,9 +170,9 @@ def test_pods_that_share_only_a_directory_keep_the_fast_paths(cleanup, tmp_path,
     near.call("post_endless", metadata, "write", 600)
     far.kill()
     assert near.call("ending", "far") == "PEER_LOST"
-    far, metadata = start_pod("far", 2)
+    far, metadata = start_pod("far", kind, 2)
     assert near.call("move", metadata, "write") == (path, "")
     assert np.array_equal(far.call("contents"), noise(1, 2 * MIB))
     for pod in (near, far):
         pod.call("close")
-    assert not list(shared.iterdir())
+    assert not list((tmp_path / "shared").iterdir())

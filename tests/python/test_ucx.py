@@ -6,13 +6,14 @@ import re
 import shutil
 import signal
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from buffers import KIB, MIB, noise
-from harness import PATIENCE, Node, Route, eventually, on, packaged_ucx, raises, require_ucx
+from harness import PATIENCE, Node, Route, ending, eventually, frozen, on, packaged_ucx, raises, require_ucx
 from tensorferry.cli.bench.endpoints import forget_standins
 from tensorferry.cli.worker import Worker
 
@@ -168,6 +169,22 @@ def test_links_in_both_directions_and_abandoned_ones_do_not_disturb_each_other(c
     log = capfd.readouterr().err
     assert "did not pair" not in log
     assert "lost" not in log
+
+
+def test_a_peer_that_dies_with_its_queue_full_holds_no_memory(connect):
+    link = connect(SHARED_MEMORY, 8 * MIB, log="error")
+    endless = np.tile(np.arange(8), 10_000)
+    for _ in range(3):
+        link.transfer("write").post().wait()
+        transfer = link.agent.write(*link.lists(MIB), endless, endless)
+        time.sleep(0.05)
+        with frozen(link.far):
+            time.sleep(0.05)
+            link.far.process.kill()
+        assert ending(transfer) == "PEER_LOST"
+        link.near.deregister(timeout=10)
+        link.local_region = link.near.register_again()
+        link.start_far()
 
 
 class OtherUcx:

@@ -59,7 +59,8 @@ class Endpoint {
   virtual const void* handle() const = 0;
 };
 
-// For one thread at a time. Every callback runs inside progress(), after UCX has returned.
+// For one thread at a time. Every callback runs inside progress(), after UCX has returned, or as the worker is dropped,
+// which ends all its operations.
 class Worker {
  public:
   virtual ~Worker() = default;

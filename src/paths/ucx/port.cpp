@@ -6,6 +6,7 @@ namespace tensorferry::detail {
 namespace {
 
 constexpr auto kSpinAfterWork = 100us;
+constexpr auto kLongestClose = 50ms;
 
 }  // namespace
 
@@ -33,6 +34,7 @@ Loop::Subscription UcxPort::receive(uint64_t link, std::function<void(ucx::Arriv
   if (!links_.emplace(link, std::move(on_arrival)).second) fail(ErrorCode::Refused, "the link's number is taken");
   return Loop::Subscription([this, link] {
     links_.erase(link);
+    busy_at_ = Clock::now();
     wake();  // Its endpoint is about to close.
   });
 }
@@ -51,6 +53,9 @@ Activity UcxPort::poll(TimePoint now) {
     busy_at_ = now;
     return Activity::Busy;
   }
+  // Over shared memory, UCX never finishes closing an endpoint whose peer has left its queue full. Going idle drops a
+  // port that only the loop still holds.
+  if (weak_from_this().use_count() == 1 && now - busy_at_ > kLongestClose) return Activity::Idle;
   // Not every transport raises an event when it can go on with a send.
   return now - busy_at_ > kSpinAfterWork && !worker_->has_operations() && worker_->arm() ? Activity::Idle
                                                                                          : Activity::Waiting;

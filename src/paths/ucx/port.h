@@ -11,7 +11,7 @@
 
 namespace tensorferry::detail {
 
-// A UCX worker, driven by the loop, and the links that use it. It outlives them until its operations have ended.
+// A UCX worker, driven by the loop, and the links that use it. It outlives them briefly, for their last operations.
 class UcxPort final : public Pollable, public std::enable_shared_from_this<UcxPort> {
  public:
   // On any thread. All else is in the loop, after open().

@@ -28,7 +28,7 @@ class ImportedAllocation final : public ImportedMemory {
     static_assert(sizeof handle == sizeof step.ipc_handle);
     std::memcpy(&handle, step.ipc_handle.data(), sizeof handle);
     check_cuda(cuda().cuIpcOpenMemHandle(&address_, handle, CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS),
-               "open the peer's CUDA IPC handle");
+               "open the peer's CUDA IPC handle (which fails if both have the same PID, in two containers)");
     set_addresses(step.begin, address_);
   }
 
