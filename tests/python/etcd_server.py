@@ -42,6 +42,8 @@ class Etcd:
         environment = {key: value for key, value in os.environ.items() if not key.startswith("ETCD")}
         self._process = subprocess.Popen(self._command, env=environment, stderr=subprocess.DEVNULL)
         eventually(self._is_listening)
+        if self.url.startswith("http:"):
+            self.contents()  # It answers once it has elected itself.
 
     def _is_listening(self):
         assert self._process.poll() is None, "etcd did not start"

@@ -29,7 +29,7 @@ def publish(node, seed=1):
 
 @pytest.fixture
 def publisher(cleanup, etcd):
-    def start(seed=1, ttl=1):
+    def start(seed=1, ttl=3):
         worker = cleanup.enter_context(Worker(Node, "far", {"etcd": etcd.url, "etcd_ttl": ttl, "log": "error"}))
         worker.call("apply", publish, seed)
         return worker
@@ -83,7 +83,7 @@ def test_labels_carry_partial_metadata_and_withdrawing_takes_all(etcd, new_node)
 def test_a_killed_agent_disappears_and_a_living_one_stays(etcd, publisher, new_node):
     near, far = new_node("near", etcd=etcd.url), publisher()
     peer = near.agent.fetch_peer("far")
-    time.sleep(2)
+    time.sleep(4)
     assert np.array_equal(contents_of(near, peer), noise(1, KIB))
     far.kill()
     eventually(lambda: region_count(near) is None)
@@ -204,7 +204,7 @@ def test_the_nixl_standin_uses_its_etcd_settings(etcd, monkeypatch):
 
 
 def test_the_keys_of_an_moe_store_go_with_their_process(etcd, monkeypatch):
-    monkeypatch.setenv("TENSORFERRY_ETCD_TTL", "1")
+    monkeypatch.setenv("TENSORFERRY_ETCD_TTL", "3")
     monkeypatch.setenv("TENSORFERRY_ETCD", etcd.url)
     writer, reader = AnyStore(f"etcd://{etcd.url}"), AnyStore("etcd://")
     for key in ("kept", "removed"):

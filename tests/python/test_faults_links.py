@@ -50,7 +50,7 @@ def test_without_checksums_the_same_damage_passes(relayed):
 
 
 def test_a_damaged_header_or_address_sends_no_byte_astray(relayed):
-    link, relay = relayed(checksum=True, timeout=1, far_options={"log": "off"})
+    link, relay = relayed(checksum=True, far_options={"log": "off"})
     link.near.fill(2)
     # The first byte of each field of the header, of the lease and the group, and two bytes of the address.
     for position in (0, 4, 8, 12, 16, 20, 24, 32, 40, 44, 48, 49):

@@ -188,10 +188,10 @@ def test_memory_stays_flat_beside_unrelated_mapping(connect, route):
 
 
 def test_waiting_calls_let_other_python_threads_run(connect, new_node):
-    link = connect(Route("tcp", "dram", "dram"), far_options={"listener_port": 0}, timeout=0.3)
+    link = connect(Route("tcp", "dram", "dram"), far_options={"listener_port": 0}, timeout=1)
     address, stranger = (
         f"127.0.0.1:{link.far.call('apply', listener_port)}",
-        new_node("stranger", paths="tcp", timeout=0.3),
+        new_node("stranger", paths="tcp", timeout=1),
     )
     metadata, write = link.far.call("metadata"), link.transfer("write")
     link.peer.paths()

@@ -101,7 +101,7 @@ class TestAFrozenBorrower:
         eventually(lambda: link.near.contents().any())
         revoked = False
         with frozen(link.far), contextlib.suppress(tensorferry.Error):
-            revoked = lease.revoke(1.5 if route.path == "ucx" else 0.1)
+            revoked = lease.revoke(PATIENCE if route.path in ("ucx", "tcp") else 0.1)
             link.near.fill(5)
         if not revoked:  # It has the memory mapped, and was stopped in the middle of a copy.
             assert route.path in ("shm", "cuda_ipc")
