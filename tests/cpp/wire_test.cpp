@@ -182,5 +182,22 @@ TEST_F(WireTest, CallersWithoutTheSecretAreDropped) {
   EXPECT_EQ(test::error_of([this] { call_with_the_secret(); }), ErrorCode::Refused);
 }
 
+TEST(Metadata, DamageBehindAValidChecksumIsSurvived) {
+  Bytes memory(64);
+  Agent agent("agent", test::config_for({}));
+  agent.register_memory(memory.data(), memory.size());
+  const std::string blob = agent.metadata();
+  std::minstd_rand random(1);
+  unsigned refused = 0;
+  for (unsigned round = 0; round < 5000; ++round) {
+    std::string body = blob.substr(0, blob.size() - sizeof(Digest) - (round % 4 == 0 ? random() % 100 : 0));
+    body[random() % body.size()] = static_cast<char>(random());
+    const auto error = test::error_of([&] { Metadata::decode(WireWriter().put_raw(body).put(sha256(body)).bytes()); });
+    EXPECT_EQ(error.value_or(ErrorCode::BadMetadata), ErrorCode::BadMetadata);
+    refused += error ? 1 : 0;
+  }
+  EXPECT_GT(refused, 1000);
+}
+
 }  // namespace
 }  // namespace tensorferry::detail
