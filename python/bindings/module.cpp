@@ -179,11 +179,7 @@ Lease lend(Agent& agent, nb::handle blocks, double seconds, unsigned borrowers) 
 
 KvCache kv_cache(const Agent& agent, const KvLayout& layout, const RunTable& planes) {
   const WithoutGil released;
-  std::vector<Run> runs;
-  for (size_t row = 0; row < planes.shape(0) && planes.shape(1) == 4; ++row) {
-    runs.push_back({planes(row, 0), planes(row, 1), planes(row, 2), planes(row, 3)});
-  }
-  return agent.kv_cache(layout, runs);
+  return agent.kv_cache(layout, read_runs(planes, false));
 }
 
 Peer add_peer(Agent& agent, const nb::bytes& blob) {

@@ -210,7 +210,7 @@ class Agent:
         loan: Loan | None = None,
     ) -> Transfer:
         """Pairs local and remote pieces without posting them. Indices that are left out pick every piece."""
-        write, borrowed = is_write(direction), None if loan is None else native_loan(loan)
+        write, borrowed = is_write(direction), native_loan(loan)
         if not (isinstance(local, PieceList) and isinstance(remote, PieceList)):
             raise TypeError("local and remote must be lists from Agent.prepare() or Peer.prepare()")
         native = self._native.make_transfer(

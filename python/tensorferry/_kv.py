@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from tensorferry import _core
+from tensorferry._agent_bound import AgentBound
 from tensorferry._arrays import dense_length, view_of
 from tensorferry._errors import invalid
 from tensorferry._lease import Loan, native_loan
@@ -105,14 +106,10 @@ def _run_of(layout: KvLayout, plane: Any) -> Run:
     return Run(view.address, length, view.strides[0], view.shape[0])
 
 
-class KvCache:
+class KvCache(AgentBound[_core.KvCache]):
     """A layout and the registered memory that holds it, from Agent.kv_cache() or Peer.kv_cache()."""
 
-    __slots__ = ("_agent", "_native")
-
-    def __init__(self, agent: object, native: _core.KvCache) -> None:
-        self._agent = agent  # Collecting the agent would close it.
-        self._native = native
+    __slots__ = ()
 
     def __repr__(self) -> str:
         return f"<KvCache of {self.blocks} blocks, {self.layout}>"
@@ -141,22 +138,21 @@ class KvCache:
         return self._native.description()
 
 
-class KvPair:
+class KvPair(AgentBound[_core.KvPair]):
     """Moves the heads that two caches have in common. Caches of different models, or with none, are refused here."""
 
-    __slots__ = ("_agent", "_native")
+    __slots__ = ()
 
     def __init__(self, local: KvCache, remote: KvCache) -> None:
         if not (isinstance(local, KvCache) and isinstance(remote, KvCache)):
             raise TypeError("local and remote must be caches from Agent.kv_cache() or Peer.kv_cache()")
-        self._agent = local._agent
-        self._native = _core.KvPair(local._native, remote._native)
+        super().__init__(local._agent, _core.KvPair(local._native, remote._native))
 
     def make_transfer(
         self, direction: Direction, local_blocks: ArrayLike, remote_blocks: ArrayLike, *, loan: Loan | None = None
     ) -> Transfer:
         """Both lists hold the same tokens in order, from the start of their first block."""
-        borrowed = None if loan is None else native_loan(loan)
+        borrowed = native_loan(loan)
         return Transfer(
             self._agent, self._native.make_transfer(is_write(direction), local_blocks, remote_blocks, borrowed)
         )

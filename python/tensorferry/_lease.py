@@ -8,18 +8,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorferry import _core
+from tensorferry._agent_bound import AgentBound
 
 LeaseState: TypeAlias = Literal["lent", "ending", "expired", "given_back", "revoked"]
 
 
-class Lease:
+class Lease(AgentBound[_core.Lease]):
     """The owner's side, from Agent.lend(). Dropping it changes nothing."""
 
-    __slots__ = ("_agent", "_native")
-
-    def __init__(self, agent: object, native: _core.Lease) -> None:
-        self._agent = agent  # Collecting the agent would close it.
-        self._native = native
+    __slots__ = ()
 
     def __repr__(self) -> str:
         return f"<Lease of {len(self.blocks)} blocks, {self.state}>"
@@ -56,14 +53,10 @@ class Lease:
         return self._native.revoke(timeout)
 
 
-class Loan:
+class Loan(AgentBound[_core.Loan]):
     """The borrower's side, from Peer.borrow(). A transfer made with it succeeds only if the lease outlasts it."""
 
-    __slots__ = ("_agent", "_native")
-
-    def __init__(self, agent: object, native: _core.Loan) -> None:
-        self._agent = agent
-        self._native = native
+    __slots__ = ()
 
     def __repr__(self) -> str:
         return f"<Loan of {len(self.blocks)} blocks>"
@@ -77,7 +70,9 @@ class Loan:
         self._native.give_back()
 
 
-def native_loan(loan: Loan) -> _core.Loan:
+def native_loan(loan: Loan | None) -> _core.Loan | None:
+    if loan is None:
+        return None
     if not isinstance(loan, Loan):
         raise TypeError(f"loan must come from Peer.borrow(), and not be a {type(loan).__name__}")
     return loan._native

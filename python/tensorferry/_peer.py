@@ -3,6 +3,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from tensorferry import _core
+from tensorferry._agent_bound import AgentBound
 from tensorferry._kv import KvCache
 from tensorferry._lease import Loan
 from tensorferry._memory import Memory, PieceList, Pieces, Region, is_vram, region_from_native, run_table
@@ -17,14 +18,10 @@ class PathReport(NamedTuple):
     slow: bool  # Usable, but taking it is a fall: UCX chose TCP.
 
 
-class Peer:
+class Peer(AgentBound[_core.Peer]):
     """One start of another agent. It goes stale when it is removed, or when a later start takes its name."""
 
-    __slots__ = ("_agent", "_native")
-
-    def __init__(self, agent: object, native: _core.Peer) -> None:
-        self._agent = agent  # Collecting the agent would close it.
-        self._native = native
+    __slots__ = ()
 
     def __repr__(self) -> str:
         return f"<Peer {self.name!r}>"

@@ -4,6 +4,7 @@ from collections.abc import Generator
 from typing import Any, Literal, NamedTuple, TypeAlias, TypedDict
 
 from tensorferry import _core
+from tensorferry._agent_bound import AgentBound
 from tensorferry._arrays import stream_handle
 from tensorferry._errors import invalid
 from tensorferry._waiting import until_ended, wait_slices
@@ -45,14 +46,10 @@ def message_bytes(message: bytes | str) -> bytes:
     return message.encode() if isinstance(message, str) else memoryview(message).tobytes()
 
 
-class Transfer:
+class Transfer(AgentBound[_core.Transfer]):
     """A read or write that can be posted any number of times. Dropping it lets a running post finish."""
 
-    __slots__ = ("_agent", "_native")
-
-    def __init__(self, agent: object, native: _core.Transfer) -> None:
-        self._agent = agent  # Collecting the agent would close it.
-        self._native = native
+    __slots__ = ()
 
     def post(
         self,

@@ -18,6 +18,9 @@ void append_reason(std::string& reasons, Path path, const std::string& reason) {
   reasons += fmt::format("{}{}: {}", reasons.empty() ? "" : "; ", to_string(path), reason);
 }
 
+// A peer that is only slow must not end up on TCP for good, so these end the attempt instead of rejecting a path.
+bool may_pass(const Error& error) { return error.code() == ErrorCode::Timeout || error.code() == ErrorCode::PeerLost; }
+
 }  // namespace
 
 Connection::Connection(const Reach& reach, const Contact& remote, Greeting greeting, Events events)
@@ -86,8 +89,7 @@ void Connection::dial_host() {
         dial_ucx();
       },
       [this](const Error& error, bool gone) {
-        // A peer that is only slow must not end up on TCP for good.
-        if (gone || error.code() == ErrorCode::Timeout || error.code() == ErrorCode::PeerLost) return lose(error, gone);
+        if (gone || may_pass(error)) return lose(error, gone);
         reject(kHostPaths, error);
         dial_ucx();
       });
@@ -123,6 +125,12 @@ void Connection::dial_network(Path path, std::function<void(MessageSocket, bool 
        });
 }
 
+void Connection::open_network_link(std::unique_ptr<ByteStream> stream, LinkOptions options) {
+  network_ = new_requester();
+  network_->open(
+      std::move(stream), [this](const Error& reason) { lose(reason, false); }, options);
+}
+
 void Connection::dial_ucx() {
   if (const Outcome objection = still_needed(Path::Ucx) ? reach_.ucx.objection() : std::nullopt) {
     reject(std::array{Path::Ucx}, *objection);
@@ -138,18 +146,14 @@ void Connection::dial_ucx() {
 void Connection::on_ucx_tried(const Outcome& failure, bool checksums) {
   const auto self = shared_from_this();
   std::unique_ptr<UcxChannel> channel = std::move(untried_ucx_);
-  // A peer that is only slow must not end up on TCP for good.
-  if (failure && (failure->code() == ErrorCode::Timeout || failure->code() == ErrorCode::PeerLost))
-    return lose(*failure, false);
+  if (failure && may_pass(*failure)) return lose(*failure, false);
   const UcxTransport transport = channel->transport();
   if (failure || (transport.is_slow && worth_trying(Path::Tcp))) {  // Our own TCP is the faster one.
     reject(std::array{Path::Ucx}, failure.value_or(Error(ErrorCode::SlowPath, why_slow(transport))));
     return dial_tcp();
   }
   const LinkOptions options{checksums, channel.get()};
-  network_ = new_requester();
-  network_->open(
-      std::move(channel), [this](const Error& reason) { lose(reason, false); }, options);
+  open_network_link(std::move(channel), options);
   candidate(Path::Ucx).route = make_ucx_route(network_, transport);
   dial_tcp();
 }
@@ -158,8 +162,7 @@ void Connection::dial_tcp() {
   if (!still_needed(Path::Tcp)) return become_ready();
   dial_network(Path::Tcp, [this](MessageSocket socket, bool checksums) {
     auto stream = std::make_unique<TcpStream>(services_.loop, socket.release(), services_.config.timeout);
-    network_ = new_requester();
-    network_->open(std::move(stream), [this](const Error& reason) { lose(reason, false); }, {checksums});
+    open_network_link(std::move(stream), {checksums});
     candidate(Path::Tcp).route = make_tcp_route(network_);
     become_ready();
   });

@@ -72,6 +72,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
   void open_host_routes(MessageSocket socket, Message welcome);
   bool still_needed(Path path);
   void dial_network(Path path, std::function<void(MessageSocket, bool checksums)> connected);
+  void open_network_link(std::unique_ptr<ByteStream> stream, LinkOptions options);
   void dial_ucx();
   void on_ucx_tried(const Outcome& failure, bool checksums);
   void dial_tcp();

@@ -37,8 +37,9 @@ void Discovery::publish(const std::string& blob, const DiscoveryOptions& where) 
 }
 
 void Discovery::withdraw(const DiscoveryOptions& where) {
-  const std::string blob = core_.metadata(std::span<const Region>());
+  core_.require_open();
   if (where.listener.empty()) return etcd().withdraw(where.timeout);
+  const std::string blob = core_.metadata(std::span<const Region>());
   ask_listener(core_.config, where.listener, ListenerVerb::Withdraw, blob, where.timeout);
 }
 

@@ -48,8 +48,8 @@ Digest sha256(std::string_view bytes) {
 
 Digest hmac_sha256(const Secret& secret, std::string_view bytes) {
   Digest digest{};
-  if (HMAC(EVP_sha256(), secret.data(), static_cast<int>(secret.size()),
-           reinterpret_cast<const unsigned char*>(bytes.data()), bytes.size(), digest.data(), nullptr) == nullptr) {
+  if (HMAC(EVP_sha256(), secret.data(), static_cast<int>(secret.size()), raw(bytes), bytes.size(), digest.data(),
+           nullptr) == nullptr) {
     fail(ErrorCode::System, "OpenSSL cannot compute HMAC-SHA-256");
   }
   return digest;

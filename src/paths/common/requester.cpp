@@ -9,6 +9,8 @@ namespace {
 constexpr size_t kBulkSegments = 4;
 constexpr size_t kBulkSegmentBytes = kSegmentBytes / 2;
 
+size_t segment_bytes(const Job& job) { return job.is_bulk ? kBulkSegmentBytes : kSegmentBytes; }
+
 WireWriter begin_control(const Plan& plan) {
   return std::move(WireWriter().put(plan.lease ? plan.lease->generation : 0));
 }
@@ -19,8 +21,7 @@ void Requester::start(const JobRef& job) {
   const Plan& plan = *job->plan;
   const auto flow = std::make_shared<Flow>(Flow{job, PlanCursor(plan), RegionUses::of(plan.local_regions)});
   // The owner checks a segment at a time. Asking first keeps a transfer with one stale region out of the others.
-  const bool one_segment =
-      plan.bytes <= (job->is_bulk ? kBulkSegmentBytes : kSegmentBytes) && plan.piece_count <= kSegmentPieces;
+  const bool one_segment = plan.bytes <= segment_bytes(*job) && plan.piece_count <= kSegmentPieces;
   if (plan.remote_regions.size() > 1 && !one_segment) flow->unchecked_regions = plan.remote_regions.size();
   flow->lease_unconfirmed = plan.lease && plan.is_read();
   job->on_stop = [this, flow] { halt(flow, Error(ErrorCode::Cancelled, "stopped")); };
@@ -81,8 +82,7 @@ bool Requester::request_segment(const FlowRef& flow) {
   WireWriter control = begin_control(plan);
   Spans local;
   PlanCursor after = flow->cursor;
-  const size_t most_bytes = flow->job->is_bulk ? kBulkSegmentBytes : kSegmentBytes;
-  const size_t bytes = after.take(most_bytes, kSegmentPieces, [&](const Slice& slice) {
+  const size_t bytes = after.take(segment_bytes(*flow->job), kSegmentPieces, [&](const Slice& slice) {
     control.put(PieceGroup{plan.remote_regions[slice.batch.remote_region]->generation,
                            static_cast<uint32_t>(slice.length), static_cast<uint32_t>(slice.pieces.size())});
     for (const Plan::Piece& piece : slice.pieces) {

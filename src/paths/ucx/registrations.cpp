@@ -31,8 +31,8 @@ ucx::Registration register_region(ucx::Context& context, const RegionRef& region
 
 ucx::Registration UcxRegistrations::of(const RegionRef& region) {
   if (region->revoked) return nullptr;
-  const auto [entry, is_new] = regions_.try_emplace(region->generation, Entry{region});
-  if (!is_new) return entry->second.registration;
+  const auto [entry, is_new] = regions_.try_emplace(region->generation);
+  if (!is_new) return entry->second;
   services_.chores.post([&services = services_, context = context_, weak = weak_from_this(), region] {
     ucx::Registration registration;
     const Outcome failure = attempt([&] { registration = register_region(*context, region, services.chores); });
@@ -43,8 +43,8 @@ ucx::Registration UcxRegistrations::of(const RegionRef& region) {
     services.loop.post([weak, region, registration = std::move(registration)] {
       const auto self = weak.lock();
       if (!self) return;
-      if (region->revoked) self->regions_.erase(region->generation);
-      if (!region->revoked) self->regions_[region->generation] = {region, registration};
+      if (region->revoked) return self->release(*region);
+      self->regions_[region->generation] = registration;
     });
   });
   return nullptr;

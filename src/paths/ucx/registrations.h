@@ -21,14 +21,9 @@ class UcxRegistrations : public std::enable_shared_from_this<UcxRegistrations> {
   void release(const RegionInfo& revoked) { regions_.erase(revoked.generation); }
 
  private:
-  struct Entry {
-    RegionRef region;
-    ucx::Registration registration = {};
-  };
-
   const Services& services_;
   std::shared_ptr<ucx::Context> context_;
-  std::unordered_map<uint64_t, Entry> regions_;
+  std::unordered_map<uint64_t, ucx::Registration> regions_;  // By generation.
   std::unordered_map<const std::byte*, ucx::Registration> blocks_;
 };
 
