@@ -4,7 +4,7 @@
 #include <string_view>
 #include <vector>
 
-// Every parser of bytes from another process. The first byte of an input picks one.
+// An agent's parsers of bytes from another agent. The first byte of an input picks one.
 namespace tensorferry::fuzz {
 
 // False if the parser refused the input. It aborts, or a sanitizer does, if anything else goes wrong.
