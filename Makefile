@@ -62,7 +62,7 @@ clean:
 
 build-packages:
 	@scripts/install_packages.sh g++ cmake ninja-build libfmt-dev libssl-dev libcurl4-openssl-dev nlohmann-json3-dev \
-	  python3-dev python3-venv
+	  liburing-dev python3-dev python3-venv
 
 test-packages: build-packages
 	@scripts/install_packages.sh libgtest-dev iproute2 etcd-server openssl

@@ -10,9 +10,11 @@ from types import ModuleType
 import tensorferry
 from tensorferry.cli import demo, run
 from tensorferry.cli.bench import command as bench
+from tensorferry.cli.doctor import command as doctor
 from tensorferry.cli.failure import CommandFailed
 from tensorferry.cli.moe import bench as moe_bench
 from tensorferry.cli.moe import demo as moe_demo
+from tensorferry.cli.recipe import command as recipe
 from tensorferry.cli.soak import command as soak
 
 
@@ -34,7 +36,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         subjects = command.add_subparsers(title="other subjects", metavar=f"[{' | '.join(others)}]")
         for subject, other in others.items():
             _add_command(subjects, subject, other)
-    _add_command(commands, "run", run)
+    for name, module in (("run", run), ("doctor", doctor), ("recipe", recipe)):
+        _add_command(commands, name, module)
     options = parser.parse_args(arguments)
     try:
         options.execute(options)

@@ -1,0 +1,12 @@
+# liburing is linked statically, so that an installed library needs nothing of it.
+find_path(TENSORFERRY_URING_INCLUDE liburing.h)
+find_library(TENSORFERRY_URING_LIBRARY liburing.a)
+if(TENSORFERRY_URING_INCLUDE AND TENSORFERRY_URING_LIBRARY)
+  message(STATUS "TensorFerry: building io_uring support")
+  target_compile_definitions(tensorferry_objects PRIVATE TENSORFERRY_HAS_URING)
+  target_include_directories(tensorferry_objects SYSTEM PRIVATE ${TENSORFERRY_URING_INCLUDE})
+  target_link_libraries(tensorferry_objects PUBLIC ${TENSORFERRY_URING_LIBRARY})
+  target_link_options(tensorferry_objects PUBLIC LINKER:--exclude-libs,liburing.a)
+else()
+  message(STATUS "TensorFerry: no io_uring support, which needs liburing-dev; files will use threads")
+endif()
