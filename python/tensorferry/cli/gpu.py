@@ -1,4 +1,4 @@
-"""The few CUDA driver calls that the demo and the benchmark need, so that they run without PyTorch."""
+"""The few CUDA driver calls that the commands need, so that they run without PyTorch."""
 
 from __future__ import annotations
 
@@ -9,9 +9,11 @@ import threading
 from tensorferry import _core
 from tensorferry.cli.failure import CommandFailed
 
+_thread = threading.local()
 
-class Gpu:
-    """The first GPU, which each call makes current on its thread."""
+
+class Driver:
+    """For the calls that need no context, and so take no VRAM."""
 
     def __init__(self) -> None:
         if not _core.built_with_cuda():
@@ -20,18 +22,14 @@ class Gpu:
             self._driver = ctypes.CDLL("libcuda.so.1")
         except OSError:
             raise CommandFailed("no CUDA driver is installed") from None
-        self._context: int | None = None
-        self._thread = threading.local()
         self.call("cuInit", 0)
-        self._context = self.create("cuDevicePrimaryCtxRetain", 0)
+
+    def name_of(self, number: int) -> str:
         name = ctypes.create_string_buffer(256)
-        self.call("cuDeviceGetName", name, len(name), 0)
-        self.name = name.value.decode()
+        self.call("cuDeviceGetName", name, len(name), number)
+        return name.value.decode()
 
     def call(self, function: str, *arguments: object) -> None:
-        if self._context is not None and not hasattr(self._thread, "has_context"):
-            self._thread.has_context = True
-            self.call("cuCtxPushCurrent_v2", self._context)
         words = (ctypes.c_uint64(each) if isinstance(each, int) else each for each in arguments)
         if result := getattr(self._driver, function)(*words):
             name = ctypes.c_char_p()
@@ -44,14 +42,34 @@ class Gpu:
         self.call(function, ctypes.byref(result), *arguments)
         return result.value
 
+
+class Gpu(Driver):
+    """One GPU, which each call makes current on its thread."""
+
+    def __init__(self, number: int = 0) -> None:
+        self._context: int | None = None
+        super().__init__()
+        self._context = self.create("cuDevicePrimaryCtxRetain", number)
+        self.name = self.name_of(number)
+
+    def call(self, function: str, *arguments: object) -> None:
+        if self._context is not None and getattr(_thread, "gpu", None) is not self:
+            super().call("cuCtxPushCurrent_v2", self._context)
+            _thread.gpu = self
+        super().call(function, *arguments)
+
     def copy(self, destination: int, source: int, length: int) -> None:
         self.call("cuMemcpyAsync", destination, source, length, 0)
         self.call("cuStreamSynchronize", 0)
 
 
 @functools.cache
+def nth_gpu(number: int) -> Gpu:
+    return Gpu(number)
+
+
 def first_gpu() -> Gpu:
-    return Gpu()
+    return nth_gpu(0)
 
 
 def why_no_gpu() -> str | None:

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import tensorferry
-from tensorferry.cli.gpu import first_gpu
+from tensorferry.cli.gpu import nth_gpu
 
 MIB = 1 << 20
 _PAGE = 4096
@@ -28,13 +28,14 @@ def _pattern(word_numbers: NDArray[np.uint64], salt: int) -> NDArray[np.uint64]:
 class Pool:
     """`kind` is dram, shared, pinned or vram. The last two stay allocated until the process ends."""
 
-    def __init__(self, kind: str, length: int) -> None:
+    def __init__(self, kind: str, length: int, gpu: int = 0) -> None:
         self.kind = kind
+        self._gpu = gpu
         self.length = length
         if kind == "vram":
-            self.address = first_gpu().create("cuMemAlloc_v2", length)
+            self.address = nth_gpu(gpu).create("cuMemAlloc_v2", length)
         elif kind == "pinned":
-            self.address = first_gpu().create("cuMemHostAlloc", length, 0)
+            self.address = nth_gpu(gpu).create("cuMemHostAlloc", length, 0)
         else:
             self._array = (
                 tensorferry.allocate_shared(length) if kind == "shared" else np.empty(length + _PAGE, np.uint8)
@@ -43,7 +44,7 @@ class Pool:
         self.clear()
 
     def copy(self, destination: int, source: int, length: int) -> None:
-        (first_gpu().copy if self.kind == "vram" else ctypes.memmove)(destination, source, length)
+        (nth_gpu(self._gpu).copy if self.kind == "vram" else ctypes.memmove)(destination, source, length)
 
     def _steps(self, step: int = _STEP) -> Iterator[tuple[int, int]]:
         return ((start, min(step, self.length - start)) for start in range(0, self.length, step))

@@ -14,7 +14,8 @@ from tensorferry import Error
 from tensorferry.cli.failure import CommandFailed
 
 
-def _serve(pipe: Connection, environment: Mapping[str, str]) -> None:
+def serve(pipe: Connection, environment: Mapping[str, str]) -> None:
+    """The child's side: the first request builds the object, and the others call its methods."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent ends us.
     os.environ.update(environment)
     served: Any = None
@@ -46,7 +47,7 @@ class Worker:
     ) -> None:
         context = multiprocessing.get_context("spawn")
         self._pipe, theirs = context.Pipe()
-        self.process = context.Process(target=_serve, args=(theirs, environment or {}), daemon=True)
+        self.process = context.Process(target=serve, args=(theirs, environment or {}), daemon=True)
         self.process.start()
         theirs.close()
         self._pipe.send((factory, arguments))

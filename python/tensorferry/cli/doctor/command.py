@@ -1,13 +1,75 @@
-"""Check this machine and try each path."""
+"""Check this machine and try each path, or measure the path to another host."""
+
+from __future__ import annotations
 
 import argparse
+import re
 
+from tensorferry.cli.arguments import count, seconds
 from tensorferry.cli.failure import CommandFailed
+
+PEER_PATHS = ("local", "cuda_ipc", "shm", "ucx", "rdma", "tcp")
+STORAGE_PATHS = ("file", "gds", "s3")
+NAMES = PEER_PATHS + STORAGE_PATHS
+_PORT = 7471
+
+
+def _names(text: str) -> list[str]:
+    names = text.lower().replace(",", " ").split()
+    for name in names or [text]:
+        if name not in NAMES:
+            raise argparse.ArgumentTypeError(f"{name!r} is not one of {', '.join(NAMES)}")
+    return names
+
+
+def _address(text: str) -> str:
+    text = text.strip()
+    if text.count(":") > 1 and not text.startswith("["):
+        text = f"[{text}]"
+    parts = re.fullmatch(r"(\[[\w:.%-]+\]|[\w.-]+)(?::([0-9]{1,5}))?", text)
+    if not parts or not 0 < int(parts[2] or _PORT) < 65536:
+        raise argparse.ArgumentTypeError(f"{text!r} is not HOST or HOST:PORT")
+    return f"{parts[1]}:{parts[2] or _PORT}"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    pass
+    add = parser.add_argument
+    add(
+        "--require",
+        type=_names,
+        action="extend",
+        default=[],
+        metavar="NAME[,NAME]",
+        help=f"try only these, and exit with 1 unless each works: {', '.join(NAMES)}",
+    )
+    add("--json", action="store_true", help="print the report as JSON")
+    add("--timeout", type=seconds, default=30, metavar="SECONDS", help="for each step of a trial; default: 30")
+    between_hosts = parser.add_mutually_exclusive_group().add_argument
+    between_hosts(
+        "--listen",
+        type=count(0, 65535),
+        nargs="?",
+        const=_PORT,
+        metavar="PORT",
+        help=f"serve `doctor --peer` until interrupted; default: {_PORT}",
+    )
+    between_hosts("--peer", type=_address, metavar="HOST[:PORT]", help="measure the path to a `doctor --listen`")
 
 
 def execute(options: argparse.Namespace) -> None:
-    raise CommandFailed("doctor is not built yet")
+    from tensorferry.cli.doctor import examination, remote
+
+    required = [name for name in NAMES if name in options.require]
+    if options.listen is not None:
+        if required:
+            raise CommandFailed("--require belongs with --peer, at the other end of --listen", status=2)
+        return remote.listen(options.listen, options.timeout, options.json)
+    if options.peer and set(required) & set(STORAGE_PATHS):
+        raise CommandFailed(f"with --peer, --require takes {', '.join(PEER_PATHS)}", status=2)
+    if options.peer:
+        report = remote.measure(options.peer, required, options.timeout)
+    else:
+        report = examination.examine(required, options)
+    print(report.as_json() if options.json else report.as_text(), flush=True)
+    if report.failures:
+        raise CommandFailed("; ".join(report.failures))

@@ -1,0 +1,33 @@
+"""The engine's variables: those that decide paths are honoured, and those that claim ports or publish are not."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+# As keywords, they win over the variables, whose values the library still checks.
+UNOBTRUSIVE: dict[str, Any] = {"port": 0, "listener_port": "off", "etcd": "", "log": "info"}
+
+
+def value(setting: str) -> str:
+    wanted = f"TENSORFERRY_{setting.upper()}"
+    return next((text.strip() for name, text in os.environ.items() if name.upper() == wanted), "")
+
+
+def is_on(setting: str) -> bool:
+    return value(setting).lower() in ("1", "true", "yes", "on")
+
+
+def named_paths() -> list[str]:
+    """Empty if all are allowed."""
+    return [name for name in value("paths").lower().replace(",", " ").split() if name != "all"]
+
+
+def allows(path: str) -> bool:
+    return path in named_paths() or not named_paths()
+
+
+def of_probes() -> dict[str, str]:
+    exporting = ("TENSORFERRY_METRICS", "NIXL_")
+    kept = {name: text for name, text in os.environ.items() if not name.upper().startswith(exporting)}
+    return kept | {"OPENBLAS_NUM_THREADS": "1"}

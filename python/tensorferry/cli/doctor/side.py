@@ -1,0 +1,169 @@
+"""One end of a trial, inside a probe."""
+
+from __future__ import annotations
+
+import functools
+import secrets
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import tensorferry
+from tensorferry.cli.doctor import settings
+from tensorferry.cli.failure import CommandFailed
+from tensorferry.cli.pool import MIB, Pool
+
+# Paths pack small pieces and move large ones in place.
+PIECES = (4096, MIB)
+_SOURCE_SALT = 1
+_BOARD_BYTES = 32
+
+
+class WrongBytes(CommandFailed):
+    """A transfer reported success, but its bytes differ."""
+
+
+class Place(NamedTuple):
+    memory: str
+    gpu: int = 0
+
+    def __str__(self) -> str:
+        return f"VRAM of GPU {self.gpu}" if self.memory == "vram" else "DRAM"
+
+
+DRAM = Place("dram")
+
+
+class Moved(NamedTuple):
+    path: str
+    transport: str
+    gb_per_s: dict[str, float]
+
+
+@functools.cache
+def pool_for(role: str, place: Place, length: int) -> Pool:
+    """A pool of VRAM is never freed, so trials share them."""
+    return Pool(place.memory, length, place.gpu)
+
+
+def check_bytes(pool: Pool, piece: int, destinations: Any, sources: Any, salt: int, deed: str) -> None:
+    if wrong := pool.count_wrong_bytes(piece, destinations, sources, salt):
+        raise WrongBytes(f"{wrong} bytes were wrong after {deed} that reported success")
+
+
+def _median_seconds(transfer: tensorferry.Transfer, seconds: float) -> float:
+    times: list[float] = []
+    end = time.monotonic() + seconds
+    while not times or time.monotonic() < end:
+        start = time.perf_counter()
+        transfer.post().wait()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
+
+
+class Side:
+    """The owner offers a board that says whose turn it is, and for each place a source and a pool to write to."""
+
+    def __init__(self, timeout: float) -> None:
+        self._timeout = timeout
+        self._agents: list[tensorferry.Agent] = []
+        self._board = np.zeros(_BOARD_BYTES, np.uint8)
+
+    def run(self, function: Callable[..., object], *arguments: object) -> object:
+        return function(*arguments)
+
+    def _new_agent(self, options: dict[str, Any]) -> tensorferry.Agent:
+        name = f"doctor-{secrets.token_hex(6)}"
+        self._agents.append(tensorferry.Agent(name, **{**settings.UNOBTRUSIVE, "timeout": self._timeout, **options}))
+        return self._agents[-1]
+
+    def check_settings(self) -> None:
+        self._new_agent({})
+        self.close()
+
+    def close(self) -> None:
+        while self._agents:
+            self._agents.pop().close()
+
+    def offer(self, places: list[Place], length: int, options: dict[str, Any]) -> bytes:
+        self._owner = self._new_agent(options)
+        self._owner.register(self._board, read_only=True)
+        for place in places:
+            source = pool_for("source", place, length)
+            source.fill(_SOURCE_SALT)
+            self._owner.register_address(source.address, length, read_only=True)
+            self._owner.register_address(pool_for("scratch", place, length).address, length)
+        return self._owner.metadata()
+
+    def listener_port(self) -> int | None:
+        return self._owner.listener_port
+
+    def take_messages(self, seconds: float) -> list[tensorferry.Notification]:
+        return self._owner.notifications(min(seconds, self._timeout))
+
+    def give_turn(self, caller: str) -> None:
+        self._board[:] = list(caller.encode()[:_BOARD_BYTES].ljust(_BOARD_BYTES))
+
+    def connect(
+        self, owner: bytes | str, places: list[Place], length: int, options: dict[str, Any]
+    ) -> list[tensorferry.PathReport]:
+        """`owner` is metadata or a listener's address. Memory comes first, since it decides the NICs."""
+        agent = self._guest = self._new_agent(options)
+        self._pools = {place: pool_for("guest", place, length) for place in places}
+        self._regions = {place: agent.register_address(pool.address, length) for place, pool in self._pools.items()}
+        if isinstance(owner, bytes):
+            self._peer = agent.add_peer(owner)
+        else:
+            self._peer = agent.fetch_peer(listener=owner, timeout=self._timeout)
+        # An engine's listener would answer too, and its memory must not be written to.
+        lengths = [region.length for region in self._peer.regions]
+        if not self._peer.name.startswith("doctor-") or lengths[:3] != [_BOARD_BYTES, length, length]:
+            raise CommandFailed("what listens there is no `tensorferry doctor --listen`")
+        return self._peer.paths()
+
+    def offered_memories(self) -> list[str]:
+        return [region.memory for region in self._peer.regions[1::2]]
+
+    def tell(self, message: str) -> None:
+        self._peer.notify(message)
+
+    def _read_board(self, length: int) -> tensorferry.Transfer:
+        mine = self._guest.prepare([(self._pools[DRAM].address, length)])
+        return self._guest.read(mine, self._peer.prepare([(self._peer.regions[0].address, length)]))
+
+    def has_turn(self) -> bool:
+        self._read_board(_BOARD_BYTES).wait()
+        return self._pools[DRAM].contents()[:_BOARD_BYTES].tobytes().strip() == self._guest.name.encode()
+
+    def round_trip(self, seconds: float) -> float:
+        transfer = self._read_board(8)
+        transfer.wait()
+        return _median_seconds(transfer, seconds)
+
+    def move(self, place: Place, remote_memory: str, piece: int, seconds: float) -> Moved:
+        """Reads and writes shuffled pieces for `seconds` each, and then checks both.
+
+        The checked transfers come last, since UCX moves memory in place only once it has registered it.
+        """
+        agent, pool = self._guest, self._pools[place]
+        local = agent.prepare(self._regions[place].blocks(piece))
+        offered = [region for region in self._peer.regions[1:] if region.memory == remote_memory]
+        source, scratch = (self._peer.prepare(region.blocks(piece)) for region in offered)
+        mine, theirs = (np.random.default_rng().permutation(len(local)) for _ in range(2))
+        read = agent.make_transfer("read", local, source, mine, theirs)
+        write = agent.make_transfer("write", local, scratch, mine, theirs)
+        times = {"read": _median_seconds(read, seconds), "write": _median_seconds(write, seconds)}
+
+        pool.clear()
+        stats = read.post().wait()
+        check_bytes(pool, piece, mine, theirs, _SOURCE_SALT, "a read")
+        salt = _SOURCE_SALT + 1 + secrets.randbelow(1 << 20)  # Unlike what the owner's pool holds from before.
+        pool.fill(salt)
+        write.post().wait()
+        pool.clear()
+        agent.read(local, scratch).wait()
+        check_bytes(pool, piece, theirs, mine, salt, "a write")
+        return Moved(str(stats.path), stats.transport, {name: pool.length / each / 1e9 for name, each in times.items()})

@@ -1,0 +1,151 @@
+"""The copies of UCX on this machine, and what its variables shut out."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+from tensorferry.cli.doctor import settings
+from tensorferry.cli.doctor.nics import Port
+from tensorferry.cli.doctor.report import Finding
+
+INSTALL = "Install UCX 1.19 or later that was built with verbs and CUDA, and name it in TENSORFERRY_UCX_LIBRARY."
+_USUAL_FOLDERS = ("/usr/local/lib", "/usr/local/ucx/lib", "/opt/hpcx/ucx/lib", "/opt/ucx/lib")
+
+
+class Started(NamedTuple):
+    """What the library says of the UCX that it has loaded."""
+
+    version: str
+    file: Path
+    devices: list[str]
+
+    @staticmethod
+    def from_log(lines: Iterable[str]) -> Started | None:
+        found = re.search(r"started UCX (\S+) at (.+), suggesting the devices (\S+)", "\n".join(lines))
+        return Started(found[1], Path(found[2]).resolve(), found[3].split(",")) if found else None
+
+
+def complaints(lines: Iterable[str]) -> list[str]:
+    found = (re.search(r"UCX +(?:ERROR|WARN|FATAL) +(.+)", line) for line in lines)
+    return list(dict.fromkeys(f"UCX says: {each[1]}" for each in found if each))[:3]
+
+
+def is_rdma(transport: str) -> bool:
+    """With a lane within the host beside the card's, the card may have carried nothing."""
+    lanes = transport.split(",")
+    has_card = any(lane.startswith(("rc_", "dc_", "srd")) for lane in lanes)
+    return has_card and not any(lane.endswith("/memory") for lane in lanes)
+
+
+def has_module(file: Path, module: str) -> bool:
+    folders = (file.parent / "ucx", Path(os.environ.get("UCX_MODULE_DIR") or file.parent))
+    return any(any(folder.glob(f"libuct_{module}[.-]*so*")) for folder in folders)
+
+
+def _tls_allows(*names: str) -> bool:
+    """The names are a transport's and those of the groups that it is in."""
+    text = os.environ.get("UCX_TLS", "all")
+    listed = {word.lstrip("\\") for word in text.removeprefix("^").split(",")}  # "rc:aux" only sets up links.
+    return text == "all" or bool(listed & set(names)) != text.startswith("^")
+
+
+def _tls_allows_rdma() -> bool:
+    return (
+        _tls_allows("ib", "rc", "rc_x", "rc_mlx5")
+        or _tls_allows("ib", "rc", "rc_v", "rc_verbs")
+        or _tls_allows("ib", "dc", "dc_x", "dc_mlx5")
+        or _tls_allows("ib", "srd")
+    )
+
+
+def _tls_advice(transport: str) -> str:
+    if os.environ["UCX_TLS"].startswith("^"):
+        return f"Unset UCX_TLS, or take {transport} and its group off the list."
+    return f"Unset UCX_TLS, or add {transport}."
+
+
+def why_no_rdma(started: Started | None, ports: list[Port]) -> tuple[str, str] | None:
+    """Why UCX passes over ports that are usable, and what to change."""
+    if started and not has_module(started.file, "ib"):
+        return f"the UCX at {started.file} has no RDMA module", INSTALL
+    if not _tls_allows_rdma():
+        return f"UCX_TLS={os.environ['UCX_TLS']} shuts out RDMA", _tls_advice("rc")
+    devices = os.environ.get("UCX_NET_DEVICES", "all")
+    listed, usable = devices.removeprefix("^").split(","), [port.name for port in ports if port.is_usable]
+    named = [name in listed or name.partition(":")[0] in listed for name in usable]
+    if devices != "all" and all(each == devices.startswith("^") for each in named):
+        return f"UCX_NET_DEVICES={devices} leaves out {', '.join(usable)}", "Unset it, and each GPU gets its nearest."
+    return None
+
+
+def why_vram_is_staged(started: Started | None) -> tuple[str, str] | None:
+    if started and not has_module(started.file, "cuda"):
+        return f"the UCX at {started.file} has no CUDA module", INSTALL
+    if not _tls_allows("cuda", "cuda_copy"):
+        return f"UCX_TLS={os.environ['UCX_TLS']} shuts out CUDA memory", _tls_advice("cuda_copy")
+    if os.environ.get("UCX_IB_GPU_DIRECT_RDMA", "").lower() in ("n", "no", "off", "0"):
+        return "UCX_IB_GPU_DIRECT_RDMA turns GPUDirect RDMA off", "Unset it."
+    return None
+
+
+def describe_variables(ports: list[Port]) -> list[Finding]:
+    findings = []
+    if (tls := os.environ.get("UCX_TLS")) is not None:
+        needs = (
+            ("cuda_copy", _tls_allows("cuda", "cuda_copy"), "CUDA memory, so ucx stages VRAM through the host"),
+            ("cuda_ipc", _tls_allows("cuda", "cuda_ipc"), "same-host GPU copies on ucx, but not on the cuda_ipc path"),
+            ("rc", _tls_allows_rdma() or not ports, "RDMA"),
+        )
+        findings = [
+            Finding("UCX_TLS", "warning", f"{tls} shuts out {loss}", _tls_advice(transport))
+            for transport, is_allowed, loss in needs
+            if not is_allowed
+        ] or [Finding("UCX_TLS", "ok", tls)]
+    if ports and (devices := os.environ.get("UCX_NET_DEVICES")) is not None:
+        advice = "Unset it, unless some ports belong to another fabric."
+        findings.append(Finding("UCX_NET_DEVICES", "warning", f"{devices} replaces the pairing with GPUs", advice))
+    return findings
+
+
+def _system_copies() -> list[Path]:
+    program = shutil.which("ldconfig") or shutil.which("/sbin/ldconfig")
+    listing = subprocess.run([program, "-p"], capture_output=True, text=True, check=False).stdout if program else ""
+    return [Path(file) for file in re.findall(r"=> (.*/libucp\.so.*)", listing)]
+
+
+def _copies() -> list[Path]:
+    folders = [settings.value("ucx_library"), *os.environ.get("LD_LIBRARY_PATH", "").split(":"), *_USUAL_FOLDERS]
+    folders += [f"{prefix}/lib" for prefix in (sys.prefix, os.environ.get("CONDA_PREFIX")) if prefix]
+    patterns = [(folder, "libucp.so*") for folder in folders if folder]
+    patterns += [(entry, f"{inner}/libucp[.-]*so*") for entry in sys.path for inner in ("*.libs", "*/lib") if entry]
+    found = _system_copies() + [file for folder, pattern in patterns for file in sorted(Path(folder).glob(pattern))]
+    # A wheel holds copies of a library where a system has links.
+    return list({file.resolve().parent: file.resolve() for file in found}.values())
+
+
+def describe_copies(started: Started | None, ports: list[Port]) -> list[Finding]:
+    def modules(file: Path) -> str:
+        return " and ".join(
+            f"{'with' if has_module(file, module) else 'without'} {name}"
+            for module, name in (("ib", "RDMA"), ("cuda", "CUDA"))
+        )
+
+    findings = []
+    if started:
+        findings.append(Finding("UCX", "ok", f"{started.file} is used: {started.version}, {modules(started.file)}"))
+        if any(port.is_usable for port in ports) and not has_module(started.file, "ib"):
+            findings[0].status, findings[0].advice = "warning", INSTALL
+    for file in _copies():
+        if started and file.parent == started.file.parent:
+            continue
+        findings.append(Finding("UCX", "skipped", f"{file} is not used; built {modules(file)}"))
+        if started and file.name.startswith("libucp.so"):  # One that a wheel has renamed lives beside ours.
+            findings[-1].detail += "; a process that has loaded it first uses it instead"
+    return findings or [Finding("UCX", "skipped", "no copy was found")]

@@ -1,0 +1,202 @@
+"""`tensorferry doctor` on one host: its trials, and its use as a start-up probe."""
+
+import os
+import select
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from buffers import require_gpu
+from doctor_harness import COMMAND, NO_GPU, doctor, with_python_hook
+from harness import eventually, require_ucx
+from tensorferry.cli.doctor import ucx
+
+
+def test_every_path_is_tried_with_both_kinds_of_memory():
+    gpu = require_gpu()
+    require_ucx()
+    visit = doctor("--json", TENSORFERRY_STRICTT="1")
+    assert (visit.status, visit.report["ok"], visit.errors) == (0, True, "")
+    for path in ("local", "shm", "ucx", "tcp"):
+        assert visit.paths[path]["detail"].startswith("carries DRAM and VRAM")
+    assert visit.about("cuda_ipc").startswith("ok: carries VRAM")
+    assert gpu.name in visit.about("GPU 0")
+    assert '"TENSORFERRY_STRICTT" is not a setting' in visit.about("settings")
+
+
+def test_the_text_says_why_a_path_fails_and_what_to_change():
+    visit = doctor(TENSORFERRY_UCX_LIBRARY="/no/such/folder", **NO_GPU)
+    lines = [" ".join(line.split()) for line in visit.output.splitlines()]
+    assert visit.status == 0
+    assert "ok tcp carries DRAM" in lines
+    assert any(line.startswith("skipped cuda_ipc there is no GPU") for line in lines)
+    failure = next(number for number, line in enumerate(lines) if line.startswith("failed ucx "))
+    assert lines[failure + 1].startswith("-> Install ")
+
+
+def test_require_tries_only_what_it_names_however_it_is_typed():
+    visit = doctor("--json", "--require", " TCP ,, Local", "--require", "tcp", **NO_GPU)
+    assert (visit.status, visit.statuses, visit.report["machine"]) == (0, {"local": "ok", "tcp": "ok"}, [])
+
+
+def test_require_gives_the_reason_of_each_that_fails():
+    visit = doctor("--json", "--require", "shm,tcp,cuda_ipc", TENSORFERRY_PATHS=" CUDA_IPC , tcp", **NO_GPU)
+    assert (visit.status, visit.report["ok"], visit.statuses["tcp"]) == (1, False, "ok")
+    assert "shm is required, but TENSORFERRY_PATHS leaves out shm" in visit.errors
+    assert "cuda_ipc is required, but there is no GPU" in visit.errors
+
+
+def test_ucx_without_a_card_is_not_rdma():
+    require_ucx()
+    visit = doctor("--json", "--require", "ucx,rdma", UCX_TLS="sm,tcp", **NO_GPU)
+    assert (visit.status, visit.statuses) == (1, {"ucx": "ok", "rdma": "failed"})
+    assert "/memory" in visit.about("ucx")
+    assert "UCX chose tcp/lo" in visit.errors
+
+
+@pytest.mark.parametrize(
+    ("transport", "is_rdma"),
+    [
+        ("rc_mlx5/mlx5_0:1,rc_mlx5/mlx5_1:1", True),
+        ("dc_mlx5/mlx5_0:1", True),
+        ("srd/rdmap0:1", True),
+        ("rc_verbs/mlx5_0:1,sysv/memory", False),
+        ("tcp/ib0,ud_verbs/mlx5_0:1", False),
+        ("cuda_ipc/cuda,tcp/src_0", False),
+        ("", False),
+    ],
+)
+def test_which_transports_count_as_rdma(transport, is_rdma):
+    assert ucx.is_rdma(transport) == is_rdma
+
+
+def test_strict_mode_decides_whether_a_slow_path_will_do():
+    require_ucx()
+    lenient = doctor("--json", "--require", "ucx,tcp", UCX_TLS="tcp", **NO_GPU)
+    assert (lenient.status, lenient.statuses) == (0, {"ucx": "warning", "tcp": "ok"})
+    strict = doctor("--require", "ucx,tcp", UCX_TLS="tcp", TENSORFERRY_STRICT="On", **NO_GPU)
+    assert strict.status == 1
+    assert "strict mode refuses the slower path ucx over tcp/lo" in strict.errors
+    assert "tcp is required, but strict mode refuses it" in strict.errors
+    assert doctor("--require", "tcp", TENSORFERRY_STRICT="1", TENSORFERRY_PATHS="shm,tcp", **NO_GPU).status == 0
+
+
+def test_a_probe_leaves_the_engines_ports_etcd_and_socket_dir_alone(cleanup, tmp_path):
+    taken = {
+        name: cleanup.enter_context(socket.create_server(("127.0.0.1", 0)))
+        for name in ("PORT", "LISTENER_PORT", "METRICS_PORT", "ETCD")
+    }
+    engine = {f"TENSORFERRY_{name}": str(each.getsockname()[1]) for name, each in taken.items()}
+    engine["TENSORFERRY_ETCD"] = f"127.0.0.1:{engine['TENSORFERRY_ETCD']}"
+    engine |= {"NIXL_TELEMETRY_ENABLE": "y", "NIXL_TELEMETRY_PROMETHEUS_PORT": engine["TENSORFERRY_METRICS_PORT"]}
+    visit = doctor("--require", "shm,tcp", TENSORFERRY_SOCKET_DIR=str(tmp_path), **engine, **NO_GPU)
+    assert (visit.status, visit.errors) == (0, "")
+    assert select.select(list(taken.values()), [], [], 0)[0] == []
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "cause"),
+    [
+        ("TENSORFERRY_PATHS", "tpc", 'TENSORFERRY_PATHS cannot be "tpc": it takes all, or a list'),
+        ("TENSORFERRY_PORT", "tcp://127.0.0.1:80", "TENSORFERRY_PORT cannot be"),
+        ("TENSORFERRY_SOCKET_DIR", "/no/such/folder", "cannot open the socket_dir"),
+    ],
+)
+def test_a_setting_that_would_stop_the_engine_stops_the_probe(variable, value, cause):
+    visit = doctor("--require", "tcp", **{variable: value})
+    assert visit.status == 1
+    assert cause in visit.errors
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["--require", "tcp,roce"], "'roce' is not one of local, cuda_ipc, shm, ucx, rdma, tcp, file, gds, s3"),
+        (["--require", " , "], "is not one of local"),
+        (["--peer", "http://127.0.0.1"], "is not HOST or HOST:PORT"),
+        (["--peer", "127.0.0.1:70000"], "is not HOST or HOST:PORT"),
+        (["--peer", "127.0.0.1", "--listen"], "not allowed with"),
+        (["--peer", "127.0.0.1", "--require", "file"], "with --peer, --require takes local"),
+        (["--listen", "--require", "tcp"], "--require belongs with --peer"),
+        (["--timeout", "0"], "not a number above 0"),
+    ],
+)
+def test_bad_options_are_refused(arguments, cause):
+    visit = doctor(*arguments)
+    assert (visit.status, visit.output) == (2, "")
+    assert cause in visit.errors
+
+
+def test_other_commands_do_not_pay_for_importing_the_doctor():
+    code = "import sys, tensorferry.cli.main; print(*(name for name in sys.modules if '.doctor.' in name))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == [
+        "tensorferry.cli.doctor.command"
+    ]
+
+
+def on_shm(deed):
+    """Makes a probe do that after each transfer on shm. `self` is the transfer."""
+    return f"""import os, signal, tensorferry
+wait = tensorferry.Transfer.wait
+def faulty(self, *arguments):
+    stats = wait(self, *arguments)
+    if stats.path == 'shm':
+        {deed}
+    return stats
+tensorferry.Transfer.wait = faulty"""
+
+
+def test_a_crash_fails_its_path_alone(tmp_path):
+    hook = with_python_hook(tmp_path, on_shm("print('last words', flush=True); os.kill(os.getpid(), signal.SIGSEGV)"))
+    visit = doctor("--json", "--require", "shm,tcp", **hook, **NO_GPU)
+    assert (visit.status, visit.statuses) == (1, {"shm": "failed", "tcp": "ok"})
+    assert "the probe crashed (Segmentation fault): last words" in visit.errors
+
+
+def test_a_driver_that_hangs_as_it_loads_fails_only_what_needs_it(tmp_path):
+    os.mkfifo(tmp_path / "libcuda.so.1")
+    hook = with_python_hook(
+        tmp_path,
+        f"import tensorferry.cli.gpu as gpu\ngpu.Driver.__init__ = lambda self: open('{tmp_path}/libcuda.so.1')",
+    )
+    visit = doctor("--json", "--require", "cuda_ipc,tcp", "--timeout", 8, **hook)
+    assert (visit.status, visit.statuses) == (1, {"cuda_ipc": "failed", "tcp": "ok"})
+    assert "the GPU cannot be used: the probe hung for 8 s" in visit.errors
+
+
+@pytest.mark.parametrize("operation", ["read", "write"])
+def test_a_transfer_that_reports_success_but_drops_a_piece_is_found(tmp_path, operation):
+    source = f"""import tensorferry
+make = tensorferry.Agent.make_transfer
+def faulty(self, direction, local, remote, mine=None, theirs=None, **more):
+    if direction == '{operation}' and mine is not None:
+        mine, theirs = mine[1:], theirs[1:]
+    return make(self, direction, local, remote, mine, theirs, **more)
+tensorferry.Agent.make_transfer = faulty"""
+    visit = doctor("--json", TENSORFERRY_PATHS="tcp", **with_python_hook(tmp_path, source), **NO_GPU)
+    assert visit.status == 1
+    assert f"bytes were wrong after a {operation} that reported success" in visit.about("tcp")
+
+
+def is_running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] not in "ZX"
+    except OSError:
+        return False
+
+
+def test_a_frozen_probe_does_not_outlive_a_killed_doctor(tmp_path, cleanup):
+    note = tmp_path / "pid"
+    hook = with_python_hook(
+        tmp_path, on_shm(f"os.symlink(str(os.getpid()), '{note}'); os.kill(os.getpid(), signal.SIGSTOP)")
+    )
+    process = cleanup.enter_context(subprocess.Popen([*COMMAND, "--require", "shm"], env=os.environ | hook))
+    cleanup.callback(process.kill)
+    eventually(note.is_symlink)
+    assert is_running(note.readlink())
+    process.kill()
+    eventually(lambda: not is_running(note.readlink()))
