@@ -1,6 +1,9 @@
 """The stand-in behaves as programs written for NIXL expect."""
 
+import os
 import pickle
+import subprocess
+import sys
 import threading
 
 import nixl
@@ -54,7 +57,7 @@ def near(far):
 
 def test_the_package_has_nixls_names():
     assert _api.nixlBind is _bindings
-    assert nixl.nixl_thread_sync_t is _bindings.nixl_thread_sync_t is not _api.nixl_thread_sync_t
+    assert nixl.nixl_thread_sync_t is _api.nixl_thread_sync_t is not _bindings.nixl_thread_sync_t
     assert (nixl.DEFAULT_COMM_PORT, nixl.NIXL_INIT_AGENT, nixl.nixl_backend_handle) == (8888, "", int)
     assert nixl.get_logger("_engine").name == "nixl.engine"
     config = nixl.nixl_agent_config(False, False, 1234)
@@ -73,6 +76,33 @@ def test_back_ends():
     agent.create_backend("UCX", {"num_workers": "2"})
     assert agent.get_backend_params("UCX")["num_workers"] == "2"
     assert set(agent.get_backend_mem_types("UCX")) == {"DRAM_SEG", "VRAM_SEG"}
+
+
+def test_probes_for_an_installed_nixl_find_the_standin(monkeypatch, tmp_path):
+    (tmp_path / "nixl-0.9.0.dist-info").mkdir()
+    (tmp_path / "nixl-0.9.0.dist-info" / "METADATA").write_text("Name: nixl\nVersion: 0.9.0\n")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    probes = (
+        "import nixl_cu12._api, nixl_cu13._api, nixl._api; from importlib.metadata import *;"
+        "print(packages_distributions()['nixl'][0], *map(version, ('nixl', 'nixl-cu12', 'nixl_cu13')),"
+        "nixl_cu12._api is nixl_cu13._api is nixl._api)"
+    )
+    printed = subprocess.check_output([sys.executable, "-m", "tensorferry", "run", sys.executable, "-c", probes])
+    assert printed == b"nixl 1.5.2 1.5.2 1.5.2 True\n"
+
+
+def test_sglangs_device_list_chooses_the_cards_unless_the_variable_does(monkeypatch):
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    for cards in ("mlx5_0, mlx5_3:2", "mlx5_7"):
+        nixl.nixl_agent("a", nixl.nixl_agent_config(backends=[])).create_backend("UCX", {"device_list": cards})
+        assert os.environ["UCX_NET_DEVICES"] == "mlx5_0:1,mlx5_3:2"
+
+
+def test_a_finalizer_may_deregister_in_the_middle_of_a_call(near):
+    with near.agent.agent._lock:  # As when the collector starts there.
+        near.agent.deregister_memory(near.registered)
+    with pytest.raises(nixl.nixlNotFoundError):
+        near.agent.prep_xfer_dlist("", near.tuples, "DRAM")
 
 
 @pytest.mark.parametrize("form", [list, np.int32, np.int64, np.uint32])

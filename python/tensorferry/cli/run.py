@@ -10,6 +10,8 @@ from pathlib import Path
 from tensorferry.cli.failure import CommandFailed
 
 STANDINS = Path(__file__).resolve().parent.parent / "standins"
+# The second holds what importlib.metadata reads: vLLM checks NIXL's version there.
+SEARCH_PATH = (str(STANDINS), str(STANDINS / "distributions"))
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,7 +23,7 @@ def execute(options: argparse.Namespace) -> None:
     command = options.command[1:] if options.command[:1] == ["--"] else options.command
     if not command or not command[0]:
         raise CommandFailed("name the program to run: tensorferry run -- COMMAND", status=2)
-    search_path = os.pathsep.join(filter(None, (str(STANDINS), os.environ.get("PYTHONPATH"))))
+    search_path = os.pathsep.join(filter(None, (*SEARCH_PATH, os.environ.get("PYTHONPATH"))))
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(ignored_by_python, signal.SIG_DFL)
     try:

@@ -1,7 +1,7 @@
 """TensorFerry's stand-in for NIXL's Python package. `tensorferry run -- COMMAND` puts it first on the path."""
 
-# In NIXL's order, so that the bindings' nixl_thread_sync_t hides the one of _api here as well.
-from nixl._api import *
-from nixl._bindings import *  # type: ignore[assignment]
+# In NIXL's order, so that the nixl_thread_sync_t of _api hides the bindings' one here as well.
+from nixl._bindings import *
 from nixl._utils import *
 from nixl.logging import *
+from nixl._api import *  # type: ignore[assignment]

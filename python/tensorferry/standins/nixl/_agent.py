@@ -8,22 +8,21 @@ import itertools
 import os
 import threading
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple, NoReturn, TypeVar
+from math import floor
+from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 import tensorferry
 from nixl import _types as types
+from nixl._backend_params import apply_ucx_params, checked_params
 from nixl._discovery import Errands, discovery_settings, listener_at
 from nixl._failures import failure, translated
 from nixl._lists import as_bytes, as_text, checked_table, nixlRegDList, nixlXferDList
 from nixl._types import NIXL_IN_PROG, NIXL_SUCCESS, NIXL_WRITE, nixl_mem_t, nixl_status_t, nixl_xfer_op_t
 from tensorferry import _core
 from tensorferry._memory import Memory
-
-_Value = TypeVar("_Value")
 
 # Engines ask for "UCX" by name; here it stands for the best path to each peer.
 _BACKEND = "UCX"
@@ -33,18 +32,10 @@ _MEMORIES: dict[nixl_mem_t, Memory] = {types.DRAM_SEG: "dram", types.VRAM_SEG: "
 _handles = itertools.count(0x1000)
 
 
-# What an engine does for each transfer goes straight to the extension: on a GPU, each microsecond is a percent.
-class _Side(NamedTuple):
-    pieces: _core.PieceList
-    is_local: bool
-    peer: tensorferry.Peer | None  # None for the agent's own memory.
-
-
-@dataclass(slots=True)
-class _Request:
-    transfer: _core.Transfer
-    peer: tensorferry.Peer | None
-    message: bytes | None
+# What an engine does for each transfer goes straight to the extension, through plain tuples and dictionaries: on a GPU,
+# each microsecond is a percent. A peer of None is the agent itself.
+_Side: TypeAlias = tuple[_core.PieceList, bool, tensorferry.Peer | None]  # The flag says that it is a local side.
+_Request: TypeAlias = tuple[_core.Transfer, tensorferry.Peer | None, bytes | None]  # With its notification.
 
 
 def _memory(mem_type: nixl_mem_t) -> Memory:
@@ -53,9 +44,8 @@ def _memory(mem_type: nixl_mem_t) -> Memory:
     return _MEMORIES[mem_type]
 
 
-class _ByHandle(dict[int, _Value]):
-    def __missing__(self, handle: int) -> NoReturn:
-        raise failure("INVALID_PARAM", "the handle was released or belongs to another agent")
+def _unknown_handle() -> NoReturn:
+    raise failure("INVALID_PARAM", "the handle was released or belongs to another agent")
 
 
 def _telemetry_is_on(config: types.nixlAgentConfig) -> bool:
@@ -78,12 +68,12 @@ class nixlAgent:
         self._telemetry = _telemetry_is_on(config)
         self._backend: int | None = None
         self._backend_params: dict[str, str] = {}
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # Dynamo deregisters in finalizers, which can run while it is held.
         self._regions: dict[tuple[int, int], list[tensorferry.Region]] = {}
         self._errands = Errands()
         self._fetch_timeout = config.etcdWatchTimeout.total_seconds()
-        self._sides: _ByHandle[_Side] = _ByHandle()
-        self._requests: _ByHandle[_Request] = _ByHandle()
+        self._sides: dict[int, _Side] = {}
+        self._requests: dict[int, _Request] = {}
 
     def _failure(self, error: tensorferry.Error, peer: tensorferry.Peer | None = None) -> Exception:
         # Engines repeat their handshake only if a lost peer's metadata has been dropped.
@@ -128,7 +118,8 @@ class nixlAgent:
         self.getPluginParams(backend)
         if self._backend is not None:
             raise failure("INVALID_PARAM", f"the back end {backend!r} exists already")
-        self._backend_params = dict(params)
+        self._backend_params = checked_params(params)
+        apply_ucx_params(self._backend_params)
         self._backend = next(_handles)
         return self._backend
 
@@ -200,7 +191,7 @@ class nixlAgent:
 
     def checkRemoteMD(self, remote_agent: str | bytes, descs: nixlXferDList) -> nixl_status_t:
         try:
-            self._prepare(as_text(remote_agent), descs.getType(), _rows(descs, nixlXferDList))
+            self._prepare_remote(remote_agent, descs.getType(), _rows(descs, nixlXferDList))
         except (types.nixlNotFoundError, types.nixlInvalidParamError):
             return types.NIXL_ERR_NOT_FOUND
         return NIXL_SUCCESS
@@ -245,9 +236,14 @@ class nixlAgent:
         is_local = name == types.NIXL_INIT_AGENT
         peer = None if is_local else self._peer(name)
         try:
-            return _Side((peer or self._agent).prepare(rows, memory=_memory(mem_type))._native, is_local, peer)
+            return (peer or self._agent).prepare(rows, memory=_memory(mem_type))._native, is_local, peer
         except tensorferry.Error as error:
             raise self._failure(error) from None
+
+    def _prepare_remote(self, name: str | bytes, mem_type: nixl_mem_t, rows: NDArray[np.uint64]) -> _Side:
+        if not name:
+            raise failure("NOT_FOUND", "the remote agent's name is empty")
+        return self._prepare(as_text(name), mem_type, rows)
 
     def prepXferDlist(self, *args: Any, backend: Sequence[int] = (), **named: Any) -> int:
         """([agent_name,] descs) or (agent_name, mem_type, an N x 5 array), each with back ends after it."""
@@ -275,15 +271,17 @@ class nixlAgent:
         remote_indices: ArrayLike | None,
         message: str | bytes,
     ) -> int:
-        if not local.is_local or remote.is_local:
+        if not local[1] or remote[1]:
             raise failure("INVALID_PARAM", 'the local side must be prepared for "" and the remote one for an agent')
+        if type(message) is not bytes:
+            message = as_bytes(message)
         try:
             write = operation == NIXL_WRITE
-            transfer = self._native.make_transfer(write, local.pieces, remote.pieces, local_indices, remote_indices)
+            transfer = self._native.make_transfer(write, local[0], remote[0], local_indices, remote_indices)
         except tensorferry.Error as error:
             raise self._failure(error) from None
         handle = next(_handles)
-        self._requests[handle] = _Request(transfer, remote.peer, as_bytes(message) if message else None)
+        self._requests[handle] = transfer, remote[2], message or None
         return handle
 
     def makeXferReq(
@@ -299,7 +297,8 @@ class nixlAgent:
     ) -> int:
         if local_indices is None or remote_indices is None:
             raise TypeError("indices must be a list or an array, not None")
-        local, remote = self._sides[local_side], self._sides[remote_side]
+        local = self._sides.get(local_side) or _unknown_handle()
+        remote = self._sides.get(remote_side) or _unknown_handle()
         return self._make(operation, local, local_indices, remote, remote_indices, notif_msg)
 
     def createXferReq(
@@ -312,30 +311,34 @@ class nixlAgent:
         backend: Sequence[int] = (),
     ) -> int:
         local_rows, remote_rows = _rows(local_descs, nixlXferDList), _rows(remote_descs, nixlXferDList)
+        if len(local_rows) != len(remote_rows):
+            raise failure("INVALID_PARAM", f"there are {len(local_rows)} local and {len(remote_rows)} remote pieces")
         local = self._prepare(types.NIXL_INIT_AGENT, local_descs.getType(), local_rows)
-        remote = self._prepare(as_text(remote_agent), remote_descs.getType(), remote_rows)
+        remote = self._prepare_remote(remote_agent, remote_descs.getType(), remote_rows)
         return self._make(operation, local, None, remote, None, notif_msg)
 
     def postXferReq(self, reqh: int, notif_msg: str | bytes = "") -> nixl_status_t:
-        request = self._requests[reqh]
-        message = (notif_msg if type(notif_msg) is bytes else as_bytes(notif_msg)) if notif_msg else request.message
+        transfer, peer, kept = self._requests.get(reqh) or _unknown_handle()
+        message = as_bytes(notif_msg) if notif_msg else kept
         try:
-            request.transfer.post(message, None, None)
-            request.message = message
-            return NIXL_SUCCESS if request.transfer.poll() else NIXL_IN_PROG
+            transfer.post(message, None, None)
+            if message is not kept:
+                self._requests[reqh] = transfer, peer, message
+            return NIXL_SUCCESS if transfer.poll() else NIXL_IN_PROG
         except tensorferry.Error as error:
-            raise self._failure(error, request.peer) from None
+            raise self._failure(error, peer) from None
 
     def getXferStatus(self, reqh: int) -> nixl_status_t:
-        request = self._requests[reqh]
+        transfer, peer, _ = self._requests.get(reqh) or _unknown_handle()
         try:
-            return NIXL_SUCCESS if request.transfer.poll() else NIXL_IN_PROG
+            return NIXL_SUCCESS if transfer.poll() else NIXL_IN_PROG
         except tensorferry.Error as error:
-            raise self._failure(error, request.peer) from None
+            raise self._failure(error, peer) from None
 
     def releaseXferReq(self, reqh: int) -> nixl_status_t:
+        transfer, _, _ = self._requests.get(reqh) or _unknown_handle()
         try:
-            self._requests[reqh].transfer.release(_core.STOP_TIMEOUT)
+            transfer.release(_core.STOP_TIMEOUT)
         except tensorferry.Error as error:
             raise self._failure(error) from None
         self._requests.pop(reqh, None)
@@ -344,13 +347,18 @@ class nixlAgent:
     def getXferTelemetry(self, reqh: int) -> types.nixlXferTelemetry:
         if not self._telemetry:
             raise failure("NO_TELEMETRY", "capture_telemetry is off")
-        self.getXferStatus(reqh)
-        stats = tensorferry.TransferStats(*self._requests[reqh].transfer.stats())
-        start, post, duration = (round(1e6 * each) for each in (stats.posted_at, stats.post_time, stats.duration))
-        return types.nixlXferTelemetry(start, post, max(duration, post), stats.bytes, stats.pieces)
+        transfer, peer, _ = self._requests.get(reqh) or _unknown_handle()
+        try:
+            transfer.poll()
+        except tensorferry.Error as error:
+            raise self._failure(error, peer) from None
+        _, size, pieces, start, post, duration, _ = transfer.stats()
+        duration = duration if duration > post else post
+        fields = floor(1e6 * start), floor(1e6 * post), floor(1e6 * duration), size, pieces
+        return tuple.__new__(types.nixlXferTelemetry, fields)  # Its own constructor is slow.
 
     def _require_request(self, handle: int) -> _Request:
-        return self._requests[handle]
+        return self._requests.get(handle) or _unknown_handle()
 
     def estimateXferCost(self, req_handle: int) -> tuple[int, int, int]:
         self._require_request(req_handle)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
@@ -30,6 +30,7 @@ __all__ = [
 logger = get_logger("api")
 
 nixl_backend_handle: TypeAlias = int
+_NOTHING: Mapping[str, list[bytes]] = {}
 
 
 class nixl_thread_sync_t(enum.Enum):
@@ -69,17 +70,13 @@ class _Handle:
         self._handle = value
         self._released = False
 
-    def _releaser(self) -> Callable[[int], object]:
-        raise NotImplementedError
-
     def release(self) -> None:
-        if not self._released:
-            self._releaser()(self._handle)
-            self._released = True
+        raise NotImplementedError
 
     def __del__(self) -> None:
         try:
-            self.release()
+            if not self._released:
+                self.release()
         except Exception as error:
             logger.error("%r was collected but could not be released: %s", self, error)
 
@@ -90,15 +87,18 @@ class _Handle:
 class nixl_prepped_dlist_handle(_Handle):
     __slots__ = ()
 
-    def _releaser(self) -> Callable[[int], object]:
-        return self._agent.releasedDlistH
+    def release(self) -> None:
+        self._agent.releasedDlistH(self._handle)
+        self._released = True
 
 
 class nixl_xfer_handle(_Handle):
     __slots__ = ()
 
-    def _releaser(self) -> Callable[[int], object]:
-        return self._agent.releaseXferReq
+    def release(self) -> None:
+        if not self._released:
+            self._agent.releaseXferReq(self._handle)
+            self._released = True
 
 
 class nixl_agent:
@@ -268,7 +268,7 @@ class nixl_agent:
         self.agent.genNotif(remote_agent_name, notif_msg, self._handles([backend] if backend else ()))
 
     def get_new_notifs(self, backends: Sequence[str] = ()) -> dict[str, list[bytes]]:
-        return self.agent.getNotifs({}, self._handles(backends) if backends else ())
+        return self.agent.getNotifs(_NOTHING, self._handles(backends) if backends else ())
 
     def update_notifs(self, backends: Sequence[str] = ()) -> dict[str, list[bytes]]:
         with self._notifs_lock:

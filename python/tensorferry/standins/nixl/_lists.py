@@ -15,10 +15,12 @@ from nixl._types import nixl_mem_t
 
 
 def as_text(value: str | bytes) -> str:
-    return value.decode(errors="backslashreplace") if isinstance(value, bytes) else value
+    return value if isinstance(value, str) else str(value, errors="backslashreplace")
 
 
 def as_bytes(value: str | bytes) -> bytes:
+    if type(value) is bytes:
+        return value
     return value.encode() if isinstance(value, str) else memoryview(value).tobytes()
 
 
@@ -33,8 +35,8 @@ def checked_table(array: NDArray[Any], columns: int) -> NDArray[np.uint64]:
 def _numbers(rows: list[Any]) -> NDArray[np.uint64]:
     try:
         return np.array([[operator.index(value) for value in row[:3]] for row in rows], np.uint64).reshape(-1, 3)
-    except OverflowError as error:
-        raise TypeError(f"descriptors hold unsigned 64-bit numbers: {error}") from None
+    except (OverflowError, TypeError) as error:
+        raise RuntimeError(f"descriptors hold unsigned 64-bit numbers: {error}") from None
 
 
 class _DescList:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import datetime
 import enum
 from dataclasses import dataclass
+from typing import NamedTuple
 
 NIXL_INIT_AGENT = ""
 DEFAULT_COMM_PORT = 8888
@@ -89,8 +90,7 @@ class nixlAgentConfig:
     etcdWatchTimeout: datetime.timedelta = datetime.timedelta(seconds=5)
 
 
-@dataclass(frozen=True)
-class nixlXferTelemetry:
+class nixlXferTelemetry(NamedTuple):
     """Times are in microseconds."""
 
     startTime: int = 0

@@ -1,0 +1,101 @@
+"""The same calls on the stand-in and on the real NIXL give the same results, types and exceptions.
+
+The calls are in nixl_scenarios.py.
+"""
+
+import functools
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from nixl_peer import PEER, needs_peer
+from tensorferry.cli.run import SEARCH_PATH
+
+HERE = Path(__file__).resolve().parent
+
+INVALID = "raises nixlInvalidParamError NIXL_ERR_INVALID_PARAM"
+NOT_FOUND = "raises nixlNotFoundError NIXL_ERR_NOT_FOUND"
+BACKEND = "raises nixlBackendError NIXL_ERR_BACKEND"
+TYPE_ERROR, RUNTIME_ERROR = "raises TypeError", "raises RuntimeError"
+
+# By scenario and call: NIXL's outcome, and how ours starts. docs/nixl.md explains each.
+DELIBERATE = {
+    "names": {"HAVE_UCX_GPU_DEVICE_API": ("True", "False")},
+    "back_ends": {"metadata without": (INVALID, "'bytes'"), "notifications without": (BACKEND, "dict()")},
+    "descriptor_forms": {
+        "xfer from tuple of triples": (TYPE_ERROR, "nixlXferDList"),
+        "xfer from tuple, then list": (TYPE_ERROR, "nixlXferDList"),
+        "reg from label None": (RUNTIME_ERROR, "nixlRegDList"),
+        "remote from label None": (RUNTIME_ERROR, "nixlRemoteDList"),
+        "reg from remote list": (TYPE_ERROR, "None"),
+        "remote from registration list": (TYPE_ERROR, "None"),
+        "remote from no rows": ("raises IndexError", "None"),
+    },
+    "registration": {
+        "another device number": (NOT_FOUND, "nixl_prepped_dlist_handle"),
+        "empty list": (NOT_FOUND, "nixl_prepped_dlist_handle"),
+        "register an empty list": (BACKEND, "nixlRegDList"),
+    },
+    "making_transfers": {
+        "indices: none": (INVALID, "nixl_xfer_handle"),
+        "initialize: empty": (NOT_FOUND, "nixl_xfer_handle"),
+        "strided: no blocks": (NOT_FOUND, "nixl_prepped_dlist_handle"),
+        "indices: None": (RUNTIME_ERROR, TYPE_ERROR),
+        "indices: floats": (RUNTIME_ERROR, INVALID),
+        "indices: two dimensions": ("raises ValueError", INVALID),
+        "strided: overlap": (NOT_FOUND, INVALID),
+        "memory view": (NOT_FOUND, "raises nixlNotSupportedError"),
+    },
+    "life_of_a_transfer": {"its count": ("2", "3")},
+    "notifications": {"with a back end": (TYPE_ERROR, "None")},
+}
+
+
+def transcripts(search_path, output):
+    # Without the fake CUDA driver, which NIXL's UCX would take for a real one.
+    libraries = [each for each in os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep) if "fake_cuda" not in each]
+    environment = os.environ | {
+        "PYTHONPATH": os.pathsep.join(filter(None, (*search_path, os.environ.get("PYTHONPATH")))),
+        "LD_LIBRARY_PATH": os.pathsep.join(libraries),
+        "UCX_NET_DEVICES": "lo",
+        "NIXL_LOG_LEVEL": "FATAL",
+        "AWS_EC2_METADATA_DISABLED": "true",
+    }
+    run = functools.partial(subprocess.run, env=environment, capture_output=True, text=True, errors="replace")
+    if search_path != SEARCH_PATH and (tried := run([sys.executable, "-c", "import nixl"])).returncode:
+        pytest.skip(f"the real NIXL does not load here: {tried.stderr.strip().splitlines()[-1:]}")
+    result = run([sys.executable, "-X", "faulthandler", HERE / "nixl_transcript.py", output])
+    assert result.returncode == 0, result.stdout + result.stderr
+    written = json.loads(output.read_text())
+    assert Path(written["package"]).is_relative_to(search_path[0])
+    return written["transcripts"]
+
+
+@needs_peer
+def test_only_the_deliberate_differences_show(tmp_path):
+    theirs = transcripts([str(PEER)], tmp_path / "theirs.json")
+    ours = transcripts(SEARCH_PATH, tmp_path / "ours.json")
+    assert set(DELIBERATE) <= set(theirs) == set(ours)
+    surprises = []
+    for scenario, lines in theirs.items():
+        deliberate = dict(DELIBERATE.get(scenario, {}))
+        for (call, expected), (our_call, outcome) in zip(lines, ours[scenario], strict=False):
+            if call in deliberate:
+                listed, our_start = deliberate.pop(call)
+                as_expected = expected == listed and outcome.startswith(our_start)
+            else:
+                as_expected = (call, expected) == (our_call, outcome)
+            if not as_expected:
+                surprises.append(f"{scenario}, {call}: NIXL {expected}; the stand-in {outcome}")
+            if call != our_call:  # The rest follows from an earlier difference.
+                break
+        surprises += [f"{scenario} never got to {call}" for call in deliberate]
+        if len(lines) != len(ours[scenario]):
+            surprises.append(f"{scenario} made {len(lines)} calls on NIXL and {len(ours[scenario])} on the stand-in")
+    assert not surprises, "\n".join(surprises)
+    # Two packages that refused everything would agree too.
+    assert sum(line == ["finish", "'DONE'"] for lines in ours.values() for line in lines) > 200
