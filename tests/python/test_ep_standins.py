@@ -1,6 +1,8 @@
 """The nixl_ep and deep_ep packages, called as vLLM and SGLang call them. A rank is a process, on a GPU if any."""
 
+import ast
 import importlib
+import inspect
 import os
 import warnings
 from unittest import mock
@@ -10,6 +12,7 @@ import pytest
 from buffers import require_real_gpu
 from etcd_server import Etcd
 from harness import raises
+from nixl_peer import PEER, needs_peer
 from tensorferry.cli.run import STANDINS
 from tensorferry.cli.worker import Worker
 
@@ -96,6 +99,32 @@ def on_all_ranks(tmp_path_factory):
     yield run
     for worker in workers:
         worker.kill()
+
+
+def released_signatures(me):
+    """From NIXL EP's source, since importing it takes a GPU."""
+    compared = 0
+    for module in ("buffer", "utils"):
+        source = ast.parse((PEER / "nixl_ep_cu13" / f"{module}.py").read_text())
+        (theirs,) = (node for node in source.body if isinstance(node, ast.ClassDef))
+        ours = getattr(importlib.import_module(f"nixl_ep.{module}"), theirs.name)
+        for method in theirs.body:
+            if not isinstance(method, ast.FunctionDef) or (method.name[0] == "_" and method.name != "__init__"):
+                continue
+            parameters = inspect.signature(getattr(ours, method.name)).parameters
+            names = [argument.arg for argument in method.args.args]
+            if not method.args.vararg:
+                extra = {"num_worst_tokens"}  # Which DeepEP has.
+                assert [name for name in parameters if name not in extra] == names, method.name
+            for name, default in zip(reversed(names), reversed(method.args.defaults), strict=False):
+                assert not isinstance(default, ast.Constant) or parameters[name].default == default.value, name
+            compared += 1
+    assert compared > 25
+
+
+@needs_peer
+def test_nixl_ep_has_the_released_signatures(on_all_ranks):
+    on_all_ranks(released_signatures)
 
 
 def low_latency_tensors(me, package):
@@ -276,7 +305,7 @@ def test_deep_ep_goes_on_without_a_rank_only_if_asked_to(on_all_ranks, shrink):
 
 def normal_mode(me, package, async_finish):
     if package == "deep_ep":
-        buffer = me.deep_buffer()
+        buffer = me.deep_buffer(allow_mnnvl=True, use_fabric=True)
         dispatch, combine = buffer.dispatch, buffer.combine
     else:
         buffer = me.nixl_buffer()

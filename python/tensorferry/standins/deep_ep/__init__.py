@@ -32,6 +32,8 @@ class Buffer(LowLatencyBuffer, NormalBuffer):
         explicitly_destroy: bool = False,
         enable_shrink: bool = False,
         comm: Any = None,
+        *,
+        use_fabric: bool = False,  # SGLang passes it on GPUs that have multi-node NVLink.
     ) -> None:
         if group is None:
             raise invalid("the ranks meet through the store of a torch.distributed group; `comm` cannot replace it")

@@ -7,8 +7,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from _tensorferry_ep import buffer
-from _tensorferry_ep.buffer import Config
+from _tensorferry_ep.buffer import BANKS, Config, low_latency_size_hint, store_of
 from _tensorferry_ep.events import EventHandle, EventOverlap
 from _tensorferry_ep.low_latency import Handle, LowLatencyBuffer
 from _tensorferry_ep.normal import NormalBuffer
@@ -38,7 +37,7 @@ class Buffer(LowLatencyBuffer, NormalBuffer):
         tcp_store_group: Any = None,
         timeout_ms: float = 30000,
     ) -> None:
-        store = buffer.store_of(group) if tcp_store_group is None and group is not None else tcp_store_group
+        store = store_of(group) if tcp_store_group is None and group is not None else tcp_store_group
         super().__init__(rank, _or_etcd(store), low_latency_mode, explicitly_destroy)
         self.group, self.comm, self.tcp_store_group, self.timeout_ms = group, comm, tcp_store_group, timeout_ms
         self._link = "proxy" if disable_ll_nvlink else None
@@ -57,7 +56,7 @@ class Buffer(LowLatencyBuffer, NormalBuffer):
         self.num_rdma_bytes, self.num_nvl_bytes = num_rdma_bytes, num_nvl_bytes
         total_bytes = num_rdma_bytes if self.low_latency_mode else 0
         options = {"link": self._link, "timeout": self.timeout_ms / 1000}
-        self._low_latency_exchange = self._new_exchange("nixl_ep", total_bytes, buffer.BANKS, **options)
+        self._low_latency_exchange = self._new_exchange("nixl_ep", total_bytes, BANKS, **options)
 
     def set_tcp_store_group(self, tcp_store_group: Any) -> None:
         self._store.retarget(_or_etcd(tcp_store_group))
@@ -103,7 +102,7 @@ class Buffer(LowLatencyBuffer, NormalBuffer):
     combine = LowLatencyBuffer.low_latency_combine
     ht_dispatch = NormalBuffer._normal_dispatch
     ht_combine = NormalBuffer._normal_combine
-    get_rdma_size_hint = get_low_latency_buffer_size_hint = staticmethod(buffer.low_latency_size_hint)
+    get_rdma_size_hint = get_low_latency_buffer_size_hint = staticmethod(low_latency_size_hint)
 
     def _members(self) -> list[int]:
         return self._ranks_in(RankState.ACTIVE, RankState.MASKED)
