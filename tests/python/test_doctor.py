@@ -57,6 +57,20 @@ def test_ucx_without_a_card_is_not_rdma():
     assert "UCX chose tcp/lo" in visit.errors
 
 
+def test_rdma_is_tried_on_every_gpu_and_warns_of_staged_vram(tmp_path):
+    """No card is at hand, so UCX's TCP is given the name of one."""
+    require_gpu()
+    require_ucx()
+    source = """import tensorferry
+paths = tensorferry.Peer.paths
+tensorferry.Peer.paths = lambda self: [each._replace(transport='rc_mlx5/a:1', reason='') for each in paths(self)]"""
+    visit = doctor("--json", "--require", "rdma", UCX_TLS="tcp", **with_python_hook(tmp_path, source))
+    count = require_gpu().create("cuDeviceGetCount")
+    assert visit.status == 0
+    assert visit.about("rdma").startswith(f"warning: carries DRAM and VRAM {f'on {count} GPUs ' * (count > 1)}over rc_")
+    assert "VRAM is staged through the host, since " in visit.about("rdma")
+
+
 @pytest.mark.parametrize(
     ("transport", "is_rdma"),
     [
@@ -158,11 +172,8 @@ def test_a_crash_fails_its_path_alone(tmp_path):
 
 
 def test_a_driver_that_hangs_as_it_loads_fails_only_what_needs_it(tmp_path):
-    os.mkfifo(tmp_path / "libcuda.so.1")
-    hook = with_python_hook(
-        tmp_path,
-        f"import tensorferry.cli.gpu as gpu\ngpu.Driver.__init__ = lambda self: open('{tmp_path}/libcuda.so.1')",
-    )
+    source = "import signal, tensorferry.cli.gpu as gpu\ngpu.Driver.__init__ = lambda self: signal.pause()"
+    hook = with_python_hook(tmp_path, source)
     visit = doctor("--json", "--require", "cuda_ipc,tcp", "--timeout", 8, **hook)
     assert (visit.status, visit.statuses) == (1, {"cuda_ipc": "failed", "tcp": "ok"})
     assert "the GPU cannot be used: the probe hung for 8 s" in visit.errors

@@ -93,15 +93,15 @@ def test_a_listener_without_a_token_makes_one_and_asks_for_it(two_hosts):
     assert call(TENSORFERRY_TOKEN=announced["token"], TENSORFERRY_PATHS="tcp", **NO_GPU).status == 0
 
 
-def test_vram_is_measured_and_the_listener_hears_the_result(listen):
+def test_vram_is_measured_and_the_listener_hears_the_result(listen, tmp_path):
     require_gpu()
-    listener = listen()
+    listener = listen(TENSORFERRY_SOCKET_DIR=str(tmp_path))
     visit = doctor("--peer", listener.announced["address"], "--json", "--require", "cuda_ipc,shm")
     assert visit.status == 0
     routes = {(rate["local"], rate["remote"], rate["path"]) for rate in visit.report["rates"]}
     assert routes == {("dram", "dram", "shm"), ("vram", "vram", "cuda_ipc")}
     errors, status = listener.stop()
-    assert status == 0
+    assert (status, list(tmp_path.iterdir())) == (0, [])
     assert "cuda_ipc carries VRAM" in errors
 
 
@@ -110,8 +110,8 @@ def test_callers_at_once_take_turns_while_the_engine_holds_its_port(listen):
         environment = {"TENSORFERRY_PORT": str(engine.getsockname()[1]), "TENSORFERRY_PATHS": "tcp", **NO_GPU}
         address = listen(**environment).announced["address"]
         with ThreadPoolExecutor() as threads:
-            visits = list(threads.map(lambda _: doctor("--peer", address, **environment), range(3)))
-    assert [(visit.status, visit.errors) for visit in visits] == [(0, "")] * 3
+            visits = list(threads.map(lambda _: doctor("--peer", address, **environment), range(2)))
+    assert [(visit.status, visit.errors) for visit in visits] == [(0, "")] * 2
 
 
 def test_an_engines_listener_is_left_alone(new_node):

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 import resource
 from pathlib import Path
 
@@ -124,15 +125,16 @@ def test_a_confined_container_with_a_distant_card_gets_its_warnings(gpu_machine)
     [
         (None, "this host shows no RDMA card"),
         (("4: ACTIVE", False), "this process may open none of mlx5_0:1"),
-        (("2: INIT", True), "no RDMA port is active (mlx5_0:1 is INIT)"),
+        (("2: INIT", True), r"no RDMA port is active \(mlx5_0:1 is INIT\)"),
+        (("4: ACTIVE", True), "the UCX at /.* has no RDMA module, and UCX cannot start"),
     ],
 )
 def test_require_rdma_says_what_is_missing(machine, card, cause):
     if card:
         machine.call("add_card", "mlx5_0", "pci0000:00/root1/0000:05:00.0", 0, *card)
-    visit = doctor_on(machine, "--require", "rdma", **NO_GPU)
+    visit = doctor_on(machine, "--require", "rdma", UCX_TLS="rc", **NO_GPU)
     assert visit.status == 1
-    assert f"rdma is required, but {cause}" in visit.errors
+    assert re.search(f"rdma is required, but {cause}", visit.errors)
 
 
 def test_a_gpu_without_its_driver_is_a_failure(gpu_machine):

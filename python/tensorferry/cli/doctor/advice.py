@@ -17,7 +17,8 @@ _ADVICE = {
     "ulimit -l": host.RAISE_LOCK_LIMIT,
     "no active RDMA port": f"{nics.GIVE_A_CARD} Where TCP is meant, leave ucx out of TENSORFERRY_PATHS.",
     "nothing came over UCX": "Check the fabric's routes, UCX_IB_GID_INDEX on RoCE, and the firewall.",
-    "UCX cannot|UCX found no RDMA": "Unset UCX_TLS and UCX_NET_DEVICES, or make them name what both ends have.",
+    "UCX found no RDMA": "Run `tensorferry doctor --require rdma` at both ends to see which lacks what.",
+    "UCX cannot": "Unset UCX_TLS and UCX_NET_DEVICES, or make them name what both ends have.",
     "process_vm_readv is refused": (
         "To copy large pieces on several threads, allow that call (kernel.yama.ptrace_scope=0 or the capability "
         "SYS_PTRACE, and in the seccomp profile), or use memory from allocate_shared."

@@ -58,6 +58,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(options: argparse.Namespace) -> None:
     from tensorferry.cli.doctor import examination, remote
+    from tensorferry.cli.doctor.report import printable
 
     required = [name for name in NAMES if name in options.require]
     if options.listen is not None:
@@ -72,4 +73,4 @@ def execute(options: argparse.Namespace) -> None:
         report = examination.examine(required, options)
     print(report.as_json() if options.json else report.as_text(), flush=True)
     if report.failures:
-        raise CommandFailed("; ".join(report.failures))
+        raise CommandFailed("\n".join(map(printable, report.failures)))

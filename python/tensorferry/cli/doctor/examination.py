@@ -45,12 +45,12 @@ def _describe_machine(trials: Trials) -> list[Finding]:
     has_rdma = any(port.is_usable for port in ports)
     findings = [] if trials.gpus.cards else [trials.gpus.absence("GPU")]
     for number, card in enumerate(trials.gpus.cards):
-        paired = trials.paired_ports(number) if has_rdma and trials.started_ucx else []
+        paired = trials.paired_ports(number) if has_rdma and trials.loaded_ucx else []
         findings.append(describe_gpu(number, card, [port for port in ports if port.name in paired]))
     return [
         *findings,
         *ask("NICs", nics.describe_nics),
-        *ask("UCX", ucx.describe_copies, trials.started_ucx, ports),
+        *ask("UCX", ucx.describe_copies, trials.loaded_ucx, ports),
         *ucx.describe_variables(ports),
         *ask("limits", host.describe_host, has_rdma),
     ]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import NamedTuple
 
-from tensorferry.cli.doctor.nics import PciDevice, Port
+from tensorferry.cli.doctor.nics import PciDevice, Port, text_of
 from tensorferry.cli.doctor.probe import Probe, ProbeLost
 from tensorferry.cli.doctor.report import Finding
 from tensorferry.cli.failure import CommandFailed
@@ -67,6 +67,8 @@ def find_gpus(probe: Probe) -> Gpus:
 
 def describe_gpu(number: int, card: Card, paired: list[Port]) -> Finding:
     finding = Finding(f"GPU {number}", "ok", f"{card.name} at {card.pci}")
+    if driver := text_of("/sys/module/nvidia/version"):
+        finding.detail += f", with driver {driver}"
     advice = []
     if paired:
         finding.detail += (

@@ -8,6 +8,7 @@ import secrets
 import signal
 import socket
 import sys
+import threading
 import time
 from typing import Any
 
@@ -19,7 +20,7 @@ from tensorferry.cli.doctor.gpus import Gpus, find_gpus
 from tensorferry.cli.doctor.probe import Probe
 from tensorferry.cli.doctor.report import Finding, Rate, Report, printable
 from tensorferry.cli.doctor.side import DRAM, PIECES, Place
-from tensorferry.cli.doctor.trials import explain_no_rdma, failed, judge_rdma, staging_warnings
+from tensorferry.cli.doctor.trials import explain_no_rdma, failed, judge_rdma, loaded_ucx, staging_warnings
 from tensorferry.cli.failure import CommandFailed
 from tensorferry.cli.pool import MIB
 
@@ -56,11 +57,11 @@ def _announce(port: int, token: str | None, as_json: bool) -> None:
     print(f"  {f'TENSORFERRY_TOKEN={token} ' if token else ''}tensorferry doctor --peer {address}", flush=True)
 
 
-def _serve_in_turn(probe: Probe, timeout: float) -> None:
+def _serve_in_turn(probe: Probe, timeout: float, interrupted: threading.Event) -> None:
     """Callers write to the same pool, so two at once would see each other's bytes as wrong ones."""
     heard_at: dict[str, float] = {}  # In the order of their coming.
-    while True:
-        for caller, message in probe.call("take_messages", 1):
+    while not interrupted.is_set():
+        for caller, message in probe.call("take_messages", 0.25):
             heard_at[caller] = time.monotonic()
             if message != _WANTS_TURN.encode():
                 del heard_at[caller]
@@ -75,14 +76,17 @@ def _serve_in_turn(probe: Probe, timeout: float) -> None:
 def listen(port: int, timeout: float, as_json: bool) -> None:
     # Callers beyond loopback need a token. Without the cluster's, one is made that is good for these pools alone.
     token = None if settings.value("token") or settings.is_on("open_listener") else secrets.token_hex(16)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with Probe(timeout) as probe, contextlib.suppress(KeyboardInterrupt):
+    with Probe(timeout) as probe:
         gpus = find_gpus(probe)
         if gpus.is_broken:
             raise CommandFailed(gpus.absence("GPU").detail)
         _offer(probe, _places(gpus), {"listener_port": port, "token": token})
+        interrupted = threading.Event()
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda *_: interrupted.set())
         _announce(probe.call("listener_port"), token, as_json)
-        _serve_in_turn(probe, timeout)
+        _serve_in_turn(probe, timeout, interrupted)
+        probe.close_agents()
 
 
 def _wait_for_turn(probe: Probe) -> None:
@@ -120,14 +124,16 @@ def _describe_path(tried: PathReport, rates: list[Rate], limits: list[str]) -> F
     return Finding(tried.path, "ok", detail)
 
 
-def _describe_rdma(probe: Probe, of_ucx: Finding, rates: list[Rate], gpus: Gpus, log: list[str]) -> Finding:
-    started = ucx.Started.from_log(log)
+def _describe_rdma(probe: Probe, of_ucx: Finding, rates: list[Rate], gpus: Gpus) -> Finding:
+    if of_ucx.status == "skipped":
+        return Finding("rdma", "skipped", f"ucx is not taken: {of_ucx.detail}", of_ucx.advice)
+    loaded = loaded_ucx(probe)
     if gpus.is_broken:
         return gpus.absence("rdma")
     if all(ucx.is_rdma(rate.transport) for rate in rates):
-        return judge_rdma(Finding("rdma", of_ucx.status, of_ucx.detail, of_ucx.advice), started, gpus.cards[:1])
+        return judge_rdma(Finding("rdma", of_ucx.status, of_ucx.detail, of_ucx.advice), loaded, gpus.cards[:1])
     taken = ", ".join(dict.fromkeys(f"{rate.path} {rate.transport}".strip() for rate in rates))
-    return explain_no_rdma(probe, f"transfers take {taken}" + ("" if of_ucx.works else f" ({of_ucx.detail})"), started)
+    return explain_no_rdma(probe, f"transfers take {taken}" + ("" if of_ucx.works else f" ({of_ucx.detail})"), loaded)
 
 
 def measure(address: str, required: list[str], timeout: float) -> Report:
@@ -141,11 +147,11 @@ def measure(address: str, required: list[str], timeout: float) -> Report:
         except (Error, CommandFailed) as error:
             fault = failed("peer", "; ".join([str(error), *ucx.complaints(probe.take_output())]))
             report.paths = [fault]
-            report.failures.append(f"{address}: {fault.detail}. {fault.advice}".strip())
+            report.failures.append(f"{fault.detail}. {fault.advice}".strip())
         else:
             log = probe.take_output()
             found = {each.path: _describe_path(each, report.rates, staging_warnings(log)) for each in tried}
-            found["rdma"] = _describe_rdma(probe, found["ucx"], report.rates, gpus, log)
+            found["rdma"] = _describe_rdma(probe, found["ucx"], report.rates, gpus)
             report.paths = [found[name] for name in PEER_PATHS]
             report.require(required)
         with contextlib.suppress(Error, CommandFailed):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import shutil
+import sys
 import textwrap
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
@@ -71,7 +72,7 @@ def _lines(finding: Finding) -> list[str]:
     start = f"  {finding.status:<8} {finding.subject:<14} "
     indent = " " * 26
     # Only a terminal gets wrapped lines, so that a log can be searched.
-    width = max(shutil.get_terminal_size((10_000, 0)).columns, 60)
+    width = max(shutil.get_terminal_size().columns, 60) if sys.stdout.isatty() else sys.maxsize
     wrapper = textwrap.TextWrapper(width, start, indent, break_long_words=False, break_on_hyphens=False)
     lines = wrapper.wrap(printable(finding.detail))
     wrapper.initial_indent, wrapper.subsequent_indent = indent + "-> ", indent + "   "

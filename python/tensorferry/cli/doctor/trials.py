@@ -30,9 +30,17 @@ def staging_warnings(log: list[str]) -> list[str]:
     return [line.partition("]: ")[2] for line in log if "through staging blocks" in line][:1]
 
 
-def judge_rdma(finding: Finding, started: ucx.Started | None, cards: list[Card]) -> Finding:
+def loaded_ucx(probe: Probe) -> ucx.Loaded | None:
+    try:
+        loaded: ucx.Loaded | None = probe.run(ucx.loaded_copy)
+    except CommandFailed:
+        return None
+    return loaded
+
+
+def judge_rdma(finding: Finding, loaded: ucx.Loaded | None, cards: list[Card]) -> Finding:
     """Adds what holds back a working RDMA path."""
-    cause = ucx.why_vram_is_staged(started) if cards else None
+    cause = ucx.why_vram_is_staged(loaded) if cards else None
     if not cause and not all(card.gpu_direct for card in cards):
         cause = "there is no GPUDirect RDMA", NO_GPU_DIRECT
     if cause:
@@ -42,10 +50,10 @@ def judge_rdma(finding: Finding, started: ucx.Started | None, cards: list[Card])
     return finding
 
 
-def explain_no_rdma(probe: Probe, reason: str, started: ucx.Started | None) -> Finding:
+def explain_no_rdma(probe: Probe, reason: str, loaded: ucx.Loaded | None) -> Finding:
     with contextlib.suppress(CommandFailed):
         ports = probe.run(nics.rdma_ports)
-        if cause := nics.why_no_port(ports) or ucx.why_no_rdma(started, ports):
+        if cause := nics.why_no_port(ports) or ucx.why_no_rdma(loaded, ports):
             return Finding("rdma", "failed", f"{cause[0]}, and {reason}", cause[1])
     if reason.startswith("UCX chose"):
         advice = "Install rdma-core with the card's provider, and run with UCX_LOG_LEVEL=debug if that is not it."
@@ -69,7 +77,7 @@ class Trials:
             for as_between_hosts, environment in ((False, {}), (True, _AS_BETWEEN_HOSTS))
         }
         self.probe = self._pairs[False][0]
-        self.started_ucx: ucx.Started | None = None
+        self.loaded_ucx: ucx.Loaded | None = None
         self.wrong_bytes: list[str] = []
 
     def start_for(self, first_name: str) -> None:
@@ -96,11 +104,11 @@ class Trials:
             if not outcome.failure:
                 self._try_places(name, Place("vram", near), Place("vram", far), outcome)
         if outcome.failure and name == "rdma":
-            return explain_no_rdma(self.probe, outcome.failure, self.started_ucx)
+            return explain_no_rdma(self.probe, outcome.failure, self.loaded_ucx)
         if outcome.failure:
             return failed(name, outcome.failure)
         finding = self._success(name, len({near for near, _ in pairs}), outcome)
-        return judge_rdma(finding, self.started_ucx, self.gpus.cards) if name == "rdma" else finding
+        return judge_rdma(finding, self.loaded_ucx, self.gpus.cards) if name == "rdma" else finding
 
     def paired_ports(self, gpu: int) -> list[str]:
         """Starts UCX as an agent with VRAM on that GPU does, and reads which devices the library gave it."""
@@ -110,8 +118,7 @@ class Trials:
             self.probe.call("connect", self.probe.call("offer", places, _LENGTH, options), places, _LENGTH, options)
         with contextlib.suppress(Error, CommandFailed):
             self.probe.close_agents()
-        started = ucx.Started.from_log(self.probe.take_output())
-        return started.devices if started else []
+        return ucx.suggested_devices(self.probe.take_output())
 
     def _objection(self, name: str) -> Finding | None:
         path = "ucx" if name == "rdma" else name
@@ -150,7 +157,8 @@ class Trials:
                 failures.insert(0 if isinstance(error, ProbeLost) else len(failures), error)
                 probe.stop()
         log = guest.take_output() + owner.take_output()
-        self.started_ucx = self.started_ucx or ucx.Started.from_log(log)
+        if name in ("ucx", "rdma"):
+            self.loaded_ucx = self.loaded_ucx or loaded_ucx(guest)
         outcome.limits += staging_warnings(log)
         self.wrong_bytes += [f"on {name}, {each}" for each in failures if isinstance(each, WrongBytes)]
         if failures:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import re
 import shutil
@@ -12,24 +13,30 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tensorferry.cli.doctor import settings
-from tensorferry.cli.doctor.nics import Port
+from tensorferry.cli.doctor.nics import Port, text_of
 from tensorferry.cli.doctor.report import Finding
 
 INSTALL = "Install UCX 1.19 or later that was built with verbs and CUDA, and name it in TENSORFERRY_UCX_LIBRARY."
 _USUAL_FOLDERS = ("/usr/local/lib", "/usr/local/ucx/lib", "/opt/hpcx/ucx/lib", "/opt/ucx/lib")
 
 
-class Started(NamedTuple):
-    """What the library says of the UCX that it has loaded."""
-
-    version: str
+class Loaded(NamedTuple):
     file: Path
-    devices: list[str]
+    version: str
 
-    @staticmethod
-    def from_log(lines: Iterable[str]) -> Started | None:
-        found = re.search(r"started UCX (\S+) at (.+), suggesting the devices (\S+)", "\n".join(lines))
-        return Started(found[1], Path(found[2]).resolve(), found[3].split(",")) if found else None
+
+def loaded_copy() -> Loaded | None:
+    """In a probe, the copy that the library has loaded, even if that then failed to start."""
+    if not (found := re.search(r" (/.*/libucp[.-][^/\n]*)$", text_of("/proc/self/maps"), re.MULTILINE)):
+        return None
+    version = ctypes.CDLL(found[1], os.RTLD_NOLOAD).ucp_get_version_string
+    version.restype = ctypes.c_char_p
+    return Loaded(Path(found[1]), version().decode())
+
+
+def suggested_devices(log: Iterable[str]) -> list[str]:
+    found = re.search(r"started UCX .*, suggesting the devices (\S+)", "\n".join(log))
+    return found[1].split(",") if found else []
 
 
 def complaints(lines: Iterable[str]) -> list[str]:
@@ -71,10 +78,10 @@ def _tls_advice(transport: str) -> str:
     return f"Unset UCX_TLS, or add {transport}."
 
 
-def why_no_rdma(started: Started | None, ports: list[Port]) -> tuple[str, str] | None:
+def why_no_rdma(loaded: Loaded | None, ports: list[Port]) -> tuple[str, str] | None:
     """Why UCX passes over ports that are usable, and what to change."""
-    if started and not has_module(started.file, "ib"):
-        return f"the UCX at {started.file} has no RDMA module", INSTALL
+    if loaded and not has_module(loaded.file, "ib"):
+        return f"the UCX at {loaded.file} has no RDMA module", INSTALL
     if not _tls_allows_rdma():
         return f"UCX_TLS={os.environ['UCX_TLS']} shuts out RDMA", _tls_advice("rc")
     devices = os.environ.get("UCX_NET_DEVICES", "all")
@@ -85,9 +92,9 @@ def why_no_rdma(started: Started | None, ports: list[Port]) -> tuple[str, str] |
     return None
 
 
-def why_vram_is_staged(started: Started | None) -> tuple[str, str] | None:
-    if started and not has_module(started.file, "cuda"):
-        return f"the UCX at {started.file} has no CUDA module", INSTALL
+def why_vram_is_staged(loaded: Loaded | None) -> tuple[str, str] | None:
+    if loaded and not has_module(loaded.file, "cuda"):
+        return f"the UCX at {loaded.file} has no CUDA module", INSTALL
     if not _tls_allows("cuda", "cuda_copy"):
         return f"UCX_TLS={os.environ['UCX_TLS']} shuts out CUDA memory", _tls_advice("cuda_copy")
     if os.environ.get("UCX_IB_GPU_DIRECT_RDMA", "").lower() in ("n", "no", "off", "0"):
@@ -104,7 +111,7 @@ def describe_variables(ports: list[Port]) -> list[Finding]:
             ("rc", _tls_allows_rdma() or not ports, "RDMA"),
         )
         findings = [
-            Finding("UCX_TLS", "warning", f"{tls} shuts out {loss}", _tls_advice(transport))
+            Finding("UCX_TLS", "warning", f"{tls or 'an empty list'} shuts out {loss}", _tls_advice(transport))
             for transport, is_allowed, loss in needs
             if not is_allowed
         ] or [Finding("UCX_TLS", "ok", tls)]
@@ -130,7 +137,7 @@ def _copies() -> list[Path]:
     return list({file.resolve().parent: file.resolve() for file in found}.values())
 
 
-def describe_copies(started: Started | None, ports: list[Port]) -> list[Finding]:
+def describe_copies(loaded: Loaded | None, ports: list[Port]) -> list[Finding]:
     def modules(file: Path) -> str:
         return " and ".join(
             f"{'with' if has_module(file, module) else 'without'} {name}"
@@ -138,14 +145,14 @@ def describe_copies(started: Started | None, ports: list[Port]) -> list[Finding]
         )
 
     findings = []
-    if started:
-        findings.append(Finding("UCX", "ok", f"{started.file} is used: {started.version}, {modules(started.file)}"))
-        if any(port.is_usable for port in ports) and not has_module(started.file, "ib"):
+    if loaded:
+        findings.append(Finding("UCX", "ok", f"{loaded.file} is used: {loaded.version}, {modules(loaded.file)}"))
+        if any(port.is_usable for port in ports) and not has_module(loaded.file, "ib"):
             findings[0].status, findings[0].advice = "warning", INSTALL
     for file in _copies():
-        if started and file.parent == started.file.parent:
+        if loaded and file.parent == loaded.file.parent:
             continue
         findings.append(Finding("UCX", "skipped", f"{file} is not used; built {modules(file)}"))
-        if started and file.name.startswith("libucp.so"):  # One that a wheel has renamed lives beside ours.
+        if loaded and file.name.startswith("libucp.so"):  # One that a wheel has renamed lives beside ours.
             findings[-1].detail += "; a process that has loaded it first uses it instead"
     return findings or [Finding("UCX", "skipped", "no copy was found")]
