@@ -12,6 +12,7 @@
 #include "tensorferry/export.h"
 #include "tensorferry/memory.h"
 #include "tensorferry/peer.h"
+#include "tensorferry/storage.h"
 #include "tensorferry/transfer.h"
 
 namespace tensorferry {
@@ -60,6 +61,17 @@ class TENSORFERRY_API Agent {
   // After ErrorCode::NotStopped the region admits nothing new; call again before freeing it.
   void deregister(const Region& region, Seconds timeout = kDefaultStopTimeout);
 
+  // A path is opened now, and again whenever it is needed, so there may be more files than descriptors. A descriptor
+  // stays the caller's, who keeps it open until deregister() has succeeded.
+  Stored register_file(const std::string& path, const FileOptions& options = {});
+  Stored register_file(int descriptor, const FileOptions& options = {});
+
+  // An S3 bucket. The store is not contacted before the first transfer or query.
+  Bucket open_bucket(const std::string& name, const BucketOptions& options = {});
+
+  // Fails the transfers that use the file or object, and returns when their I/O has stopped.
+  void deregister(const Stored& stored, Seconds timeout = kDefaultStopTimeout);
+
   // What a peer needs to reach this agent and all, or some, of its regions. It holds the agent's secret.
   std::string metadata() const;
   std::string metadata(std::span<const Region> regions) const;
@@ -86,8 +98,11 @@ class TENSORFERRY_API Agent {
   // With `type`, pieces in the other kind of memory are refused.
   PieceList prepare(std::span<const Run> runs, std::optional<MemoryType> type = {}) const;
 
+  // Pieces of files, or of objects, for the remote side of a transfer.
+  PieceList prepare_stored(std::span<const StoredRun> runs) const;
+
   // Pairs local and remote pieces, which must be equal in number and length, without posting them. A `remote` list
-  // that this agent prepared makes a copy within the agent.
+  // of this agent's own memory makes a copy within the agent.
   Transfer make_transfer(Direction direction, const PieceList& local, const PieceList& remote,
                          Indices local_indices = {}, Indices remote_indices = {}, const std::optional<Loan>& loan = {});
 

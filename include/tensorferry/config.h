@@ -14,7 +14,7 @@ namespace tensorferry {
 using Seconds = std::chrono::duration<double>;
 
 // The numbers travel between agents and never change.
-enum class Path : uint8_t { Local = 0, CudaIpc = 1, Shm = 2, Ucx = 3, Tcp = 4 };
+enum class Path : uint8_t { Local = 0, CudaIpc = 1, Shm = 2, Ucx = 3, Tcp = 4, File = 5, Gds = 6, S3 = 7 };
 TENSORFERRY_API std::string_view to_string(Path path);
 
 enum class LogLevel : uint8_t { Debug, Info, Warning, Error, Off };
@@ -33,12 +33,16 @@ struct TENSORFERRY_API Config {
   std::string socket_dir;   // A directory through which containers on one host reach each other.
   std::string ucx_library;  // The libucp to load, or its folder; empty looks for one.
 
+  unsigned storage_threads = 16;  // The most threads for files, and the most connections to S3.
+
   std::optional<uint16_t> listener_port;  // Starts the metadata listener; 0 picks a free port.
   std::string token;                      // The cluster's secret, which guards the listener and what etcd holds.
   bool open_listener = false;             // Lets clients beyond loopback use a listener that has no token.
   std::string etcd;                       // A list of etcd's endpoints.
   std::string etcd_prefix = "/tensorferry";
   Seconds etcd_ttl{10};  // How long a dead agent stays in etcd.
+
+  std::optional<uint16_t> metrics_port;  // Serves Prometheus metrics.
 
   // The defaults above, overridden by the TENSORFERRY_* variables.
   static Config from_environment();

@@ -28,6 +28,10 @@ enum class ErrorCode : uint8_t {
   System = 16,         // The operating system refused something.
   Gpu = 17,            // The CUDA driver refused something.
   Corrupted = 18,      // Bytes changed on their way, and were not written.
+  NotFound = 19,       // A file, an object or a bucket is missing, or ends before the range does.
+  Denied = 20,         // Permissions or credentials do not allow it.
+  NoSpace = 21,        // The disk, the store or a quota is full.
+  Unavailable = 22,    // The store could not be reached, or kept failing. It may work later.
 };
 
 class TENSORFERRY_API Error : public std::runtime_error {

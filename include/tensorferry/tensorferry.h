@@ -7,4 +7,5 @@
 #include "tensorferry/lease.h"
 #include "tensorferry/memory.h"
 #include "tensorferry/peer.h"
+#include "tensorferry/storage.h"
 #include "tensorferry/transfer.h"

@@ -6,9 +6,11 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "tensorferry/config.h"
 #include "tensorferry/export.h"
+#include "tensorferry/storage.h"
 
 namespace tensorferry {
 
@@ -41,7 +43,9 @@ struct TransferStats {
   std::chrono::steady_clock::time_point posted_at;
   Seconds post_time{0};        // Spent inside post().
   Seconds duration{0};         // From the post to the end; 0 until then.
-  std::string transport = {};  // What UCX chose, such as "rc_mlx5/mlx5_0:1"; empty on other paths.
+  std::string transport = {};  // What UCX chose, such as "rc_mlx5/mlx5_0:1", or how files were reached.
+  uint64_t indirect_bytes =
+      0;  // Of direct files: those that went through the page cache, or were copied to align them.
 };
 
 // A read or write that can be posted any number of times. Copies share one transfer; dropping them all lets a
@@ -69,6 +73,10 @@ class TENSORFERRY_API Transfer {
   void release(Seconds timeout = kDefaultStopTimeout) const;
 
   TransferStats stats() const;
+
+  // Once a post has ended: the files or objects that it did not complete, each with its own cause. The others are
+  // whole.
+  std::vector<StoredFailure> failures() const;
 
  private:
   friend class Agent;

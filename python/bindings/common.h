@@ -7,7 +7,7 @@
 #include <string>
 #include <string_view>
 
-#include "tensorferry/config.h"
+#include "tensorferry/agent.h"
 
 namespace tensorferry::python {
 
@@ -57,5 +57,6 @@ inline Config config_with(const std::map<std::string, std::string>& settings) {
 
 void bind_blocks(nb::module_& module);
 void bind_moe(nb::module_& module);
+void bind_storage(nb::module_& module, nb::class_<Agent>& agent, nb::class_<Transfer>& transfer);
 
 }  // namespace tensorferry::python

@@ -10,6 +10,9 @@
 #include "arrays.h"
 #include "common.h"
 #include "end_queue.h"
+#include "paths/file/uring.h"
+#include "paths/s3/bucket.h"
+#include "paths/ucx/hub.h"
 #include "platform/gpu.h"
 #include "tensorferry/tensorferry.h"
 
@@ -66,12 +69,12 @@ auto stats(const Transfer& transfer) {
   const TransferStats stats = transfer.stats();
   return std::tuple(stats.path ? std::optional(to_string(*stats.path)) : std::nullopt, stats.bytes, stats.pieces,
                     Seconds(stats.posted_at.time_since_epoch()).count(), stats.post_time.count(),
-                    stats.duration.count(), stats.transport);
+                    stats.duration.count(), stats.transport, stats.indirect_bytes);
 }
 
-void bind_transfer(nb::module_& module) {
-  nb::class_<Transfer>(module, "Transfer")
-      .def("post", post, nb::arg().none(), nb::arg().none(), nb::arg().none(), nb::arg() = false)
+nb::class_<Transfer> bind_transfer(nb::module_& module) {
+  nb::class_<Transfer> transfer(module, "Transfer");
+  transfer.def("post", post, nb::arg().none(), nb::arg().none(), nb::arg().none(), nb::arg() = false)
       .def("poll", &Transfer::poll, ReleaseGil())
       .def(
           "wait_for", [](const Transfer& self, double timeout) { return self.wait_for(Seconds(timeout)); },
@@ -88,6 +91,7 @@ void bind_transfer(nb::module_& module) {
       .def("descriptor", &EndQueue::descriptor)
       .def("watch", &EndQueue::watch)
       .def("take", &EndQueue::take);
+  return transfer;
 }
 
 auto peer_regions(const Peer& peer) {
@@ -207,8 +211,8 @@ nb::list notifications(Agent& agent, double timeout, const nb::type_object& reco
   return list;
 }
 
-void bind_agent(nb::module_& module) {
-  nb::class_<Agent>(module, "Agent")
+nb::class_<Agent> bind_agent(nb::module_& module) {
+  return nb::class_<Agent>(module, "Agent")
       .def("__init__", construct_agent)
       .def("register_memory", register_memory, nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), ReleaseGil())
       .def("deregister", deregister, ReleaseGil())
@@ -247,6 +251,26 @@ auto describe_dlpack(const nb::ndarray<>& array) {
   return std::tuple(reinterpret_cast<uintptr_t>(array.data()), array.itemsize(), std::move(shape), std::move(strides));
 }
 
+// Each with the reason why it is of no use here; empty if there is none.
+nb::list optional_parts() {
+  const Config config = config_with({});
+  const auto start_cuda = [] {
+    if (!detail::built_with_cuda()) throw Error(ErrorCode::Gpu, "TensorFerry was built without the CUDA toolkit");
+    detail::start_gpu(0);
+  };
+  nb::list parts;
+  const auto add = [&parts](const char* name, auto objection) {
+    const detail::Outcome problem = without_gil(objection);
+    parts.append(nb::make_tuple(name, to_text(problem ? problem->what() : "")));
+  };
+  add("cuda", [&] { return detail::attempt(start_cuda); });
+  add("ucx", [&] { return detail::ucx_objection(config); });
+  add("io_uring", detail::uring_objection);
+  add("cufile", [] { return detail::attempt(detail::load_cufile); });
+  add("libcurl", detail::s3_objection);
+  return parts;
+}
+
 }  // namespace
 }  // namespace tensorferry::python
 
@@ -255,11 +279,13 @@ NB_MODULE(_core, module) {
   namespace nb = nanobind;
   nb::set_leak_warnings(false);  // An agent that could not stop is kept on purpose.
   nb::register_exception_translator(python::raise_as_python_error);
-  python::bind_transfer(module);
+  auto transfer = python::bind_transfer(module);
   python::bind_blocks(module);
   python::bind_peer(module);
-  python::bind_agent(module);
+  auto agent = python::bind_agent(module);
+  python::bind_storage(module, agent, transfer);
   python::bind_moe(module);
+  module.def("optional_parts", python::optional_parts);
   module.def("allocate_shared", python::allocate_shared);
   module.def("describe_dlpack", python::describe_dlpack, nb::arg().noconvert());
   module.def("built_with_cuda", tensorferry::detail::built_with_cuda);

@@ -6,12 +6,14 @@ from tensorferry._kv import KvCache, KvLayout, KvPair
 from tensorferry._lease import Lease, Loan
 from tensorferry._memory import PieceList, Region, Run, allocate_shared
 from tensorferry._peer import PathReport, Peer
+from tensorferry._storage import Bucket, Stored, StoredInfo, StoredRun, query_file
 from tensorferry._transfer import Transfer, TransferStats
 
 __version__ = "0.1.0"
 
 __all__ = [
     "Agent",
+    "Bucket",
     "Error",
     "ErrorCode",
     "KvCache",
@@ -25,7 +27,11 @@ __all__ = [
     "PieceList",
     "Region",
     "Run",
+    "Stored",
+    "StoredInfo",
+    "StoredRun",
     "Transfer",
     "TransferStats",
     "allocate_shared",
+    "query_file",
 ]

@@ -25,6 +25,7 @@ from tensorferry._memory import (
     unsigned,
 )
 from tensorferry._peer import Peer
+from tensorferry._storage import Bucket, File, Stored, StoredRun, native_file, stored_table
 from tensorferry._transfer import Direction, PostOptions, Transfer, is_write
 from tensorferry._waiting import until_readable, wait_slices
 
@@ -84,12 +85,14 @@ class Agent:
         checksum: bool | None = None,
         socket_dir: str | os.PathLike[str] | None = None,
         ucx_library: str | os.PathLike[str] | None = None,
+        storage_threads: int | None = None,
         listener_port: int | Literal["off"] | None = None,
         token: str | None = None,
         open_listener: bool | None = None,
         etcd: str | Iterable[str] | None = None,
         etcd_prefix: str | None = None,
         etcd_ttl: float | None = None,
+        metrics_port: int | Literal["off"] | None = None,
     ) -> None:
         settings = {key: value for key, value in locals().items() if key not in ("self", "name")}
         self._name = f"agent-{os.urandom(6).hex()}" if name is None else name
@@ -124,13 +127,49 @@ class Agent:
         address, length = unsigned(address, "address"), unsigned(length, "length")
         return region_from_native(self._native.register_memory(address, length, is_vram(memory), bool(read_only)))
 
-    def deregister(self, region: Region, timeout: float = _core.STOP_TIMEOUT) -> None:
-        """Fails the transfers that use the region and returns when nobody touches it any more.
+    def register_file(
+        self, file: File, *, read_only: bool = False, create: bool = False, direct: bool = False, durable: bool = False
+    ) -> Stored:
+        """Registers a path, or a descriptor or file object that the caller keeps open until deregister().
 
-        After NOT_STOPPED the region admits nothing new; call again before reusing its memory.
+        `create` makes a missing file and never truncates. `direct` passes by the page cache, at any alignment. With
+        `durable`, a write is done only when it would survive a power cut.
         """
-        self._native.deregister(region_to_native(region), timeout)
-        self._owners.pop(region.generation, None)
+        flags = bool(read_only), bool(create), bool(direct), bool(durable)
+        return Stored(self, self._native.register_file(native_file(file), *flags))
+
+    def open_bucket(
+        self,
+        name: str,
+        *,
+        endpoint: str | None = None,
+        region: str | None = None,
+        access_key: str | None = None,
+        secret_key: str | None = None,
+        session_token: str | None = None,
+        profile: str | None = None,
+        ca_bundle: str | os.PathLike[str] | None = None,
+        virtual_hosted: bool | None = None,
+        instance_metadata: bool = False,
+    ) -> Bucket:
+        """An S3 bucket. What is left out comes from the AWS_* variables, and then from the profile in AWS's files.
+
+        EC2's metadata service is asked for credentials only with `instance_metadata`.
+        """
+        given = (endpoint, region, access_key, secret_key, session_token, profile, ca_bundle)
+        texts = [os.fspath(text or "") for text in given]
+        return Bucket(self, self._native.open_bucket(name, texts, virtual_hosted, bool(instance_metadata)))
+
+    def deregister(self, region: Region | Stored, timeout: float = _core.STOP_TIMEOUT) -> None:
+        """Fails the transfers that use the region, file or object, and returns when nobody touches it any more.
+
+        After NOT_STOPPED it admits nothing new; call again before reusing its memory or closing its descriptor.
+        """
+        if isinstance(region, Stored):
+            self._native.deregister_stored(region._native, timeout)
+        else:
+            self._native.deregister(region_to_native(region), timeout)
+            self._owners.pop(region.generation, None)
 
     def metadata(self, regions: Iterable[Region] | None = None) -> bytes:
         """What a peer needs to reach this agent and all, or some, of its regions. It holds the agent's secret."""
@@ -199,6 +238,10 @@ class Agent:
         """Checks pieces of this agent's memory once: a Region or Run, a sequence of them, or an Nx4 or Nx2 array."""
         return PieceList(self._native.prepare(run_table(pieces), is_vram(memory)))
 
+    def prepare_stored(self, runs: StoredRun | Iterable[StoredRun]) -> PieceList:
+        """Pieces of files, or of objects, for the remote side of a transfer."""
+        return PieceList(self._native.prepare_stored(*stored_table(runs)))
+
     def make_transfer(
         self,
         direction: Direction,
@@ -212,7 +255,9 @@ class Agent:
         """Pairs local and remote pieces without posting them. Indices that are left out pick every piece."""
         write, borrowed = is_write(direction), native_loan(loan)
         if not (isinstance(local, PieceList) and isinstance(remote, PieceList)):
-            raise TypeError("local and remote must be lists from Agent.prepare() or Peer.prepare()")
+            raise TypeError(
+                "local and remote must be lists from Agent.prepare(), Agent.prepare_stored() or Peer.prepare()"
+            )
         native = self._native.make_transfer(
             write, local._native, remote._native, local_indices, remote_indices, borrowed
         )

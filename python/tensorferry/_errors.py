@@ -24,6 +24,10 @@ class ErrorCode(enum.Enum):
     SYSTEM = 16
     GPU = 17
     CORRUPTED = 18
+    NOT_FOUND = 19
+    DENIED = 20
+    NO_SPACE = 21
+    UNAVAILABLE = 22
 
 
 class Error(Exception):

@@ -6,7 +6,8 @@ from typing import Any, Literal, NamedTuple, TypeAlias, TypedDict
 from tensorferry import _core
 from tensorferry._agent_bound import AgentBound
 from tensorferry._arrays import stream_handle
-from tensorferry._errors import invalid
+from tensorferry._errors import Error, invalid
+from tensorferry._storage import Stored
 from tensorferry._waiting import until_ended, wait_slices
 
 Direction: TypeAlias = Literal["read", "write"]
@@ -31,7 +32,8 @@ class TransferStats(NamedTuple):
     posted_at: float  # On the clock of time.monotonic().
     post_time: float
     duration: float  # From the post to the end; 0 until then.
-    transport: str  # What UCX chose, such as "rc_mlx5/mlx5_0:1"; empty on other paths.
+    transport: str  # What UCX chose, such as "rc_mlx5/mlx5_0:1", or how files were reached.
+    indirect_bytes: int  # Of direct files: those that went through the page cache, or were copied to align them.
 
 
 def is_write(direction: Direction) -> bool:
@@ -104,3 +106,7 @@ class Transfer(AgentBound[_core.Transfer]):
     @property
     def stats(self) -> TransferStats:
         return TransferStats(*self._native.stats())
+
+    def failures(self) -> dict[Stored, Error]:
+        """Once a post has ended: the files or objects that it did not complete, and why. The others are whole."""
+        return {Stored(self._agent, native): Error(code, text) for native, code, text in self._native.failures()}

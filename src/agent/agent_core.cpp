@@ -131,6 +131,20 @@ void AgentCore::deregister(const Region& region, Seconds timeout) {
   wait_until_unused(record, deadline);
 }
 
+void AgentCore::deregister(StoredItem& item, Seconds timeout) {
+  require_own_process();
+  const TimePoint deadline = time_after(timeout);
+  storage.require_own(item);
+  item.revoked = true;
+  if (item.users > 0) {
+    loop.stop_assisting();
+    loop.call(
+        [&] { stop_postings(item.deregistered(), [&item](const Posting& posting) { return posting.uses(item); }); });
+  }
+  if (nap_until([&item] { return item.users == 0; }, deadline)) return item.release();
+  fail(ErrorCode::NotStopped, "I/O on {} has not stopped yet", item.describe());
+}
+
 void AgentCore::wait_until_unused(const RegionRef& region, TimePoint deadline) {
   std::optional<std::string> obstacle;
   if (nap_until([&] { return !(obstacle = server.what_touches(*region)); }, deadline)) return registry.forget(*region);
@@ -177,6 +191,7 @@ void AgentCore::close(Seconds timeout) {
   wait_for_own_work(deadline);
   for (const RegionRef& region : regions) wait_until_unused(region, deadline);
   loop.call([this] { ucx->close(); });
+  storage.close();
   copy_pool.stop();
   chores.stop();
   loop.stop();
@@ -192,9 +207,9 @@ void AgentCore::wait_for_own_work(TimePoint deadline) {
   std::optional<std::string> stuck;
   loop.call([&] {
     for (const auto& entry : connected_peers_) entry.second->give_up_notices({ErrorCode::Timeout, "the agent closed"});
-    if (!postings.empty()) stuck = postings.front()->peer().contact.name;
+    if (!postings.empty()) stuck = postings.front()->counterpart();
   });
-  if (stuck) fail(ErrorCode::NotStopped, "a transfer with {} has not stopped; its bytes may still move", quote(*stuck));
+  if (stuck) fail(ErrorCode::NotStopped, "a transfer with {} has not stopped; its bytes may still move", *stuck);
   if (!nap_until(idle, time_after(1s))) fail(ErrorCode::NotStopped, "the agent's links did not close");
 }
 

@@ -14,6 +14,7 @@
 #include "agent/posting.h"
 #include "agent/server.h"
 #include "agent/spin_detector.h"
+#include "agent/storage.h"
 
 namespace tensorferry::detail {
 
@@ -39,6 +40,7 @@ class AgentCore : public std::enable_shared_from_this<AgentCore> {
   std::string metadata(std::optional<std::span<const Region>> regions) const;
 
   void deregister(const Region& region, Seconds timeout);
+  void deregister(StoredItem& item, Seconds timeout);
   std::vector<Notification> take_notifications(Seconds timeout);
   void close(Seconds timeout);
 
@@ -67,6 +69,7 @@ class AgentCore : public std::enable_shared_from_this<AgentCore> {
   const Reach reach{services, self, *ucx, directory};
   Server server{reach, inbox};
   LeaseTable leases{services, server, self.credentials.incarnation};
+  Storage storage{services, self.credentials.incarnation};
   Discovery discovery{*this};
   BrokenConnections broken_connections;
   Posting::List postings;

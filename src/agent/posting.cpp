@@ -19,9 +19,19 @@ Posting::Posting(std::shared_ptr<TransferState> transfer, PostOptions options, T
       priority_(options.priority),
       posted_at_(posted_at),
       gate_(std::move(gate)),
-      progressed_at_(posted_at) {}
+      progressed_at_(posted_at) {
+  if (const StoragePlan* storage = transfer_->storage()) storage_report_.items.resize(storage->items.size());
+}
 
 PeerState& Posting::peer() const { return *transfer_->peer; }
+
+std::string Posting::counterpart() const { return transfer_->counterpart(); }
+
+bool Posting::uses(const StoredItem& item) const {
+  const StoragePlan* storage = transfer_->storage();
+  return storage != nullptr && std::any_of(storage->items.begin(), storage->items.end(),
+                                           [&item](const auto& each) { return each.stored.get() == &item; });
+}
 
 bool Posting::uses_revoked_region() const {
   for (const PlanRef& plan : transfer_->plans) {
@@ -58,6 +68,7 @@ void Posting::advance(const Outcome& previous) {
 
 void Posting::start_plan() {
   const PlanRef& plan = transfer_->plans[next_plan_];
+  if (plan->storage) return start_storage();
   waiting_for_ = "the connection";
   const auto choice = peer().choose(
       *plan, [this](const Outcome& outcome) { shared_from_this()->advance(outcome); }, waiting_);
@@ -65,15 +76,24 @@ void Posting::start_plan() {
   waiting_for_ = "the peer or the GPU";
   path_ = std::max(choice->path, path_.value_or(choice->path));
   transfer_->set_path(*path_, choice->route->transport());
-  ++next_plan_;
-  const auto job = job_ = std::make_shared<Job>(
-      plan,
-      [self = shared_from_this()](const Outcome& outcome) {
-        self->job_.reset();
-        self->advance(outcome);
-      },
-      priority_);
-  choice->route->start(job);
+  choice->route->start(make_job());
+}
+
+void Posting::start_storage() {
+  waiting_for_ = "the storage";
+  path_ = storage_report_.path = peer().core->storage.first_path(transfer_->storage()->kind());
+  transfer_->set_path(*path_, {});
+  peer().core->storage.start(make_job(), storage_report_);
+}
+
+JobRef Posting::make_job() {
+  return job_ = std::make_shared<Job>(
+             transfer_->plans[next_plan_++],
+             [self = shared_from_this()](const Outcome& outcome) {
+               self->job_.reset();
+               self->advance(outcome);
+             },
+             priority_);
 }
 
 void Posting::stop(const Error& reason) {
@@ -82,7 +102,8 @@ void Posting::stop(const Error& reason) {
   stop_reason_ = reason;
   if (!job_) return finish(reason);
   JobRef(job_)->stop();
-  if (finished_) return;
+  // No peer can hold up storage, so its failures wait for the last of its I/O.
+  if (finished_ || transfer_->storage() != nullptr) return;
   timer_ = peer().core->loop.at(Clock::now() + kStopGrace, [this] {
     transfer_->end(describe(*stop_reason_, "; some of its bytes may still move, until cancel() succeeds"), false);
   });
@@ -118,16 +139,32 @@ void Posting::finish(const Outcome& outcome) {
     peer().core->postings.erase(*place_in_list_);
     peer().posting_ended();
   }
-  transfer_->end(outcome ? Outcome(describe(*outcome)) : std::nullopt, true);
+  Outcome failure = outcome ? Outcome(describe(*outcome)) : std::nullopt;
+  if (const StoragePlan* storage = transfer_->storage()) {
+    if (path_) transfer_->set_path(*(path_ = storage_report_.path), storage_report_.transport);
+    StoredFailures failures = outcome ? list_failures(*storage, storage_report_, *outcome) : StoredFailures();
+    if (!failures.empty()) failure = describe(failures);
+    transfer_->set_storage_results(storage_report_.indirect_bytes, std::move(failures));
+  }
+  transfer_->end(failure, true);
 }
 
 Error Posting::describe(const Error& cause, std::string_view addition) const {
   const std::string blocks =
       transfer_->loan && cause.code() == ErrorCode::Stale ? "; " + transfer_->loan->invalid_blocks() : "";
-  return make_error(cause.code(), "the {} {} {} failed: {}{}{}",
-                    transfer_->direction == Direction::Read ? "read from" : "write to", quote(peer().contact.name),
-                    path_ ? fmt::format("over {}", to_string(*path_)) : "(no path chosen)", cause.what(), blocks,
-                    addition);
+  return failure_with(counterpart(), cause, blocks + std::string(addition));
+}
+
+Error Posting::describe(const StoredFailures& failures) const {
+  const size_t count = storage_report_.items.size();
+  return failure_with(failures.front().first->describe(), failures.front().second,
+                      count == 1 ? "" : fmt::format("; in all, {} of {} failed", failures.size(), count));
+}
+
+Error Posting::failure_with(std::string_view other_side, const Error& cause, std::string_view addition) const {
+  return make_error(cause.code(), "the {} {} {} failed: {}{}",
+                    transfer_->direction == Direction::Read ? "read from" : "write to", other_side,
+                    path_ ? fmt::format("over {}", to_string(*path_)) : "(no path chosen)", cause.what(), addition);
 }
 
 }  // namespace tensorferry::detail

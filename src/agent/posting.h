@@ -4,6 +4,7 @@
 #include <memory>
 #include <optional>
 
+#include "agent/storage.h"
 #include "base/loop.h"
 #include "memory/job.h"
 #include "platform/gpu.h"
@@ -27,15 +28,21 @@ class Posting : public std::enable_shared_from_this<Posting> {
   void stop(const Error& reason);
 
   PeerState& peer() const;
+  std::string counterpart() const;
   bool uses_revoked_region() const;
+  bool uses(const StoredItem& item) const;
 
  private:
   void advance(const Outcome& previous);
   void start_plan();
+  JobRef make_job();
+  void start_storage();
   void arm_timer();
   void on_timer();
   void finish(const Outcome& outcome);
   Error describe(const Error& cause, std::string_view addition = {}) const;
+  Error describe(const StoredFailures& failures) const;
+  Error failure_with(std::string_view other_side, const Error& cause, std::string_view addition) const;
 
   std::shared_ptr<TransferState> transfer_;
   std::optional<std::string> notification_;
@@ -48,6 +55,7 @@ class Posting : public std::enable_shared_from_this<Posting> {
   size_t next_plan_ = 0;
   JobRef job_;
   std::optional<Path> path_;
+  StorageReport storage_report_;
   Outcome stop_reason_;
   bool finished_ = false;
 

@@ -153,12 +153,15 @@ Transfer Agent::make_transfer(Direction direction, const PieceList& local, const
     fail(ErrorCode::InvalidArgument, "a list was prepared for another agent");
   }
   if (local.list_->peer) fail(ErrorCode::InvalidArgument, "the local list describes a peer's memory");
+  if (!local.list_->stored.empty()) fail(ErrorCode::InvalidArgument, "files and objects must be the remote list");
   auto peer = remote.list_->peer ? remote.list_->peer : core_->self_as_peer();
   peer->require_current();
   const auto borrowed = loan ? loan->state_ : nullptr;
   if (borrowed) borrowed->require_covers(*peer, remote_indices, remote.size());
-  auto plans = detail::make_plans(direction, *local.list_, local_indices, *remote.list_, remote_indices,
-                                  borrowed ? borrowed->lease : nullptr);
+  auto plans = remote.list_->stored.empty()
+                   ? detail::make_plans(direction, *local.list_, local_indices, *remote.list_, remote_indices,
+                                        borrowed ? borrowed->lease : nullptr)
+                   : detail::make_storage_plans(direction, *local.list_, local_indices, *remote.list_, remote_indices);
   return Transfer(std::make_shared<detail::TransferState>(std::move(peer), direction, std::move(plans), borrowed));
 }
 

@@ -108,7 +108,7 @@ void TransferState::cancel(Seconds timeout, bool release) {
     lock.lock();
     if (!changed_.wait_until(lock, deadline, [&] { return stopped_posts_ >= post; })) {
       fail(ErrorCode::NotStopped, "the transfer with {} over {} did not stop within {} s; its bytes may still move",
-           quote(peer->contact.name), stats_.path ? to_string(*stats_.path) : "no path yet", timeout.count());
+           counterpart(), stats_.path ? to_string(*stats_.path) : "no path yet", timeout.count());
     }
   }
   if (release) phase_ = Phase::Released;
@@ -118,6 +118,26 @@ TransferStats TransferState::stats() const {
   const std::lock_guard lock(mutex_);
   require_unreleased();
   return stats_;
+}
+
+StoredFailures TransferState::stored_failures() const {
+  const std::lock_guard lock(mutex_);
+  require_unreleased();
+  if (phase_ == Phase::Unposted) fail(ErrorCode::NotPosted, "the transfer has not been posted");
+  if (phase_ == Phase::Running) fail(ErrorCode::Busy, "the transfer is still running");
+  return stored_failures_;
+}
+
+std::string TransferState::counterpart() const {
+  if (storage() == nullptr) return quote(peer->contact.name);
+  const auto& items = storage()->items;
+  return items.front().stored->describe() + (items.size() > 1 ? fmt::format(" and {} more", items.size() - 1) : "");
+}
+
+void TransferState::set_storage_results(uint64_t indirect_bytes, StoredFailures failures) {
+  const std::lock_guard lock(mutex_);
+  stats_.indirect_bytes = indirect_bytes;
+  stored_failures_ = std::move(failures);
 }
 
 void TransferState::set_path(Path path, std::string transport) {

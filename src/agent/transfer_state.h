@@ -27,9 +27,16 @@ class TransferState : public std::enable_shared_from_this<TransferState> {
   void on_end(Task callback);
   void cancel(Seconds timeout, bool release);
   TransferStats stats() const;
+  StoredFailures stored_failures() const;
+
+  // Null unless the other side is files or objects.
+  const StoragePlan* storage() const { return plans.empty() ? nullptr : plans.front()->storage.get(); }
+  // The other side, for messages.
+  std::string counterpart() const;
 
   // For the posting. An end that is not `stopped` is followed by one that is.
   void set_path(Path path, std::string transport);
+  void set_storage_results(uint64_t indirect_bytes, StoredFailures failures);
   void end(const Outcome& outcome, bool stopped);
 
   const std::shared_ptr<PeerState> peer;
@@ -52,6 +59,7 @@ class TransferState : public std::enable_shared_from_this<TransferState> {
   uint64_t posts_ = 0;
   uint64_t stopped_posts_ = 0;
   Outcome failure_;
+  StoredFailures stored_failures_;
   TransferStats stats_;
   std::optional<EventFd> event_;
   std::vector<Task> callbacks_;

@@ -46,7 +46,7 @@ Digest sha256(std::string_view bytes) {
   return digest;
 }
 
-Digest hmac_sha256(const Secret& secret, std::string_view bytes) {
+Digest hmac_sha256(std::span<const uint8_t> secret, std::string_view bytes) {
   Digest digest{};
   if (HMAC(EVP_sha256(), secret.data(), static_cast<int>(secret.size()), raw(bytes), bytes.size(), digest.data(),
            nullptr) == nullptr) {

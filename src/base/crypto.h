@@ -3,6 +3,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <span>
 #include <string>
 #include <string_view>
 
@@ -21,7 +22,7 @@ T random_value() {
 }
 
 Digest sha256(std::string_view bytes);
-Digest hmac_sha256(const Secret& secret, std::string_view bytes);
+Digest hmac_sha256(std::span<const uint8_t> secret, std::string_view bytes);
 bool equal_in_constant_time(const Digest& a, const Digest& b);
 
 // AES-256-GCM. Only the same key and `context` open the bytes; otherwise unseal() throws ErrorCode::Refused.

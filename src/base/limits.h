@@ -19,6 +19,9 @@ inline constexpr size_t kMaxLeases = size_t{1} << 18;
 inline constexpr size_t kMaxLeaseBlocks = size_t{1} << 24;
 inline constexpr size_t kMaxMetadataBytes = 64 * kMiB;
 
+inline constexpr size_t kMaxKeyBytes = 1024;
+inline constexpr uint64_t kMaxObjectBytes = uint64_t{5} << 40;
+
 inline constexpr size_t kMaxNotificationBytes = kMiB;
 inline constexpr size_t kMaxUnsentNotifications = size_t{1} << 16;
 inline constexpr size_t kMaxUnsentNotificationBytes = 16 * kMiB;

@@ -20,7 +20,8 @@ using detail::parse_number;
 using detail::trim;
 
 constexpr std::string_view kPrefix = "TENSORFERRY_";
-constexpr unsigned kMaxCopyThreads = 64;
+constexpr std::array<std::string_view, 8> kPathNames{"local", "cuda_ipc", "shm", "ucx", "tcp", "file", "gds", "s3"};
+constexpr unsigned kMaxThreads = 64;
 // Anyone who records a connection can try guesses at leisure.
 constexpr size_t kLeastTokenLength = 16;
 
@@ -29,10 +30,9 @@ bool parse_paths(Config& config, std::string_view text) {
   config.paths.clear();
   if (list == "all") return true;
   for (const std::string& word : detail::words(list)) {
-    const auto& known = detail::kPathsFastestFirst;
-    const auto* found = std::find_if(known.begin(), known.end(), [&](Path path) { return to_string(path) == word; });
-    if (found == known.end()) return false;
-    config.paths.push_back(*found);
+    const auto* found = std::find(kPathNames.begin(), kPathNames.end(), word);
+    if (found == kPathNames.end()) return false;
+    config.paths.push_back(static_cast<Path>(found - kPathNames.begin()));
   }
   return !config.paths.empty();
 }
@@ -55,6 +55,11 @@ bool parse_port(Config& config, std::string_view text) { return parse_number(tex
 bool parse_listener_port(Config& config, std::string_view text) {
   config.listener_port.reset();
   return lower(text) == "off" || parse_number(text, config.listener_port.emplace());
+}
+
+bool parse_metrics_port(Config& config, std::string_view text) {
+  config.metrics_port.reset();
+  return lower(text) == "off" || (parse_number(text, config.metrics_port.emplace()) && config.metrics_port != 0);
 }
 
 bool parse_token(Config& config, std::string_view text) {
@@ -81,7 +86,12 @@ bool parse_sm_budget(Config& config, std::string_view text) {
 }
 
 bool parse_copy_threads(Config& config, std::string_view text) {
-  return parse_number(text, config.copy_threads) && config.copy_threads <= kMaxCopyThreads;
+  return parse_number(text, config.copy_threads) && config.copy_threads <= kMaxThreads;
+}
+
+bool parse_storage_threads(Config& config, std::string_view text) {
+  return parse_number(text, config.storage_threads) && config.storage_threads >= 1 &&
+         config.storage_threads <= kMaxThreads;
 }
 
 bool parse_log(Config& config, std::string_view text) {
@@ -101,7 +111,7 @@ struct Setting {
 constexpr std::string_view kFlag = "1, true, yes, on, 0, false, no or off";
 
 constexpr std::array kSettings{
-    Setting{"paths", "all, or a list of local, cuda_ipc, shm, ucx and tcp", parse_paths},
+    Setting{"paths", "all, or a list of local, cuda_ipc, shm, ucx, tcp, file, gds and s3", parse_paths},
     Setting{"bind", "an IP address, a host name or an interface name", parse_text<&Config::bind>},
     Setting{"port", "a number from 0 to 65535", parse_port},
     Setting{"strict", kFlag, parse_flag<&Config::strict>},
@@ -112,12 +122,14 @@ constexpr std::array kSettings{
     Setting{"checksum", kFlag, parse_flag<&Config::checksum>},
     Setting{"socket_dir", "a directory", parse_text<&Config::socket_dir>},
     Setting{"ucx_library", "a file or a directory", parse_text<&Config::ucx_library>},
+    Setting{"storage_threads", "a number from 1 to 64", parse_storage_threads},
     Setting{"listener_port", "off, or a number from 0 to 65535", parse_listener_port},
     Setting{"token", "16 characters or more", parse_token, true},
     Setting{"open_listener", kFlag, parse_flag<&Config::open_listener>},
     Setting{"etcd", "a list of endpoints", parse_text<&Config::etcd>},
     Setting{"etcd_prefix", "any text", parse_text<&Config::etcd_prefix>},
     Setting{"etcd_ttl", "a number of seconds from 1 to 3600", parse_etcd_ttl},
+    Setting{"metrics_port", "off, or a number from 1 to 65535", parse_metrics_port},
 };
 
 const Setting* find_setting(std::string_view name) {
@@ -144,10 +156,7 @@ void apply(const Setting& setting, Config& config, std::string_view shown_name, 
 
 }  // namespace
 
-std::string_view to_string(Path path) {
-  static constexpr std::array<std::string_view, 5> kNames{"local", "cuda_ipc", "shm", "ucx", "tcp"};
-  return kNames.at(static_cast<size_t>(path));
-}
+std::string_view to_string(Path path) { return kPathNames.at(static_cast<size_t>(path)); }
 
 void Config::set(std::string_view name, std::string_view value) {
   const Setting* setting = find_setting(name);
@@ -187,10 +196,22 @@ detail::PathSet detail::allowed_paths(const Config& config) {
   return set;
 }
 
+detail::PathSet detail::allowed_storage_paths(const Config& config) {
+  PathSet named;
+  PathSet all;
+  for (const Path path : kStoragePaths) {
+    all.add(path);
+    if (std::count(config.paths.begin(), config.paths.end(), path) > 0) named.add(path);
+  }
+  return named.bits == 0 ? all : named;
+}
+
 void detail::validate(const Config& config) {
   Config checked;
   checked.set("timeout", fmt::format("{}", config.timeout.count()));
   checked.set("copy_threads", std::to_string(config.copy_threads));
+  checked.set("storage_threads", std::to_string(config.storage_threads));
+  if (config.metrics_port) checked.set("metrics_port", std::to_string(*config.metrics_port));
   checked.set("token", config.token);
   checked.set("etcd_ttl", fmt::format("{}", config.etcd_ttl.count()));
 }

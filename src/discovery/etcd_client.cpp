@@ -113,7 +113,7 @@ class Gateway final : public EtcdClient {
  public:
   explicit Gateway(const std::string& endpoints)
       : urls_(parse_endpoints(endpoints)),
-        http_({variable("ETCDCTL_CACERT"), variable("ETCDCTL_CERT"), variable("ETCDCTL_KEY")}) {}
+        tls_{variable("ETCDCTL_CACERT"), variable("ETCDCTL_CERT"), variable("ETCDCTL_KEY")} {}
 
   int64_t grant(Seconds ttl) override {
     return number_at(call("lease/grant", object({{"TTL", std::to_string(std::lround(std::ceil(ttl.count())))}})), "ID");
@@ -165,8 +165,7 @@ class Gateway final : public EtcdClient {
       return go_on;
     };
     const Outcome failure = attempt([&] {
-      const bool ended =
-          http_.post(urls_[current_] + "/v3/watch", "{\"create_request\":" + request + "}", {deadline, wakeup}, take);
+      const bool ended = post("watch", "{\"create_request\":" + request + "}", deadline, wakeup, take);
       if (ended || (!answered && Clock::now() - asked_at > 500ms)) fail(ErrorCode::PeerLost, "the watch has ended");
     });
     if (failure) throw failed_at_current(*failure);
@@ -189,13 +188,11 @@ class Gateway final : public EtcdClient {
       Json reply;
       const Outcome failure = attempt([&] {
         std::string text;
-        const HttpClient::Patience patience{std::clamp(deadline, Clock::now() + 200ms, Clock::now() + kLongestAttempt),
-                                            interrupt};
-        const bool ended = http_.post(fmt::format("{}/v3/{}", urls_[current_], method), request, patience,
-                                      [&](std::string_view bytes) {
-                                        append(text, bytes);
-                                        return true;
-                                      });
+        const TimePoint until = std::clamp(deadline, Clock::now() + 200ms, Clock::now() + kLongestAttempt);
+        const bool ended = post(method, request, until, interrupt, [&](std::string_view bytes) {
+          append(text, bytes);
+          return true;
+        });
         if (!ended) fail(ErrorCode::PeerLost, "it does not answer");
         reply = open_reply(text);
       });
@@ -208,7 +205,20 @@ class Gateway final : public EtcdClient {
     }
   }
 
+  bool post(std::string_view method, std::string_view body, TimePoint until, int wakeup, HttpRequest::Sink sink) {
+    HttpReply reply;
+    return http_.send({.method = "POST",
+                       .url = fmt::format("{}/v3/{}", urls_[current_], method),
+                       .body = body,
+                       .sink = std::move(sink),
+                       .tls = tls_,
+                       .until = until,
+                       .interrupt = wakeup},
+                      reply);
+  }
+
   std::vector<std::string> urls_;
+  TlsFiles tls_;
   size_t current_ = 0;
   HttpClient http_;
 };

@@ -4,12 +4,6 @@
 #include "memory/entry_writer.h"
 
 namespace tensorferry::detail {
-namespace {
-
-constexpr uint64_t kTile = 4 * kKiB;
-static_assert(kSegmentBytes + (kSegmentPieces + kSegmentBytes / kTile) * sizeof(CopyEntry) <= kStagingBlockBytes);
-
-}  // namespace
 
 bool Payload::stage(BlockUse use, const std::shared_ptr<BlockCounts>& holder) {
   if (size_ == 0 || block_) return true;
@@ -28,7 +22,7 @@ void Payload::copy(GpuQueue& queue, bool gathering, Completion done) {
 }
 
 void Payload::run_kernel(GpuQueue& queue, bool gathering, Completion done) {
-  EntryWriter writer(block_.get() + kSegmentBytes, kTile);
+  EntryWriter writer(block_.get() + kSegmentBytes, kStagingTile);
   auto staged = reinterpret_cast<uint64_t>(block_.get());
   for (const iovec& span : memory_.remaining()) {
     const auto vram = reinterpret_cast<uint64_t>(span.iov_base);

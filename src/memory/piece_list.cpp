@@ -41,10 +41,7 @@ PreparedList::PreparedList(std::span<const Run> input, std::optional<MemoryType>
   for (size_t row = 0; row < input.size(); ++row) {
     Run rest = input[row];
     if (rest.count == 0) continue;
-    check_shape(rest, row);
-    if (rest.count > kMaxListPieces - size) {
-      fail(ErrorCode::LimitExceeded, "a list can have at most {} pieces", kMaxListPieces);
-    }
+    admit(rest, row);
     while (rest.count > 0) {
       if (regions.empty() || !regions[current]->holds(rest.address, rest.length)) {
         RegionRef region = index.covering(rest.address, rest.length);
@@ -71,6 +68,34 @@ PreparedList::PreparedList(std::span<const Run> input, std::optional<MemoryType>
     offset_bits |= (run.address - regions[run.region]->address) | (run.count > 1 ? run.stride : 0);
   }
   unit = std::countr_zero(offset_bits);
+}
+
+PreparedList::PreparedList(std::span<const Run> input, std::span<const StoredRef> places) {
+  std::unordered_map<const StoredItem*, uint32_t> numbers;
+  for (size_t row = 0; row < input.size(); ++row) {
+    const Run& run = input[row];
+    const StoredRef& place = places[row];
+    place->require_registered();
+    if (place->kind != places.front()->kind) {
+      fail(ErrorCode::InvalidArgument, "entry {}: one list cannot hold both files and objects", row);
+    }
+    if (run.count == 0) continue;
+    admit(run, row);
+    if (run.address + (run.count - 1) * run.stride + run.length > INT64_MAX) {
+      fail(ErrorCode::InvalidArgument, "entry {} reaches past the largest offset of {}", row, place->describe());
+    }
+    const uint32_t number = numbers.try_emplace(place.get(), stored.size()).first->second;
+    if (number == stored.size()) stored.push_back(place);
+    append(run, number);
+  }
+  build_directory();
+}
+
+void PreparedList::admit(const Run& run, size_t row) const {
+  check_shape(run, row);
+  if (run.count > kMaxListPieces - size) {
+    fail(ErrorCode::LimitExceeded, "a list can have at most {} pieces", kMaxListPieces);
+  }
 }
 
 void PreparedList::append(const Run& run, uint32_t region) {

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "memory/region_index.h"
+#include "memory/stored_item.h"
 
 namespace tensorferry::detail {
 
@@ -32,11 +33,15 @@ struct PreparedList {
   PreparedList(std::span<const Run> input, std::optional<MemoryType> type, const RegionIndex& index,
                std::string_view owner_name);
 
+  // Each run lies in the file or object of the same position.
+  PreparedList(std::span<const Run> input, std::span<const StoredRef> places);
+
   // `index` must be below `size`.
   const IndexedRun& run_of(uint64_t index) const;
 
   std::vector<IndexedRun> runs;
   std::vector<RegionRef> regions;
+  std::vector<StoredRef> stored;  // In place of the regions, for a list of files or objects.
   uint64_t size = 0;
   // Every piece starts a multiple of (1 << unit) bytes into its region.
   unsigned unit = 0;
@@ -46,6 +51,7 @@ struct PreparedList {
   std::shared_ptr<PeerState> peer;
 
  private:
+  void admit(const Run& run, size_t row) const;
   void append(const Run& run, uint32_t region);
   void build_directory();
 

@@ -3,8 +3,8 @@
 #include <unordered_map>
 
 #include "base/error.h"
-#include "base/limits.h"
 #include "memory/indices.h"
+#include "memory/pairing.h"
 #include "memory/stretch.h"
 
 namespace tensorferry::detail {
@@ -12,14 +12,6 @@ namespace {
 
 // Once this many pieces in a row have come from the same two runs, more probably follow.
 constexpr size_t kLeastStretch = 4;
-
-uint64_t checked(const PreparedList& list, int64_t index, size_t position, const char* side) {
-  if (static_cast<uint64_t>(index) >= list.size) {
-    fail(ErrorCode::InvalidArgument, "{} index {} at position {} is out of range for a list of {} pieces", side, index,
-         position, list.size);
-  }
-  return index;
-}
 
 // Gives a plan its own numbers for the regions of a list that it really uses.
 class RegionNumbers {
@@ -49,8 +41,8 @@ class PlanBuilder {
       // Each index is read once, so that a caller who changes the arrays meanwhile cannot get past the checks.
       int64_t local_index = local_indices[position];
       int64_t remote_index = remote_indices[position];
-      const Stretch local = Stretch::around(checked(local_, local_index, position, "local"), local_);
-      const Stretch remote = Stretch::around(checked(remote_, remote_index, position, "remote"), remote_);
+      const Stretch local = Stretch::around(checked_index(local_, local_index, position, "local"), local_);
+      const Stretch remote = Stretch::around(checked_index(remote_, remote_index, position, "remote"), remote_);
       const size_t first = position;
       do {
         pieces[position] = {local.units_of(local_index), remote.units_of(remote_index)};
@@ -87,10 +79,7 @@ class PlanBuilder {
   };
 
   void add_batch(const Stretch& local, const Stretch& remote, size_t first, size_t count) {
-    if (local.length != remote.length) {
-      fail(ErrorCode::InvalidArgument, "the pieces at position {} differ in length: {} bytes local, {} remote", first,
-           local.length, remote.length);
-    }
+    require_equal_lengths(local.length, remote.length, first);
     if (local.length == 0) return;
     if (leg_ == nullptr || local.region != last_local_ || remote.region != last_remote_) {
       last_local_ = local.region;
@@ -139,15 +128,7 @@ class PlanBuilder {
 
 std::vector<PlanRef> make_plans(Direction direction, const PreparedList& local, Indices local_indices,
                                 const PreparedList& remote, Indices remote_indices, const RegionRef& lease) {
-  const uint64_t count = local_indices.picks_all() ? local.size : local_indices.size();
-  const uint64_t remote_count = remote_indices.picks_all() ? remote.size : remote_indices.size();
-  if (count != remote_count) {
-    fail(ErrorCode::InvalidArgument, "the lists are unequal: {} local pieces, {} remote", count, remote_count);
-  }
-  if (count > kMaxTransferPieces) {
-    fail(ErrorCode::LimitExceeded, "a transfer has {} pieces; the limit is {}", count, kMaxTransferPieces);
-  }
-  PlanBuilder builder(direction, local, remote, count);
+  PlanBuilder builder(direction, local, remote, count_pairs(local, local_indices, remote, remote_indices));
   with_indices(local_indices, [&](auto local_values) {
     with_indices(remote_indices, [&](auto remote_values) { builder.resolve(local_values, remote_values); });
   });

@@ -11,6 +11,8 @@
 
 namespace tensorferry::detail {
 
+struct StoragePlan;
+
 // The resolved pieces of a transfer between one local and one remote place. None is empty.
 struct Plan {
   // Where a piece starts, in units from its batch's bases. At 512 B a piece, writing 64-bit addresses would take the
@@ -44,6 +46,8 @@ struct Plan {
   CopyGrid grid;
   std::shared_ptr<const std::vector<Piece>> cell_offsets;  // In bytes; null without a grid.
   RegionRef lease;                                         // Null if the transfer has none.
+  // With it, the plan lists only its local regions and its totals, and is the transfer's only one.
+  std::shared_ptr<const StoragePlan> storage;
 
   bool is_read() const { return direction == Direction::Read; }
   const Place& local_place() const { return local_regions.front()->place; }

@@ -18,13 +18,13 @@ inline constexpr size_t kSegmentPieces = 4096;
 inline constexpr size_t kStagingBlockBytes = kSegmentBytes + 128 * kKiB;
 
 // Each use has its own quota. With a common one, two agents could fill it with bytes that neither can receive.
-enum class BlockUse : uint8_t { Sending, Receiving, CopyList };
+enum class BlockUse : uint8_t { Sending, Receiving, CopyList, Storage };
 inline constexpr size_t kBlocksPerUse = 16;
 // Links to frozen peers keep their blocks, so a link that has none may go beyond the quota, up to this.
 inline constexpr size_t kMostBlocksPerUse = 64;
 
 // The blocks that one link holds, by use.
-using BlockCounts = std::array<size_t, 3>;
+using BlockCounts = std::array<size_t, 4>;
 
 struct ReturnBlock {
   BlockUse use = BlockUse::Sending;
@@ -33,6 +33,11 @@ struct ReturnBlock {
   void operator()(std::byte* block) const;
 };
 using StagingBlock = std::unique_ptr<std::byte, ReturnBlock>;
+
+// The copy kernel's list for a block is written behind the segment.
+inline constexpr uint64_t kStagingTile = 4 * kKiB;
+static_assert(kSegmentBytes + (kSegmentPieces + kSegmentBytes / kStagingTile) * sizeof(CopyEntry) <=
+              kStagingBlockBytes);
 
 // Borrows from a pool that the whole process shares, and that never frees a block. It is pinned if there is a `gpu`.
 // Null while the quota is used up.

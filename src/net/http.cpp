@@ -1,120 +1,174 @@
 #include "net/http.h"
 
-#define CURL_DISABLE_TYPECHECK
-#include <curl/curl.h>
-#include <dlfcn.h>
-
 #include <array>
+#include <memory>
+
+#include "base/text.h"
+#include "net/curl.h"
 
 namespace tensorferry::detail {
 namespace {
 
-#define TENSORFERRY_CURL_CALLS(CALL) \
-  CALL(easy_cleanup)                 \
-  CALL(easy_init)                    \
-  CALL(easy_setopt)                  \
-  CALL(easy_strerror)                \
-  CALL(global_init)                  \
-  CALL(multi_add_handle)             \
-  CALL(multi_cleanup)                \
-  CALL(multi_info_read)              \
-  CALL(multi_init)                   \
-  CALL(multi_perform)                \
-  CALL(multi_poll)                   \
-  CALL(multi_remove_handle)
+constexpr long kHttpBufferBytes = 256 << 10;
+constexpr size_t kMostReplyHeaders = 256;
 
-// Loaded late, since libcurl and all that it needs would slow down every import.
-struct Curl {
-#define TENSORFERRY_DECLARE(name) decltype(&curl_##name) name = nullptr;  // NOLINT(bugprone-macro-parentheses)
-  TENSORFERRY_CURL_CALLS(TENSORFERRY_DECLARE)
-#undef TENSORFERRY_DECLARE
+// One request while libcurl works on it.
+class HttpExchange {
+ public:
+  HttpExchange(CURLM* transfers, const HttpRequest& request, HttpReply& reply)
+      : transfers_(transfers), request_(request), reply_(reply), unsent_(request.body), handle_(curl().easy_init()) {
+    if (handle_ == nullptr) fail(ErrorCode::System, "libcurl cannot make a request");
+    set_up();
+    curl().multi_add_handle(transfers_, handle_);
+  }
+  HttpExchange(const HttpExchange&) = delete;
+  HttpExchange& operator=(const HttpExchange&) = delete;
+
+  ~HttpExchange() {
+    curl().multi_remove_handle(transfers_, handle_);
+    curl().easy_cleanup(handle_);
+    curl().slist_free_all(headers_);
+  }
+
+  bool run() {
+    for (int running = 0; curl().multi_perform(transfers_, &running) == CURLM_OK && running > 0;) {
+      if (!wait()) return false;
+    }
+    if (failure_) throw Error(*failure_);
+    if (declined_) return false;
+    int more = 0;
+    const CURLMsg* ended = curl().multi_info_read(transfers_, &more);
+    const CURLcode code = ended != nullptr ? ended->data.result : CURLE_FAILED_INIT;
+    if (code == CURLE_OK) return true;
+    const bool is_about_tls =
+        code == CURLE_PEER_FAILED_VERIFICATION || code == CURLE_SSL_CERTPROBLEM || code == CURLE_SSL_CACERT_BADFILE;
+    throw Error(is_about_tls ? ErrorCode::Refused : ErrorCode::PeerLost,
+                cause_[0] != '\0' ? cause_.data() : curl().easy_strerror(code));
+  }
+
+ private:
+  template <class Value>
+  void set(CURLoption option, Value value) {
+    curl().easy_setopt(handle_, option, value);
+  }
+
+  void set_up() {
+    set(CURLOPT_URL, request_.url.c_str());
+    set(CURLOPT_PATH_AS_IS, 1L);
+    set(CURLOPT_CUSTOMREQUEST, request_.method.c_str());
+    set(CURLOPT_NOBODY, request_.method == "HEAD" ? 1L : 0L);
+    if (request_.method == "PUT" || request_.method == "POST") {
+      set(CURLOPT_UPLOAD, 1L);
+      set(CURLOPT_INFILESIZE_LARGE, static_cast<curl_off_t>(request_.source ? request_.source_bytes : unsent_.size()));
+      // Asking first costs a round trip, and saves sending much to a server that will refuse it.
+      if (request_.source_bytes < kHttpBufferBytes) headers_ = curl().slist_append(headers_, "Expect:");
+    }
+    if (request_.source_bytes > kHttpBufferBytes) set(CURLOPT_UPLOAD_BUFFERSIZE, kHttpBufferBytes);
+    if (request_.method == "GET") set(CURLOPT_BUFFERSIZE, kHttpBufferBytes);
+    for (const std::string& header : request_.headers) headers_ = curl().slist_append(headers_, header.c_str());
+    set(CURLOPT_HTTPHEADER, headers_);
+    set(CURLOPT_READFUNCTION, give_body);
+    set(CURLOPT_SEEKFUNCTION, rewind_body);
+    set(CURLOPT_HEADERFUNCTION, take_header);
+    set(CURLOPT_WRITEFUNCTION, take_body);
+    for (const CURLoption data : {CURLOPT_READDATA, CURLOPT_SEEKDATA, CURLOPT_HEADERDATA, CURLOPT_WRITEDATA})
+      set(data, this);
+    set(CURLOPT_SUPPRESS_CONNECT_HEADERS, 1L);
+    set(CURLOPT_ERRORBUFFER, cause_.data());
+    set(CURLOPT_HTTP_VERSION, static_cast<long>(CURL_HTTP_VERSION_1_1));
+    set(CURLOPT_NOSIGNAL, 1L);
+    if (!request_.may_use_proxy) set(CURLOPT_PROXY, "");
+    const TlsFiles& tls = request_.tls;
+    if (!tls.authority.empty()) {
+      set(CURLOPT_CAINFO, tls.authority.c_str());
+      set(CURLOPT_CAPATH, nullptr);
+    }
+    if (!tls.certificate.empty()) set(CURLOPT_SSLCERT, tls.certificate.c_str());
+    if (!tls.key.empty()) set(CURLOPT_SSLKEY, tls.key.c_str());
+  }
+
+  bool wait() {
+    const TimePoint now = Clock::now();
+    if (std::exchange(has_moved_, false)) moved_at_ = now;
+    const Clock::duration longest_nap = request_.stop != nullptr ? 10ms : 10s;
+    const auto left = std::chrono::ceil<std::chrono::milliseconds>(
+        std::min({request_.until - now, request_.longest_stall - (now - moved_at_), longest_nap}));
+    if (left <= 0ms || (request_.stop != nullptr && *request_.stop)) return false;
+    curl_waitfd interrupt{request_.interrupt, CURL_WAIT_POLLIN, 0};
+    curl().multi_poll(transfers_, &interrupt, interrupt.fd >= 0 ? 1 : 0, static_cast<int>(left.count()), nullptr);
+    return interrupt.revents == 0;
+  }
+
+  // No exception may pass through libcurl.
+  template <class Action>
+  static size_t call_back(void* argument, size_t on_failure, Action action) {
+    auto& self = *static_cast<HttpExchange*>(argument);
+    size_t result = on_failure;
+    self.has_moved_ = true;
+    if (Outcome failure = attempt([&] { result = action(self); })) self.failure_ = std::move(failure);
+    return result;
+  }
+
+  static size_t give_body(char* buffer, size_t /*one*/, size_t room, void* argument) {
+    return call_back(argument, CURL_READFUNC_ABORT, [&](HttpExchange& self) {
+      if (self.request_.source) return self.request_.source(buffer, room);
+      const size_t length = self.unsent_.copy(buffer, room);
+      self.unsent_.remove_prefix(length);
+      return length;
+    });
+  }
+
+  // libcurl starts again when a connection that it kept turns out to be closed.
+  static int rewind_body(void* argument, curl_off_t offset, int /*origin*/) {
+    auto& self = *static_cast<HttpExchange*>(argument);
+    if (self.request_.source) return CURL_SEEKFUNC_FAIL;
+    self.unsent_ = self.request_.body.substr(std::min<size_t>(offset, self.request_.body.size()));
+    return CURL_SEEKFUNC_OK;
+  }
+
+  static size_t take_header(char* bytes, size_t /*one*/, size_t length, void* argument) {
+    return call_back(argument, 0, [line = std::string_view(bytes, length)](HttpExchange& self) {
+      HttpReply& reply = self.reply_;
+      if (line.starts_with("HTTP/")) {
+        reply = {};
+        parse_number(line.substr(line.find(' ') + 1, 3), reply.status);
+      } else if (const size_t colon = line.find(':'); colon != line.npos && reply.headers.size() < kMostReplyHeaders) {
+        reply.headers[lower(line.substr(0, colon))] = trim(line.substr(colon + 1));
+      }
+      return line.size();
+    });
+  }
+
+  static size_t take_body(char* bytes, size_t /*one*/, size_t length, void* argument) {
+    return call_back(argument, 0, [&](HttpExchange& self) {
+      self.declined_ = self.request_.sink && !self.request_.sink({bytes, length});
+      return self.declined_ ? 0 : length;
+    });
+  }
+
+  CURLM* transfers_;
+  const HttpRequest& request_;
+  HttpReply& reply_;
+  std::string_view unsent_;
+  CURL* handle_;
+  curl_slist* headers_ = nullptr;
+  std::array<char, CURL_ERROR_SIZE> cause_{};
+  bool has_moved_ = true;
+  TimePoint moved_at_;
+  bool declined_ = false;
+  Outcome failure_;
 };
-
-Curl load_curl() {
-  void* library = dlopen("libcurl.so.4", RTLD_NOW | RTLD_LOCAL);
-  const auto find = [library](const char* name) {
-    void* symbol = library != nullptr ? dlsym(library, name) : nullptr;
-    if (symbol == nullptr)
-      fail(ErrorCode::System, "libcurl 7.66 or later is needed (libcurl4 on Debian): {}", dlerror());
-    return symbol;
-  };
-  Curl calls;
-#define TENSORFERRY_FIND(name) calls.name = reinterpret_cast<decltype(calls.name)>(find("curl_" #name));
-  TENSORFERRY_CURL_CALLS(TENSORFERRY_FIND)
-#undef TENSORFERRY_FIND
-  if (calls.global_init(CURL_GLOBAL_DEFAULT) != CURLE_OK) fail(ErrorCode::System, "libcurl does not start");
-  return calls;
-}
-
-const Curl& curl() {
-  static const Curl calls = load_curl();
-  return calls;
-}
-
-struct Reception {
-  const HttpClient::Sink& sink;
-  bool declined = false;
-  Outcome failure = {};
-};
-
-size_t receive(char* bytes, size_t /*one*/, size_t length, void* argument) {
-  auto& reception = *static_cast<Reception*>(argument);
-  reception.failure = attempt([&] { reception.declined = !reception.sink({bytes, length}); });
-  return reception.failure || reception.declined ? 0 : length;
-}
-
-bool is_about_tls(CURLcode code) {
-  return code == CURLE_PEER_FAILED_VERIFICATION || code == CURLE_SSL_CERTPROBLEM || code == CURLE_SSL_CACERT_BADFILE;
-}
 
 }  // namespace
 
-HttpClient::HttpClient(Tls tls) : tls_(std::move(tls)), transfers_(curl().multi_init()) {
+HttpClient::HttpClient() : transfers_(curl().multi_init()) {
   if (transfers_ == nullptr) fail(ErrorCode::System, "libcurl does not start");
 }
 
 HttpClient::~HttpClient() { curl().multi_cleanup(transfers_); }
 
-bool HttpClient::post(const std::string& url, const std::string& body, Patience patience, const Sink& sink) {
-  Reception reception{sink};
-  std::array<char, CURL_ERROR_SIZE> cause{};
-  const auto end_request = [this](CURL* handle) {
-    curl().multi_remove_handle(transfers_, handle);
-    curl().easy_cleanup(handle);
-  };
-  const std::unique_ptr<CURL, decltype(end_request)> request(curl().easy_init(), end_request);
-  if (!request) fail(ErrorCode::System, "libcurl cannot make a request");
-  const auto set = [&](CURLoption option, auto value) { curl().easy_setopt(request.get(), option, value); };
-  set(CURLOPT_URL, url.c_str());
-  set(CURLOPT_POSTFIELDSIZE_LARGE, static_cast<curl_off_t>(body.size()));
-  set(CURLOPT_POSTFIELDS, body.data());
-  set(CURLOPT_WRITEFUNCTION, receive);
-  set(CURLOPT_WRITEDATA, &reception);
-  set(CURLOPT_ERRORBUFFER, cause.data());
-  set(CURLOPT_HTTP_VERSION, static_cast<long>(CURL_HTTP_VERSION_1_1));
-  set(CURLOPT_NOSIGNAL, 1L);
-  set(CURLOPT_PROXY, "");  // A proxy that is meant for the internet must not see the cluster's secrets.
-  if (!tls_.authority.empty()) set(CURLOPT_CAINFO, tls_.authority.c_str());
-  if (!tls_.certificate.empty()) set(CURLOPT_SSLCERT, tls_.certificate.c_str());
-  if (!tls_.key.empty()) set(CURLOPT_SSLKEY, tls_.key.c_str());
-  curl().multi_add_handle(transfers_, request.get());
-
-  for (int running = 0; curl().multi_perform(transfers_, &running) == CURLM_OK && running > 0;) {
-    const auto left =
-        std::chrono::ceil<std::chrono::milliseconds>(std::min<Clock::duration>(patience.until - Clock::now(), 10s));
-    if (left <= 0ms) return false;
-    curl_waitfd interrupt{patience.interrupt, CURL_WAIT_POLLIN, 0};
-    curl().multi_poll(transfers_, &interrupt, patience.interrupt >= 0 ? 1 : 0, static_cast<int>(left.count()), nullptr);
-    if (interrupt.revents != 0) return false;
-  }
-  if (reception.failure) throw Error(*reception.failure);
-  if (reception.declined) return false;
-  int more = 0;
-  const CURLMsg* ended = curl().multi_info_read(transfers_, &more);
-  const CURLcode result = ended != nullptr ? ended->data.result : CURLE_FAILED_INIT;
-  if (result == CURLE_OK) return true;
-  throw Error(is_about_tls(result) ? ErrorCode::Refused : ErrorCode::PeerLost,
-              cause[0] != '\0' ? cause.data() : curl().easy_strerror(result));
+bool HttpClient::send(const HttpRequest& request, HttpReply& reply) {
+  return HttpExchange(transfers_, request, reply).run();
 }
 
 }  // namespace tensorferry::detail

@@ -9,6 +9,14 @@
 namespace tensorferry::detail {
 namespace {
 
+std::shared_ptr<ucx::Context> start_ucx(const ucx::Options& options) {
+  std::shared_ptr<ucx::Context> context;
+  Outcome failure;
+  reinterpret_cast<ucx::Entry>(find_in_plugin("ucx", ucx::kEntryName))(options, context, failure);
+  if (failure) throw Error(*failure);
+  return context;
+}
+
 std::shared_ptr<ucx::Context> open_context(const Services& services, const std::string& tcp_address) {
   std::vector<std::string> gpus;
   for (const Gpu* gpu : services.registry.gpus()) gpus.push_back(gpu->pci_address());
@@ -18,15 +26,16 @@ std::shared_ptr<ucx::Context> open_context(const Services& services, const std::
                        static_cast<unsigned>(ports.size())};
   for (const std::string& port : ports) options.devices += "," + port;
 
-  std::shared_ptr<ucx::Context> context;
-  Outcome failure;
-  reinterpret_cast<ucx::Entry>(find_in_plugin("ucx", ucx::kEntryName))(options, context, failure);
-  if (failure) throw Error(*failure);
+  auto context = start_ucx(options);
   services.log(LogLevel::Info, "started {}, suggesting the devices {}", context->origin(), options.devices);
   return context;
 }
 
 }  // namespace
+
+Outcome ucx_objection(const Config& config) {
+  return attempt([&] { start_ucx({config.ucx_library, "lo", 0}); });
+}
 
 Outcome UcxHub::objection() const {
   const bool asked_for = !services_.config.paths.empty() || std::getenv("UCX_TLS") != nullptr;

@@ -8,6 +8,9 @@
 
 namespace tensorferry::detail {
 
+// Why UCX does not start, if it does not.
+Outcome ucx_objection(const Config& config);
+
 // An agent's UCX, which starts with the first link that needs it. Lives in the loop.
 //
 // UCX pairs the endpoints between two workers in the order in which each side made them. So links that an agent

@@ -1,0 +1,150 @@
+#include "paths/file/file_job.h"
+
+#include "paths/file/file_step.h"
+#include "paths/file/stored_file.h"
+
+namespace tensorferry::detail {
+namespace {
+
+// cuFile takes a call for each piece, where the gather kernel and one request take a thousand.
+constexpr uint64_t kLeastGdsPiece = kMiB;
+
+class FileJob final : public StorageJob {
+ public:
+  FileJob(const Services& services, const FilePolicy& policy, JobRef job, StorageReport& report)
+      : StorageJob(services, std::move(job), report), policy_(policy), seen_(plan_.items.size()) {
+    const StoredFile& first = file_of(0);
+    // Writers to the page cache take turns on each file, so more are of use only to gather VRAM meanwhile.
+    const size_t writers_per_file = job_->plan->local_place().is_vram() ? 3 : 1;
+    if (!is_read_ && !first.wants_direct()) most_at_once = plan_.items.size() * writers_per_file;
+  }
+
+ private:
+  // A file as the job first found it.
+  struct Seen {
+    FileIdentity identity;
+    uint64_t failed_flushes;
+  };
+
+  StoredFile& file_of(size_t item) const { return static_cast<StoredFile&>(*plan_.items[item].stored); }
+
+  StoredPieces cut(size_t /*item*/, StoredCursor& cursor) override {
+    constexpr size_t kMostExtents = 64;
+    StoredPieces pieces;
+    if (cursor.done()) return pieces;
+    const StoredPiece first = cursor.peek();
+    // The next step of an unaligned range then starts on a block.
+    uint64_t room = kSegmentBytes - first.offset % kFileBlock;
+    for (size_t extents = 0; room > 0 && !cursor.done() && pieces.size() < kSegmentPieces;) {
+      const StoredPiece next = cursor.peek();
+      if (pieces.empty() || pieces.back().end() != next.offset) ++extents;
+      if (next.gpu != first.gpu || extents > kMostExtents) break;
+      room -= pieces.emplace_back(cursor.take(room)).length;
+    }
+    return pieces;
+  }
+
+  void move(size_t item, const StoredPieces& pieces) override {
+    const std::shared_ptr<OpenFile> file = open(item);
+    if (pieces.empty()) return;
+    uint64_t bytes = 0;
+    for (const StoredPiece& piece : pieces) bytes += piece.length;
+    if (!try_gds(item, *file, pieces)) move_on_file_path(item, *file, pieces, bytes);
+    job_->bytes_moved += bytes;
+  }
+
+  void move_on_file_path(size_t item, OpenFile& file, const StoredPieces& pieces, uint64_t bytes) {
+    if (file_of(item).wants_direct() && !file.is_direct()) {
+      policy_.note_fall("direct I/O", fmt::format("the file system of {} has none", file_of(item).describe()));
+      indirect_bytes_ += bytes;
+    }
+    used_file_path_ = true;
+    FileStep step(services_.gpu_queue, *job_, file);
+    step.move(pieces);
+    indirect_bytes_ += step.indirect_bytes;
+    if (step.used_uring) used_uring_ = true;
+  }
+
+  // False leaves the pieces to the file path.
+  bool try_gds(size_t item, OpenFile& file, const StoredPieces& pieces) {
+    Gpu* gpu = pieces.front().gpu;
+    const bool is_only_path = !policy_.allowed.contains(Path::File);
+    if (is_only_path && gpu == nullptr)
+      fail(ErrorCode::NoPath, "gds takes only VRAM, and the paths setting leaves out file");
+    const StoragePlan::Item& whole = plan_.items[item];
+    const bool suits = gpu != nullptr && file.is_direct() && whole.bytes / whole.pieces.size() >= kLeastGdsPiece;
+    if (!is_only_path && !(suits && policy_.allowed.contains(Path::Gds))) return false;
+
+    CuFileMode mode = CuFileMode::Compatibility;
+    const Outcome absent = attempt([&] { mode = start_cufile(*gpu); });
+    // Without DMA to the GPU, cuFile stages as the file path does, but more slowly.
+    if (!is_only_path && (absent || mode == CuFileMode::Compatibility)) return false;
+    const Outcome refusal = absent ? absent : attempt([&] { move_with_cufile(file.cufile(*gpu), pieces); });
+    if (!refusal) cufile_mode_ = mode;
+    if (refusal && (is_only_path || refusal->code() != ErrorCode::NoPath)) throw Error(*refusal);
+    if (refusal) policy_.note_fall("gds", fmt::format("for {}, {}", file_of(item).describe(), refusal->what()));
+    return !refusal;
+  }
+
+  void move_with_cufile(const CuFileHandle& handle, const StoredPieces& pieces) const {
+    try {
+      for (StoredCursor cursor(pieces); !cursor.done();) {
+        require_running(*job_);
+        const StoredPiece piece = cursor.peek();
+        const uint64_t moved = handle.move(is_read_, *piece.gpu, piece.address, piece.length, piece.offset);
+        if (moved == 0 && is_read_) fail(ErrorCode::NotFound, "it ends before a piece does, at {}", piece.end());
+        if (moved == 0) throw file_error(ENOSPC);
+        cursor.take(moved);
+      }
+    } catch (const std::system_error& error) {
+      throw file_error(error.code().value());
+    }
+  }
+
+  void complete(size_t item) override {
+    if (is_read_) return;
+    // Also finds out that the bytes went to a file that was deleted meanwhile.
+    const std::shared_ptr<OpenFile> file = open(item);
+    if (file_of(item).is_durable()) file_of(item).flush(*file, seen_[item]->failed_flushes);
+  }
+
+  std::shared_ptr<OpenFile> open(size_t item) {
+    std::unique_lock lock(seen_mutex_);
+    const bool is_first = !seen_[item];
+    lock.unlock();
+    StoredFile& stored = file_of(item);
+    std::shared_ptr<OpenFile> file = stored.open(is_first && !is_read_);
+    lock.lock();
+    if (!seen_[item]) seen_[item] = Seen{file->identity(), stored.failed_flushes()};
+    if (seen_[item]->identity != file->identity()) fail(ErrorCode::Stale, "it was replaced during the transfer");
+    return file;
+  }
+
+  void add_to(StorageReport& report) const override {
+    report.indirect_bytes = indirect_bytes_;
+    const std::optional<CuFileMode> mode = cufile_mode_;
+    if (used_file_path_) {
+      report.transport = used_uring_ ? "io_uring" : "threads";
+    } else if (mode) {
+      report.path = Path::Gds;
+      report.transport = to_string(*mode);
+    }
+  }
+
+  const FilePolicy& policy_;
+  std::mutex seen_mutex_;
+  std::vector<std::optional<Seen>> seen_;
+  std::atomic<bool> used_file_path_{false};
+  std::atomic<bool> used_uring_{false};
+  std::atomic<std::optional<CuFileMode>> cufile_mode_;
+  std::atomic<uint64_t> indirect_bytes_{0};
+};
+
+}  // namespace
+
+std::shared_ptr<StorageJob> make_file_job(const Services& services, const FilePolicy& policy, JobRef job,
+                                          StorageReport& report) {
+  return std::make_shared<FileJob>(services, policy, std::move(job), report);
+}
+
+}  // namespace tensorferry::detail

@@ -1,0 +1,144 @@
+#include "paths/file/stored_file.h"
+
+#include <climits>
+#include <cstdlib>
+
+namespace tensorferry {
+namespace {
+
+void require_plain_path(const std::string& path) {
+  if (!path.empty() && path.find('\0') == std::string::npos) return;
+  detail::fail(ErrorCode::InvalidArgument, "{} is not a path", detail::quote(path));
+}
+
+}  // namespace
+
+std::optional<StoredInfo> query_file(const std::string& path) {
+  require_plain_path(path);
+  struct stat status {};
+  if (stat(path.c_str(), &status) != 0) {
+    const Error error = detail::file_error(errno);
+    if (error.code() == ErrorCode::NotFound) return std::nullopt;
+    detail::fail(error.code(), "cannot tell whether the file {} exists: {}", detail::quote(path), error.what());
+  }
+  const auto modified = std::chrono::seconds(status.st_mtim.tv_sec) + std::chrono::nanoseconds(status.st_mtim.tv_nsec);
+  return StoredInfo{static_cast<uint64_t>(status.st_size), std::chrono::system_clock::time_point(modified),
+                    status.st_mode};
+}
+
+namespace detail {
+namespace {
+
+std::string descriptor_link(int descriptor) { return fmt::format("/proc/self/fd/{}", descriptor); }
+
+// A later change of the working folder must not change the file.
+std::string absolute(const std::string& path) {
+  if (path.front() == '/') return path;
+  std::array<char, PATH_MAX> folder{};
+  if (getcwd(folder.data(), folder.size()) == nullptr) check_system(-1, "find the working folder");
+  return fmt::format("{}/{}", folder.data(), path);
+}
+
+std::string name_behind(int descriptor) {
+  std::array<char, PATH_MAX> name{};
+  const ssize_t length = readlink(descriptor_link(descriptor).c_str(), name.data(), name.size());
+  return length > 0 ? std::string(name.data(), length) : fmt::format("descriptor {}", descriptor);
+}
+
+}  // namespace
+
+std::shared_ptr<StoredFile> StoredFile::by_path(std::shared_ptr<OpenFiles> files, const std::string& path,
+                                                const FileOptions& options) {
+  require_plain_path(path);
+  auto file = std::make_shared<StoredFile>(std::move(files), absolute(path), -1, options);
+  file->open_first();
+  return file;
+}
+
+std::shared_ptr<StoredFile> StoredFile::by_descriptor(std::shared_ptr<OpenFiles> files, int descriptor,
+                                                      const FileOptions& options) {
+  if (descriptor < 0) fail(ErrorCode::InvalidArgument, "{} is not a file descriptor", descriptor);
+  auto file = std::make_shared<StoredFile>(std::move(files), name_behind(descriptor), descriptor, options);
+  const auto opened = file->open_first();
+  file->behind_descriptor_ = opened->identity();
+  file->options_.direct |= opened->is_direct();
+  return file;
+}
+
+StoredFile::StoredFile(std::shared_ptr<OpenFiles> files, std::string file_name, int descriptor,
+                       const FileOptions& options)
+    : StoredItem(Kind::File, std::move(file_name)),
+      files_(std::move(files)),
+      descriptor_(descriptor),
+      options_(options) {
+  read_only = options.read_only;
+}
+
+std::shared_ptr<OpenFile> StoredFile::open_first() {
+  std::shared_ptr<OpenFile> file;
+  if (const Outcome failure = attempt([&] { file = open(true); })) {
+    fail(failure->code(), "cannot register {}: {}", describe(), failure->what());
+  }
+  return file;
+}
+
+std::shared_ptr<OpenFile> StoredFile::open(bool may_create) {
+  struct stat status {};
+  const bool exists = (descriptor_ < 0 ? stat(name.c_str(), &status) : fstat(descriptor_, &status)) == 0;
+  if (behind_descriptor_ && (!exists || FileIdentity(status) != *behind_descriptor_)) {
+    fail(ErrorCode::Stale, "its descriptor {} was closed while it was registered", descriptor_);
+  }
+  std::shared_ptr<OpenFile> file = files_->find(this);
+  if (file && exists && file->identity() == FileIdentity(status)) return file;
+
+  if (descriptor_ < 0) {
+    files_->forget(this);  // Or a deleted file would keep its space.
+    name_is_flushed_ = false;
+    file = open_path(name, may_create && options_.create);
+  } else {
+    file = std::make_shared<OpenFile>(*files_, descriptor_, UniqueFd());
+    if (!behind_descriptor_) read_only |= !file->is_writable();
+    if (options_.direct && !file->is_direct()) file = open_path(descriptor_link(descriptor_), false);
+  }
+  files_->keep(this, file);
+  return file;
+}
+
+std::shared_ptr<OpenFile> StoredFile::open_path(const std::string& path, bool create) {
+  // Without O_NONBLOCK, a named pipe would block here before it could be refused.
+  const int flags = (read_only ? O_RDONLY : O_RDWR) | (create ? O_CREAT : 0) | O_NONBLOCK;
+  UniqueFd own(files_->open(path.c_str(), flags));
+  if (!own) throw file_error(errno);
+  // A file system without direct I/O refuses the flag, and the job reports that.
+  if (!options_.direct || fcntl(own.get(), F_SETFL, O_DIRECT) != 0) fcntl(own.get(), F_SETFL, 0);
+  const int descriptor = own.get();
+  return std::make_shared<OpenFile>(*files_, descriptor, std::move(own));
+}
+
+void StoredFile::flush(const OpenFile& file, uint64_t failures_before) {
+  const std::lock_guard lock(flush_mutex_);
+  if (fdatasync(file.fd()) != 0) {
+    ++failed_flushes_;
+    throw file_error(errno);
+  }
+  if (failed_flushes_ != failures_before) fail(ErrorCode::System, "another flush of it failed meanwhile");
+  if (name_is_flushed_) return;
+  flush_folder();
+  name_is_flushed_ = true;
+}
+
+void StoredFile::flush_folder() const {
+  std::array<char, PATH_MAX> real{};
+  if (realpath((descriptor_ < 0 ? name : descriptor_link(descriptor_)).c_str(), real.data()) == nullptr) {
+    if (descriptor_ >= 0) return;  // It has no name.
+    throw file_error(errno);
+  }
+  const std::string_view path = real.data();
+  const UniqueFd folder(files_->open(std::string(path.substr(0, path.rfind('/') + 1)).c_str(), O_RDONLY | O_DIRECTORY));
+  if (folder && (fsync(folder.get()) == 0 || errno == EINVAL)) return;  // Some file systems have nothing to flush.
+  const Error error = file_error(errno);
+  fail(error.code(), "cannot flush its folder: {}", error.what());
+}
+
+}  // namespace detail
+}  // namespace tensorferry

@@ -1,0 +1,144 @@
+#include <future>
+
+#include "base/limits.h"
+#include "base/text.h"
+#include "paths/s3/bucket.h"
+#include "paths/s3/s3_object.h"
+
+namespace tensorferry::detail {
+namespace {
+
+// An action for each index, until the first fails.
+class ForEachKey final : public StorageWork {
+ public:
+  static void run(StoragePool& pool, size_t count, std::function<void(size_t)> action) {
+    if (count == 0) return;
+    const auto work = std::make_shared<ForEachKey>();
+    work->count_ = count;
+    work->action_ = std::move(action);
+    auto finished = work->finished_.get_future();
+    pool.start(work);
+    finished.wait();
+    if (work->failure_) throw Error(*work->failure_);
+  }
+
+  bool has_steps() const override { return next_ < count_; }
+  void drop_steps() override { next_ = count_; }
+  void finish() override { finished_.set_value(); }
+
+  Task next_step() override {
+    return [this, index = next_++] {
+      if (has_failed_) return;
+      Outcome failure = attempt([&] { action_(index); });
+      if (failure && !has_failed_.exchange(true)) failure_ = std::move(failure);
+    };
+  }
+
+ private:
+  size_t count_ = 0;
+  size_t next_ = 0;
+  std::function<void(size_t)> action_;
+  std::atomic<bool> has_failed_{false};
+  Outcome failure_;
+  std::promise<void> finished_;
+};
+
+// From "Fri, 24 May 2013 00:00:00 GMT", whatever the locale. The epoch if it is anything else.
+std::chrono::system_clock::time_point parse_http_time(std::string_view text) {
+  constexpr std::string_view kMonths = "JanFebMarAprMayJunJulAugSepOctNovDec";
+  std::tm utc{};
+  const auto number = [text](size_t at, size_t digits, int& field) {
+    return parse_number(text.substr(at, digits), field);
+  };
+  if (text.size() < 25 || !number(5, 2, utc.tm_mday) || !number(12, 4, utc.tm_year) || !number(17, 2, utc.tm_hour) ||
+      !number(20, 2, utc.tm_min) || !number(23, 2, utc.tm_sec)) {
+    return {};
+  }
+  utc.tm_year = std::clamp(utc.tm_year, 1970, 2200) - 1900;
+  utc.tm_mon = static_cast<int>(kMonths.find(text.substr(8, 3)) / 3 % 12);
+  return std::chrono::system_clock::from_time_t(timegm(&utc));
+}
+
+void require_key(const std::string& key) {
+  if (!key.empty() && key.size() <= kMaxKeyBytes) return;
+  fail(ErrorCode::InvalidArgument, "an object's key must have 1 to {} bytes, not {}", kMaxKeyBytes, key.size());
+}
+
+class S3Bucket final : public StoredBucket {
+ public:
+  S3Bucket(std::string name, const BucketOptions& options, Seconds timeout, const std::atomic<bool>& closing)
+      : name_(std::move(name)), client_(std::make_shared<S3Client>(name_, options, timeout)), closing_(closing) {}
+
+  const std::string& name() const override { return name_; }
+
+  StoredRef object(const std::string& key) override {
+    require_key(key);
+    return std::make_shared<S3Object>(client_, name_, key);
+  }
+
+  std::vector<std::optional<StoredInfo>> query(StoragePool& pool, std::span<const std::string> keys) override {
+    std::vector<std::optional<StoredInfo>> found(keys.size());
+    std::atomic<bool> has_checked_bucket{false};
+    for_each(pool, keys, "look for", [&](size_t index) {
+      const Outcome failure = attempt([&] { found[index] = look_for(keys[index]); });
+      if (failure && (failure->code() == ErrorCode::Denied || failure->code() == ErrorCode::Refused)) {
+        ask_for_cause(keys[index]);
+      }
+      if (failure) throw Error(*failure);
+      if (!found[index] && !has_checked_bucket.exchange(true)) ask_for_cause(keys[index]);
+    });
+    return found;
+  }
+
+  void remove(StoragePool& pool, std::span<const std::string> keys) override {
+    for_each(pool, keys, "remove", [&](size_t index) {
+      client_->call({.method = "DELETE", .key = keys[index], .may_be_missing = true, .stop = &closing_});
+    });
+  }
+
+ private:
+  void for_each(StoragePool& pool, std::span<const std::string> keys, const char* verb,
+                const std::function<void(size_t)>& action) {
+    std::for_each(keys.begin(), keys.end(), require_key);
+    ForEachKey::run(pool, keys.size(), [&](size_t index) {
+      const Outcome failure = attempt([&] { action(index); });
+      if (failure) fail(failure->code(), "cannot {} {}: {}", verb, object(keys[index])->describe(), failure->what());
+    });
+  }
+
+  std::optional<StoredInfo> look_for(const std::string& key) {
+    const S3Reply reply = client_->call({.method = "HEAD", .key = key, .may_be_missing = true, .stop = &closing_});
+    if (!reply.is_success()) return std::nullopt;
+    StoredInfo info{.modified = parse_http_time(reply.header("last-modified"))};
+    if (!parse_number(reply.header("content-length"), info.size)) fail(ErrorCode::Refused, "the store gave no size");
+    return info;
+  }
+
+  // The reply to a HEAD has no body, so it cannot say why it refuses, or that it is the bucket that is missing.
+  void ask_for_cause(const std::string& key) {
+    client_->call({.method = "GET",
+                   .key = key,
+                   .headers = {{"range", "bytes=0-0"}},
+                   .sink = [](const S3Reply&, std::string_view) { return false; },
+                   .may_be_missing = true,
+                   .stop = &closing_});
+  }
+
+  const std::string name_;
+  const std::shared_ptr<S3Client> client_;
+  const std::atomic<bool>& closing_;
+};
+
+}  // namespace
+
+Outcome s3_objection() {
+  return attempt([] { const HttpClient loads_libcurl; });
+}
+
+std::shared_ptr<StoredBucket> open_s3_bucket(const std::string& name, const BucketOptions& options, Seconds timeout,
+                                             const std::atomic<bool>& closing) {
+  if (const Outcome objection = s3_objection()) throw Error(*objection);
+  return std::make_shared<S3Bucket>(name, options, timeout, closing);
+}
+
+}  // namespace tensorferry::detail

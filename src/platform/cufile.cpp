@@ -1,0 +1,138 @@
+#include "platform/cufile.h"
+
+#include <dlfcn.h>
+#include <sys/types.h>
+
+#include <array>
+#include <string>
+
+#include "base/error.h"
+
+namespace tensorferry::detail {
+namespace {
+
+// The few parts of cuFile's binary interface that are used, so that the build does not need its header.
+struct CuFileStatus {
+  int code;
+  int cuda_code;
+};
+
+struct CuFileSource {
+  int kind = 1;  // A descriptor.
+  alignas(void*) int descriptor = -1;
+  const void* operations = nullptr;
+};
+
+struct CuFileProperties {
+  unsigned driver_major;  // Of nvidia-fs; 0 without it.
+  unsigned driver_minor;
+  size_t poll_threshold;
+  size_t largest_request;
+  unsigned status_flags;
+  unsigned control_flags;
+  std::array<unsigned, 32> rest;
+};
+
+constexpr unsigned kNvmePeerToPeer = 1U << 11;
+constexpr unsigned kMayFallBack = 1U << 1;
+constexpr int kForcedCompatibility = 2;
+
+struct CuFile {
+  CuFileStatus (*open)();
+  CuFileStatus (*properties)(CuFileProperties*);
+  CuFileStatus (*flag)(int, bool*);  // Null before cuFile 1.14.
+  CuFileStatus (*attach)(void**, CuFileSource*);
+  void (*detach)(void*);
+  ssize_t (*read)(void*, void*, size_t, off_t, off_t);
+  ssize_t (*write)(void*, void*, size_t, off_t, off_t);
+};
+
+void* open_cufile_library() {
+  const std::string name = "libcufile.so.0";
+  if (void* library = dlopen(name.c_str(), RTLD_NOW | RTLD_LOCAL)) return library;
+  const std::string reason = dlerror();
+  // NVIDIA's Python packages, which PyTorch brings, lie beside ours.
+  Dl_info own{};
+  if (dladdr(&kMayFallBack, &own) != 0 && own.dli_fname != nullptr) {
+    const std::string_view file = own.dli_fname;
+    for (const char* package : {"cu13", "cufile"}) {
+      const std::string path = fmt::format("{}../nvidia/{}/lib/{}", file.substr(0, file.rfind('/') + 1), package, name);
+      if (void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL)) return library;
+    }
+  }
+  fail(ErrorCode::NoPath, "cuFile is not installed or does not load ({})", reason);
+}
+
+const CuFile& cufile() {
+  static const CuFile calls = [] {
+    void* library = open_cufile_library();
+    const auto find = [library]<class Function>(Function& function, const char* name, bool is_needed = true) {
+      function = reinterpret_cast<Function>(dlsym(library, name));
+      if (function == nullptr && is_needed) fail(ErrorCode::NoPath, "the cuFile that was found lacks {}", name);
+    };
+    CuFile found{};
+    find(found.open, "cuFileDriverOpen");
+    find(found.properties, "cuFileDriverGetProperties");
+    find(found.flag, "cuFileGetParameterBool", false);
+    find(found.attach, "cuFileHandleRegister");
+    find(found.detach, "cuFileHandleDeregister");
+    find(found.read, "cuFileRead");
+    find(found.write, "cuFileWrite");
+    return found;
+  }();
+  return calls;
+}
+
+void check_cufile(int code, const char* what) {
+  if (code != 0) fail(ErrorCode::NoPath, "cuFile {} with its error {}; cufile.log may say more", what, code);
+}
+
+CuFileMode open_cufile_driver() {
+  check_cufile(cufile().open().code, "does not start,");
+  CuFileProperties properties{};
+  check_cufile(cufile().properties(&properties).code, "withholds its properties");
+  bool is_forced = false;
+  if (cufile().flag != nullptr) cufile().flag(kForcedCompatibility, &is_forced);
+  const bool has_dma = properties.driver_major != 0 || (properties.status_flags & kNvmePeerToPeer) != 0;
+  if (is_forced || !has_dma) return CuFileMode::Compatibility;
+  return (properties.control_flags & kMayFallBack) != 0 ? CuFileMode::Either : CuFileMode::Direct;
+}
+
+}  // namespace
+
+std::string_view to_string(CuFileMode mode) {
+  static constexpr std::array<std::string_view, 3> kNames{"cufile compatibility", "cufile direct", "cufile auto"};
+  return kNames.at(static_cast<size_t>(mode));
+}
+
+void load_cufile() { cufile(); }
+
+CuFileMode start_cufile(Gpu& gpu) {
+  static CuFileMode mode = CuFileMode::Compatibility;
+  // Never closed: the application may be using it too.
+  static const auto* const failure =
+      new Outcome(attempt([&gpu] { gpu.within_context([] { mode = open_cufile_driver(); }); }));
+  if (*failure) throw Error(**failure);
+  return mode;
+}
+
+CuFileHandle::CuFileHandle(Gpu& gpu, int descriptor) {
+  start_cufile(gpu);
+  CuFileSource source{.descriptor = descriptor};
+  gpu.within_context([&] { check_cufile(cufile().attach(&handle_, &source).code, "refuses the file"); });
+}
+
+CuFileHandle::~CuFileHandle() { cufile().detach(handle_); }
+
+uint64_t CuFileHandle::move(bool is_read, Gpu& gpu, uint64_t address, uint64_t length, uint64_t offset) const {
+  ssize_t result = 0;
+  gpu.within_context([&] {
+    const auto call = is_read ? cufile().read : cufile().write;
+    result = call(handle_, reinterpret_cast<void*>(address), length, static_cast<off_t>(offset), 0);
+    if (result == -1) throw std::system_error(errno, std::generic_category());
+  });
+  if (result < 0) check_cufile(static_cast<int>(-result), "fails");
+  return result;
+}
+
+}  // namespace tensorferry::detail
