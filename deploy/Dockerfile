@@ -1,0 +1,44 @@
+# Adds TensorFerry, one UCX with RDMA and vLLM's router to an engine's image. From the root of the repository:
+#   docker build -f deploy/Dockerfile -t IMAGE .
+# The engine's image must be Debian or Ubuntu with nvcc and Python's headers. For Dynamo, add:
+#   --build-arg ENGINE_IMAGE=nvcr.io/nvidia/ai-dynamo/vllm-runtime:1.6.1
+ARG ENGINE_IMAGE=vllm/vllm-openai:v0.32.0
+
+FROM mambaorg/micromamba:2 AS packages
+USER root
+# That of the engine's image.
+ARG CUDA_MAJOR=13
+RUN micromamba create --yes --prefix /opt/ucx --override-channels --channel conda-forge \
+      ucx=1.22 "cuda-version=$CUDA_MAJOR" \
+ && micromamba create --yes --prefix /opt/uv --override-channels --channel conda-forge uv
+# A process has one libibverbs, and NCCL loads it first. UCX's drivers do not load beside an older one from the engine's
+# image, so these libraries, and no others from the folder, go first on everyone's search path.
+RUN mkdir /opt/ucx/verbs && cd /opt/ucx/verbs \
+ && ln -s ../lib/libibverbs.so.1 ../lib/libmlx5.so.1 ../lib/libefa.so.1 ../lib/librdmacm.so.1 \
+      ../lib/libnl-3.so.200 ../lib/libnl-route-3.so.200 .
+
+FROM ${ENGINE_IMAGE} AS engine
+USER root
+RUN apt-get update \
+ && apt-get install --yes --no-install-recommends libfmt-dev openssl curl \
+ && rm -rf /var/lib/apt/lists/*
+
+FROM engine AS build
+RUN apt-get update \
+ && apt-get install --yes --no-install-recommends g++ libssl-dev libcurl4-openssl-dev nlohmann-json3-dev liburing-dev
+COPY --from=packages /opt/uv /opt/uv
+COPY . /source
+# Without nvcc the build would succeed, with no GPU support.
+RUN export PATH="$PATH:/usr/local/cuda/bin" && nvcc --version \
+ && /opt/uv/bin/uv build --wheel --python "$(command -v python3)" --out-dir /wheels /source
+
+FROM engine
+COPY --from=packages /opt/ucx /opt/ucx
+ENV TENSORFERRY_UCX_LIBRARY=/opt/ucx/lib \
+    LD_LIBRARY_PATH=/opt/ucx/verbs${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
+RUN --mount=from=packages,source=/opt/uv,target=/opt/uv --mount=from=build,source=/wheels,target=/wheels \
+    /opt/uv/bin/uv pip install --no-cache --break-system-packages --python "$(command -v python3)" \
+      /wheels/*.whl vllm-router==0.1.17 \
+ && TENSORFERRY_BIND=127.0.0.1 TENSORFERRY_PATHS=ucx tensorferry doctor --require ucx
+ENTRYPOINT ["tensorferry", "run", "--"]
+CMD ["tensorferry", "doctor"]

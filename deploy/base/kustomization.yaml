@@ -1,0 +1,7 @@
+# Written by scripts/write_recipes.py. Change its source, or patch this from a kustomization of your own.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources:
+- router.yaml
+- prefill.yaml
+- decode.yaml

@@ -1,0 +1,8 @@
+# Written by scripts/write_recipes.py. Change its source, or patch this from a kustomization of your own.
+apiVersion: v1
+kind: Service
+metadata:
+  name: chosen-by-target
+spec:
+  selector:
+    app.kubernetes.io/component: colocated

@@ -1,0 +1,28 @@
+# Written by scripts/write_recipes.py. Change its source, or patch this from a kustomization of your own.
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: chosen-by-target
+spec:
+  template:
+    spec:
+      containers:
+      - name: main
+        command:
+        - sh
+        - -c
+        - ulimit -l unlimited; tensorferry doctor --require rdma && exec tensorferry run -- "$@"
+        - sh
+        env:
+        - name: TENSORFERRY_PATHS
+          value: local,ucx
+        - name: UCX_IB_GPU_DIRECT_RDMA
+          value: 'yes'
+        - name: NCCL_SOCKET_IFNAME
+          value: eth0
+        securityContext:
+          runAsUser: 0
+          capabilities:
+            add:
+            - IPC_LOCK
+            - SYS_RESOURCE

@@ -1,0 +1,9 @@
+# Written by scripts/write_recipes.py. Change its source, or patch this from a kustomization of your own.
+# The same as: tensorferry recipe --provider generic-rdma
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources:
+- ../../base
+components:
+- ../../components/rdma
+- ../../components/generic-rdma

@@ -1,0 +1,38 @@
+"""What a recipe is asked to deploy."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+ROLES = ("prefill", "decode")
+
+
+@dataclass(frozen=True)
+class Plan:
+    provider: str
+    form: str
+    placement: str
+    name: str
+    namespace: str | None
+    model: str
+    image: str
+    gpus: dict[str, int]  # Of one worker, by role.
+    replicas: dict[str, int]
+    pair_nics: bool
+    engine_arguments: Sequence[str]
+
+    @property
+    def colocated_pods(self) -> int:
+        """As many equal pods as the workers can be shared out among."""
+        return math.gcd(*self.replicas.values())
+
+    @property
+    def colocated_roles(self) -> list[str]:
+        """The role of each worker in one of those pods."""
+        return [role for role in ROLES for _ in range(self.replicas[role] // self.colocated_pods)]
+
+    @property
+    def colocated_gpus(self) -> int:
+        return sum(self.gpus[role] for role in self.colocated_roles)

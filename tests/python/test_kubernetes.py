@@ -1,0 +1,295 @@
+"""The recipes on a real API server, scheduler and controller manager."""
+
+import json
+import os
+import subprocess
+import threading
+import urllib.request
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import pytest
+import yaml
+
+from control_plane import Cluster, ControlPlane
+from etcd_server import free_port
+from recipes import A4, OVERLAYS, expanded, overlay_text, pod_templates, recipe, recipe_text, role_of, workers
+
+A4_LABELS = {"cloud.google.com/gke-accelerator": "nvidia-b200"}
+ROOTS = [f"pci{index // 2}" for index in range(8)]  # Two GPUs and two NICs on each.
+NICS = {
+    "gke-roce": {f"networking.gke.io.networks/rdma-{index}{part}": "1" for index in range(8) for part in ("", ".IP")},
+    "aws-efa": {"vpc.amazonaws.com/efa": "32"},
+    "aks-ib": {"rdma/shared_ib": "63"},
+    "nebius-ib": {"rdma/ib": "63"},
+    "nscale-ib": {"rdma/ib": "63"},
+    "generic-rdma": {"rdma/ib": "8"},
+}
+
+
+@pytest.fixture(scope="session")
+def plane(tmp_path_factory):
+    with ControlPlane(tmp_path_factory.mktemp("kubernetes")) as started:
+        yield started
+
+
+@pytest.fixture
+def cluster(plane, cleanup):
+    made = Cluster(plane)
+    cleanup.callback(made.close)
+    made.add_node(gpu_taint=False)  # For the router.
+    return made
+
+
+def add_a4(cluster, claimed_gpus=False, nics=ROOTS[::-1]):
+    """A node's GPUs come from the device plugin or from the DRA driver, never from both."""
+    node = cluster.add_node({} if claimed_gpus else {"nvidia.com/gpu": "8"}, A4_LABELS)
+    cluster.add_devices(node, "mrdma.google.com", nics)
+    if claimed_gpus:
+        cluster.add_devices(node, "gpu.nvidia.com", ROOTS)
+
+
+def claims_gpus(options):
+    return any(word in options for word in ("pair", "colocated", "nvlink"))
+
+
+def worker_pods(cluster):
+    return [pod for pod in cluster.rolled_out() if role_of(pod) != "router"]
+
+
+def nodes_of(pods):
+    return {pod["spec"]["nodeName"] for pod in pods}
+
+
+def names_of(pods):
+    return {pod["metadata"]["name"] for pod in pods}
+
+
+def dynamo_pods(options):
+    templates = pod_templates(recipe(options, "--form", "dynamo"))
+    return [
+        {
+            "apiVersion": "v1",
+            "kind": "Pod",
+            "metadata": {**each.get("metadata", {}), "name": role},
+            "spec": each["spec"],
+        }
+        for role, each in templates.items()
+    ]
+
+
+@pytest.mark.parametrize("overlay", [name for name in OVERLAYS if "dynamo" not in name])
+def test_each_overlay_is_accepted_and_its_pods_find_nodes(cluster, overlay):
+    for _ in range(2):
+        if overlay.startswith("gke-a4"):
+            add_a4(cluster, claims_gpus(overlay))
+        elif overlay == "nvlink":
+            cluster.add_devices(cluster.add_node(), "gpu.nvidia.com", ROOTS)
+        else:
+            labels = {"node.kubernetes.io/instance-type": "p5.48xlarge"} if overlay == "aws-efa" else {}
+            cluster.add_node({"nvidia.com/gpu": "8", **NICS.get(overlay, {})}, labels)
+    cluster.apply(overlay_text(overlay))
+    pods = cluster.rolled_out()
+    together = "colocated" in overlay or overlay == "nvlink"
+    assert sorted(map(role_of, pods)) == (["colocated"] if together else ["decode", "prefill", "router"])
+    selector = json.loads(cluster.kubectl("get", "service/llm-router", "-o", "jsonpath={.spec.selector}"))
+    (served,) = (pod for pod in pods if selector.items() <= pod["metadata"]["labels"].items())
+    assert served["spec"]["containers"][-1]["command"] == ["vllm-router"]
+
+
+@pytest.mark.parametrize("pairing", ["", "--pair-nics"])
+@pytest.mark.parametrize(("prefill", "decode"), [(1, 1), (2, 2), (4, 4), (8, 8), (2, 8)])
+def test_a4_workers_get_a_nic_of_their_own_for_each_gpu(cluster, pairing, prefill, decode):
+    for _ in range(1 if prefill + decode <= 8 else 2):
+        add_a4(cluster, claimed_gpus=bool(pairing))
+    cluster.apply(recipe_text(f"{A4} {pairing} --prefill-gpus {prefill} --decode-gpus {decode}"))
+    all_nics = set()
+    for pod in worker_pods(cluster):
+        gpus, devices = {"prefill": prefill, "decode": decode}[role_of(pod)], cluster.devices_of(pod)
+        nics = {device for request, device in devices if request.startswith("rdma")}
+        assert [node for node, _ in nics] == [pod["spec"]["nodeName"]] * gpus
+        all_nics |= nics
+        limits = pod["spec"]["containers"][0]["resources"].get("limits")
+        assert limits == (None if pairing else {"nvidia.com/gpu": str(gpus)})
+        if pairing:
+            roots = {request: name.rpartition("-")[2] for request, (_, name) in devices}
+            assert len(roots) == 2 * gpus
+            assert all(roots[f"gpu-{index}"] == roots[f"rdma-{index}"] for index in range(gpus))
+    assert len(all_nics) == prefill + decode
+
+
+@pytest.mark.parametrize("options", ["", "--pair-nics", "--placement colocated"])
+def test_a_full_node_takes_a_replacement_and_then_a_rollout(cluster, options):
+    add_a4(cluster, claims_gpus(options))
+    cluster.apply(recipe_text(f"{A4} {options}"))
+    first = worker_pods(cluster)
+    cluster.delete_pod(first[0])
+    second = worker_pods(cluster)
+    assert names_of(first) - names_of(second) == names_of(first[:1])
+    cluster.apply(recipe_text(f"{A4} {options} --image example.com/engine:2"))
+    third = worker_pods(cluster)
+    assert [pod["spec"]["containers"][0]["image"] for pod in third] == ["example.com/engine:2"] * len(first)
+    assert nodes_of(third) == nodes_of(first)
+
+
+def test_workers_are_resized_on_a_full_node_by_applying_again(cluster):
+    add_a4(cluster)
+    for gpus, replicas in ((4, 1), (2, 1), (2, 2), (4, 1)):
+        cluster.apply(recipe_text(f"{A4} --gpus-per-worker {gpus} --replicas {replicas}"))
+        assert [len(cluster.devices_of(pod)) for pod in worker_pods(cluster)] == [gpus] * (2 * replicas)
+
+
+def test_a_worker_without_its_nics_stays_pending_and_says_why(cluster):
+    add_a4(cluster, nics=ROOTS[:3])
+    cluster.apply(recipe_text(A4))
+    cluster.plane.wait_for(
+        lambda: sum("cannot allocate all claims" in why for why in cluster.reasons_for_pending()) == 2
+    )
+    add_a4(cluster)
+    assert len(nodes_of(worker_pods(cluster))) == 1
+
+
+def test_spread_workers_wait_for_a_second_node_and_still_roll_out(cluster):
+    add_a4(cluster)
+    cluster.apply(recipe_text(f"{A4} --placement spread"))
+    cluster.plane.wait_for(lambda: any("anti-affinity" in why for why in cluster.reasons_for_pending()))
+    add_a4(cluster)
+    assert len(nodes_of(worker_pods(cluster))) == 2
+    cluster.apply(recipe_text(f"{A4} --placement spread --replicas 2 --image example.com/engine:2"))
+    places = [(role_of(pod), pod["spec"]["nodeName"]) for pod in worker_pods(cluster)]
+    assert (len(places), len(set(places))) == (4, 2)
+
+
+def test_colocated_workers_share_one_claim_without_any_privilege(cluster):
+    cluster.kubectl("label", "namespace", cluster.namespace, "pod-security.kubernetes.io/enforce=baseline")
+    add_a4(cluster, claimed_gpus=True)
+    cluster.apply(
+        recipe_text(
+            f"{A4} --placement colocated --prefill-gpus 1 --decode-gpus 2 --prefill-replicas 4 --decode-replicas 2"
+        )
+    )
+    claims = [cluster.devices_of(pod) for pod in worker_pods(cluster)]
+    assert [len(claim) for claim in claims] == [4, 4]
+    assert len({*claims[0], *claims[1]}) == 8
+
+
+def test_the_server_reads_odd_names_as_they_were_given(cluster):
+    cluster.plane.call("POST", "/api/v1/namespaces", {"metadata": {"name": "1e3"}})
+    model = '/models/it\'s "new": #1, ü'
+    text = recipe_text("--provider tcp --name y --namespace 1e3 --image 0x1f --model", model)
+    result = cluster.plane.kubectl("create", "--dry-run=server", "-o", "yaml", "-f", "-", text=text)
+    assert result.returncode == 0, result.stderr
+    stored = list(yaml.safe_load_all(result.stdout))
+    assert {
+        (each["metadata"]["namespace"], each["metadata"]["labels"]["app.kubernetes.io/instance"]) for each in stored
+    } == {("1e3", "y")}
+    assert [(each["image"], each["args"][2]) for each in workers(stored)] == [("0x1f", model)] * 2
+
+
+@pytest.mark.parametrize("options", [A4, f"{A4} --pair-nics"])
+def test_the_pods_of_the_dynamo_form_are_accepted_and_get_their_nics(cluster, options):
+    add_a4(cluster, claims_gpus(options))
+    templates = [each for each in recipe(options, "--form", "dynamo") if each["kind"] == "ResourceClaimTemplate"]
+    cluster.apply(yaml.safe_dump_all([*templates, *dynamo_pods(options)]))
+    cluster.plane.wait_for(
+        lambda: all("nodeName" in pod["spec"] for pod in cluster.pods()), cluster.reasons_for_pending
+    )
+    requests = [
+        name for pod in cluster.pods() if pod["metadata"]["name"] != "frontend" for name, _ in cluster.devices_of(pod)
+    ]
+    assert sum(name.startswith("rdma") for name in requests) == 8
+
+
+@pytest.mark.skipif("TEST_DYNAMO_CRD" not in os.environ, reason="needs TEST_DYNAMO_CRD, the path of Dynamo's CRD")
+def test_the_dynamo_form_suits_dynamos_schema(cluster):
+    definition = yaml.safe_load(Path(os.environ["TEST_DYNAMO_CRD"]).read_text())
+    # The webhook that converts between versions is part of the operator.
+    (version,) = (each for each in definition["spec"]["versions"] if each["name"] == "v1beta1")
+    definition["spec"] |= {"versions": [{**version, "storage": True}], "conversion": {"strategy": "None"}}
+    cluster.plane.call("POST", "/apis/apiextensions.k8s.io/v1/customresourcedefinitions", definition)
+    cluster.kubectl("wait", "--for=condition=Established", f"crd/{definition['metadata']['name']}")
+    good = overlay_text("gke-a4-dranet-dynamo")
+    others = [f"{A4} --pair-nics --placement spread", *(f"--provider {name}" for name in [*NICS, "tcp"])]
+    for text in [good, *(recipe_text(options, "--form", "dynamo") for options in others)]:
+        assert "dynamographdeployment.nvidia.com/llm created" in cluster.apply(text, "--dry-run=server")
+    with pytest.raises(AssertionError, match="unknown field"):
+        cluster.apply(good.replace("sharedMemorySize", "sharedMemory"), "--dry-run=server")
+
+
+def test_the_router_may_watch_pods_and_no_more(cluster):
+    cluster.apply(recipe_text("--provider tcp"))
+    router = f"--as=system:serviceaccount:{cluster.namespace}:llm-router"
+
+    def answer(*question, namespace=cluster.namespace):
+        return cluster.plane.kubectl("auth", "can-i", router, "-n", namespace, *question).stdout.strip()
+
+    cluster.plane.wait_for(lambda: answer("watch", "pods") == "yes")
+    assert [answer("delete", "pods"), answer("get", "secrets"), answer("list", "pods", namespace="default")] == [
+        "no"
+    ] * 3
+
+
+class Engine(BaseHTTPRequestHandler):
+    """Answers every request with its server's role, and with what the worker before it said."""
+
+    def do_GET(self):
+        self.reply({})
+
+    def do_POST(self):
+        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        source = request.get("kv_transfer_params", {}).get("remote_engine_id")
+        self.reply({"route": [source, self.server.role], "kv_transfer_params": {"remote_engine_id": self.server.role}})
+
+    def reply(self, value):
+        body = json.dumps(value).encode()
+        self.send_response(200)
+        self.send_header("Content-Type", "application/json")
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.mark.skipif(
+    "TEST_ENGINE_PYTHON" not in os.environ, reason="needs TEST_ENGINE_PYTHON, a Python with vllm-router"
+)
+def test_the_real_router_finds_the_workers_with_its_own_account(cluster, cleanup):
+    add_a4(cluster)
+    cluster.apply(recipe_text(A4))
+    pods = {role_of(pod): pod for pod in cluster.rolled_out()}
+    worker_port, port = free_port(), free_port()
+    for role, address in (("prefill", "127.0.0.2"), ("decode", "127.0.0.3")):
+        server = cleanup.enter_context(ThreadingHTTPServer((address, worker_port), Engine))
+        server.role = role
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        cleanup.callback(server.shutdown)
+        cluster.set_status(pods[role], {"podIP": address, "podIPs": [{"ip": address}]})
+    (container,) = pods["router"]["spec"]["containers"]
+    token = cluster.kubectl("create", "token", pods["router"]["spec"]["serviceAccountName"])
+    on_loopback = f"--host 127.0.0.1 --port {port} --prometheus-host 127.0.0.1 --prometheus-port {free_port()}"
+    command = [os.environ["TEST_ENGINE_PYTHON"], "-m", "vllm_router.launch_router"]
+    command += [*expanded(container, "args", cluster.namespace), *on_loopback.split()]
+    command += ["--service-discovery-port", str(worker_port)]
+    router = cleanup.enter_context(
+        subprocess.Popen(command, env={"KUBECONFIG": cluster.plane.write_kubeconfig("router", token)})
+    )
+    cleanup.callback(router.kill)
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+    def is_ready():
+        assert router.poll() is None
+        try:
+            return (
+                direct.open(f"http://127.0.0.1:{port}{container['readinessProbe']['httpGet']['path']}").read() or True
+            )
+        except OSError:
+            return False
+
+    cluster.plane.wait_for(is_ready)
+    body = json.dumps({"model": "Qwen/Qwen3-32B", "prompt": "Hello"}).encode()
+    request = urllib.request.Request(
+        f"http://127.0.0.1:{port}/v1/completions", body, {"Content-Type": "application/json"}
+    )
+    assert json.load(direct.open(request))["route"] == ["prefill", "decode"]

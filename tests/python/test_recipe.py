@@ -1,0 +1,222 @@
+"""What `tensorferry recipe` prints and refuses, and that deploy/ says the same."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+import yaml
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from recipes import (
+    A4,
+    OVERLAYS,
+    ROOT,
+    containers,
+    environment,
+    expanded,
+    flag,
+    options_of,
+    overlay_text,
+    pod_templates,
+    recipe,
+    recipe_text,
+    role_of,
+    workers,
+)
+
+RDMA_PROVIDERS = ["gke-a4-dranet", "gke-roce", "aws-efa", "aks-ib", "nebius-ib", "nscale-ib", "generic-rdma"]
+
+
+def write_recipes(*arguments):
+    command = [sys.executable, ROOT / "scripts/write_recipes.py", *arguments]
+    return subprocess.run(command, capture_output=True, text=True, check=False)
+
+
+def test_deploy_is_up_to_date():
+    result = write_recipes("--check")
+    assert result.returncode == 0, result.stderr
+
+
+def test_changed_missing_and_stray_files_in_deploy_are_found_and_mended(tmp_path):
+    copy = shutil.copytree(ROOT / "deploy", tmp_path / "deploy")
+    changed, missing, stray = (
+        copy / "base/decode.yaml",
+        copy / "overlays/tcp/kustomization.yaml",
+        copy / "base/old.yaml",
+    )
+    changed.write_text(changed.read_text().replace("maxSurge: 0", "maxSurge: 1"))
+    missing.rename(stray)
+    result = write_recipes("--check", copy)
+    assert (result.returncode, result.stderr.splitlines()[1:]) == (1, [str(changed), str(stray), str(missing)])
+    assert [write_recipes(*flags, copy).returncode for flags in ([], ["--check"])] == [0, 0]
+
+
+@pytest.mark.parametrize("overlay", OVERLAYS)
+def test_kustomize_builds_what_the_command_prints(overlay):
+    def in_order(manifests):
+        for container in containers(manifests):
+            container.get("env", []).sort(key=lambda variable: variable["name"])
+        return {(each["kind"], each["metadata"]["name"]): each for each in manifests}
+
+    assert in_order(list(yaml.safe_load_all(overlay_text(overlay)))) == in_order(recipe(options_of(overlay)))
+
+
+def test_the_command_needs_no_checkout_and_no_other_program(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    command = [sys.executable, "-m", "tensorferry", "recipe", *A4.split(), "--gpus-per-worker", "4"]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
+    assert result.stdout == recipe_text(A4)
+    assert "give --image" in result.stderr
+
+
+@pytest.mark.parametrize("form", ["deployments", "dynamo"])
+def test_every_count_and_name_follows_the_options(form):
+    sizes = "--gpus-per-worker 2 --decode-gpus 8 --replicas 3 --prefill-replicas 5"
+    manifests = recipe(f"{A4} {sizes} --form {form} --name chat --namespace ml --image example.com:5000/a/b:1")
+    assert {each["metadata"]["namespace"] for each in manifests} == {"ml"}
+    assert {each["metadata"]["name"].split("-")[0] for each in manifests} == {"chat"}
+    assert {each["image"] for each in containers(manifests)} == {"example.com:5000/a/b:1"}
+    claims = {each["metadata"]["name"]: each["spec"]["spec"] for each in manifests if "Claim" in each["kind"]}
+    if form == "dynamo":
+        replicas = {each["type"]: each["replicas"] for each in manifests[-1]["spec"]["components"]}
+    else:
+        replicas = {role_of(each): each["spec"]["replicas"] for each in manifests if each["kind"] == "Deployment"}
+    assert (replicas["prefill"], replicas["decode"]) == (5, 3)
+    for role, gpus, kv_role in (("prefill", 2, "kv_producer"), ("decode", 8, "kv_consumer")):
+        pod = pod_templates(manifests)[role]["spec"]
+        (main,) = pod["containers"]
+        assert flag(main, "--tensor-parallel-size") == main["resources"]["limits"]["nvidia.com/gpu"] == str(gpus)
+        assert json.loads(flag(main, "--kv-transfer-config"))["kv_role"] == kv_role
+        assert pod["resourceClaims"][0]["resourceClaimTemplateName"] == f"chat-rdma-{gpus}"
+        assert claims[f"chat-rdma-{gpus}"]["devices"]["requests"][0]["exactly"]["count"] == gpus
+
+
+@pytest.mark.parametrize(
+    ("provider", "nics"),
+    [
+        ("aws-efa", {"vpc.amazonaws.com/efa": "8"}),
+        ("generic-rdma", {"rdma/ib": "2"}),
+        ("aks-ib", {"rdma/shared_ib": "1"}),
+        ("nebius-ib", {"rdma/ib": "1"}),
+        ("gke-roce", {f"networking.gke.io.networks/rdma-{name}": "1" for name in ("0", "0.IP", "1", "1.IP")}),
+        ("tcp", {}),
+    ],
+)
+def test_a_worker_of_two_gpus_asks_for_its_share_of_the_nics(provider, nics):
+    limits = [each["resources"]["limits"] for each in workers(recipe(f"--provider {provider} --gpus-per-worker 2"))]
+    assert limits == [{"nvidia.com/gpu": "2", **nics}] * 2
+
+
+@pytest.mark.parametrize("form", ["deployments", "dynamo"])
+@pytest.mark.parametrize("provider", RDMA_PROVIDERS)
+def test_rdma_workers_have_two_capabilities_and_no_way_to_tcp(provider, form):
+    text = recipe_text(f"--provider {provider} --form {form}")
+    assert not any(word in text for word in ("privileged", "hostPath", "hostPID", "hostIPC", "hostNetwork"))
+    assert text.startswith("# Experimental") == (provider == "aws-efa")
+    prefill, decode = workers(list(yaml.safe_load_all(text)))
+    for worker in (prefill, decode):
+        assert worker["securityContext"]["capabilities"] == {"drop": ["ALL"], "add": ["IPC_LOCK", "SYS_RESOURCE"]}
+        assert "doctor --require rdma &&" in worker["command"][2]
+        assert environment(worker).items() >= {"TENSORFERRY_PATHS": "local,ucx", "TENSORFERRY_STRICT": "true"}.items()
+
+
+@pytest.mark.parametrize("overlay", OVERLAYS)
+def test_the_port_that_is_scraped_is_the_one_that_serves_metrics(overlay):
+    templates = pod_templates(recipe(options_of(overlay)))
+    templates.pop("frontend", None)
+    for role, template in templates.items():
+        first = template["spec"]["containers"][0]
+        port = flag(first, "--prometheus-port") if role == "router" else environment(first)["TENSORFERRY_METRICS_PORT"]
+        assert template["metadata"]["annotations"]["prometheus.io/scrape"] == "true"
+        assert template["metadata"]["annotations"]["prometheus.io/port"] == port
+
+
+def test_colocated_workers_compute_on_their_own_gpus_and_see_the_others():
+    manifests = recipe("--provider nvlink --prefill-gpus 2 --decode-gpus 4 --prefill-replicas 6 --decode-replicas 3")
+    (deployment,) = (each for each in manifests if each["kind"] == "Deployment")
+    pod = deployment["spec"]["template"]["spec"]
+    assert (deployment["spec"]["replicas"], pod["shareProcessNamespace"]) == (3, True)
+    assert pod["resourceClaims"] == [{"name": "devices", "resourceClaimTemplateName": "llm-gpu-8"}]
+    *engines, router = pod["containers"]
+    assert [each["resources"]["claims"] for each in engines] == [[{"name": "devices"}]] * 3
+    visible = [environment(each)["CUDA_VISIBLE_DEVICES"] for each in engines]
+    assert visible == ["0,1,2,3,4,5,6,7", "2,3,4,5,6,7,0,1", "4,5,6,7,0,1,2,3"]
+    ports = [flag(each, "--port") for each in pod["containers"]]
+    assert len({*ports, *(environment(each)["VLLM_NIXL_SIDE_CHANNEL_PORT"] for each in engines)}) == 7
+    routes = "--prefill http://127.0.0.1:{} --prefill http://127.0.0.1:{} --decode http://127.0.0.1:{}".format(*ports)
+    assert " ".join(router["args"]).endswith(routes)
+
+
+WORDS = st.lists(st.sampled_from([*"a1 '\"\\#:,{}[]&*!|>%@`;$é😀", "$(HF_HOME)", "$$", "null", ": ", " #"]), min_size=1)
+
+
+@settings(max_examples=25)
+@given(WORDS.map("".join).filter(lambda text: text == text.strip()), st.sampled_from(["deployments", "dynamo"]))
+def test_any_model_name_and_engine_flag_stays_one_quoted_value(model, form):
+    text = recipe_text(f"--provider tcp --form {form} --image a/b:1", f"--model={model}", "--", "--revision", model)
+    for worker in workers(list(yaml.safe_load_all(text))):
+        words = expanded(worker, "args")
+        assert [words[words.index("--model" if form == "dynamo" else "serve") + 1], words[-1]] == [model, model]
+    quoted = [token.value for token in yaml.scan(text) if getattr(token, "style", None) == '"']
+    assert quoted.count(model.replace("$", "$$")) >= 4
+    assert quoted.count("a/b:1") == 3
+
+
+@pytest.mark.parametrize(
+    ("arguments", "reason"),
+    [
+        ("--provider gke", "invalid choice: 'gke' (choose from"),
+        ("--gpus-per-worker 16", "prefill worker of 16 GPUs does not fit a node of 8; choose 1, 2, 4 or 8\n"),
+        ("--provider tcp --decode-gpus 16", "choose 1, 2, 4 or 8, or raise --gpus-per-node (up to 32)"),
+        ("--gpus-per-node 16", "a node of gke-a4-dranet has at most 8 GPUs"),
+        ("--gpus-per-worker 3", "64 attention heads of Qwen/Qwen3-32B; choose 1, 2, 4 or 8"),
+        ("--model a/b --prefill-gpus 6", "a multiple of the other's; with 6, choose 1, 2, 3 or 6"),
+        ("--gpus-per-worker 0", "'0' is not a whole number from 1"),
+        ("--replicas 1.5", "'1.5' is not a whole number from 1 to 1000"),
+        (
+            "--placement colocated --gpus-per-worker 8",
+            "need 16 GPUs in one pod, and a node has 8; choose --gpus-per-worker 1, 2 or 4, or --placement",
+        ),
+        ("--provider nvlink --prefill-replicas 2", "(2 prefill of 4 and 1 decode of 4) need 12 GPUs"),
+        ("--provider nvlink --prefill-replicas 9", "choose fewer workers in a pod, or another provider"),
+        ("--provider nvlink --placement spread", "use --placement colocated"),
+        ("--placement colocated --form dynamo", "use --form deployments"),
+        ("--provider tcp --pair-nics", "--pair-nics is for the NICs that gke-a4-dranet claims"),
+        ("--placement colocated --pair-nics", "with --placement separate or spread"),
+        ("--name My_Model", "'My_Model' is not up to 32 lower-case letters, digits and inner hyphens"),
+        ("--name 7b", "beginning with a letter"),
+        (f"--name {'a' * 33}", "up to 32"),
+        ("--namespace team-", "'team-' is not up to 63 lower-case"),
+        ("--namespace=a\n", "'a\\n' is not"),
+        ("--image=a;b", "'a;b' is not an image's name"),
+        ("--image https://example.com/a", "is not an image's name"),
+        ("--image example.com/Engine", "lower-case-path"),
+        ("--model=", "'' is not a model's name"),
+        ("--model=--help", "'--help' is not a model's name"),
+        ("--model=a\nb", "'a\\nb' is not a model's name"),
+        ("Qwen/Qwen3-8B", "'Qwen/Qwen3-8B' is not a flag for vLLM"),
+        ("-- --tensor_parallel_size=2", "use --gpus-per-worker"),
+        ("-- --enforce-eager --port 1", "the recipe sets vLLM's --port itself"),
+    ],
+)
+def test_bad_input_is_refused_with_the_reason_and_the_choices(arguments, reason, capsys):
+    with pytest.raises(SystemExit) as ending:
+        recipe_text(A4, *arguments.split(" "))
+    assert ending.value.code == 2
+    assert reason in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        "--gpus-per-node 16 --gpus-per-worker 16",
+        "--model a/b --prefill-gpus 3 --decode-gpus 6",
+        f"--name {'a' * 32} --namespace {'1' * 63}",
+        f"--image localhost:5000/team/a_b--c:V1.2@sha256:{'0' * 64}",
+    ],
+)
+def test_input_at_the_limits_is_accepted(options):
+    assert len(workers(recipe(f"--provider tcp {options}"))) == 2

@@ -1,0 +1,115 @@
+"""The containers' commands and settings, given to the programs that would get them."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from buffers import MIB, noise, require_gpu
+from harness import Node, ending, require_ucx
+from recipes import A4, OVERLAYS, containers, environment, expanded, flag, options_of, recipe, workers
+from tensorferry.cli.run import STANDINS
+from tensorferry.cli.worker import Worker
+
+
+def settings(container):
+    return {**environment(container), "TENSORFERRY_METRICS_PORT": "0"}
+
+
+@pytest.fixture
+def start(tmp_path):
+    """Runs a container's command with the real tensorferry, and a vllm that notes how it was called."""
+    note = tmp_path / "called.json"
+    programs = {
+        "tensorferry": "from tensorferry.cli.main import main; main()",
+        "vllm": f"import json, sys, nixl; json.dump([nixl.__file__, *sys.argv[1:]], open({str(note)!r}, 'w'))",
+    }
+    for name, source in programs.items():
+        (tmp_path / name).write_text(f"#!{sys.executable}\n{source}\n")
+        (tmp_path / name).chmod(0o755)
+
+    def run(container):
+        variables = {**os.environ, **settings(container), "PATH": f"{tmp_path}:{os.environ['PATH']}"}
+        command = expanded(container, "command") + expanded(container, "args")
+        result = subprocess.run(command, env=variables, cwd=tmp_path, capture_output=True, text=True, check=False)
+        return result, json.loads(note.read_text()) if note.exists() else None
+
+    return run
+
+
+@pytest.mark.parametrize("provider", ["tcp", "nvlink"])
+def test_the_engine_starts_on_the_standin_with_its_arguments_whole(start, provider):
+    if provider == "nvlink":
+        require_gpu()
+    model = """a b'; echo "$(HF_HOME)" `echo c` $$ *"""
+    worker = workers(recipe(f"--provider {provider}", "--model", model))[0]
+    result, call = start(worker)
+    assert result.returncode == 0, result.stderr
+    assert call == [str(STANDINS / "nixl/__init__.py"), "serve", model, *worker["args"][3:]]
+    assert "TENSORFERRY_" not in result.stderr  # As a setting that does not exist would be.
+
+
+@pytest.mark.skipif(any(Path("/sys/class/infiniband").glob("*")), reason="needs a machine without RDMA")
+def test_without_rdma_the_engine_is_never_started(start):
+    result, call = start(workers(recipe(A4))[0])
+    assert (result.returncode, call) == (1, None)
+    assert "RDMA" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("options", "outcome"), [("--provider nvlink", "cuda_ipc"), ("--provider tcp", "tcp"), (A4, None)]
+)
+def test_the_workers_settings_give_the_intended_path_or_none(cleanup, options, outcome):
+    require_gpu()
+    if not outcome:
+        require_ucx()
+    only_tcp = {"UCX_TLS": "tcp"}  # As between pods that have lost their NICs.
+    prefill, decode = (
+        cleanup.enter_context(Worker(Node, name, {}, environment=settings(worker) | only_tcp))
+        for name, worker in zip(("prefill", "decode"), workers(recipe(options, "--gpus-per-worker", "1")), strict=True)
+    )
+    prefill.call("add", "vram", MIB, 1)
+    decode.call("add", "vram", MIB)
+    assert decode.call("apply", read_all, prefill.call("metadata")) == (outcome or "SLOW_PATH")
+    assert np.array_equal(decode.call("contents"), noise(1, MIB) if outcome else np.zeros(MIB, np.uint8))
+    if outcome:
+        assert prefill.call("messages", 1) == [b"read"]
+
+
+def read_all(node, metadata):
+    peer = node.agent.add_peer(metadata)
+    local, remote = node.agent.prepare(node.regions[0].blocks(4096)), peer.prepare(peer.regions[0].blocks(4096))
+    transfer = node.agent.read(local, remote, notify="read")
+    return transfer.stats.path if (end := ending(transfer)) == "done" else end
+
+
+@pytest.mark.skipif(
+    "TEST_ENGINE_PYTHON" not in os.environ,
+    reason="needs TEST_ENGINE_PYTHON, a Python with vllm, vllm-router and ai-dynamo",
+)
+def test_the_programs_own_parsers_take_every_command(tmp_path):
+    wanted = {}
+    for overlay in OVERLAYS:
+        # A folder for a model, so that nothing is looked up.
+        for container in containers(recipe(options_of(overlay), "--model", str(tmp_path), "--decode-gpus", "2")):
+            if container["command"][0] == "sh":
+                command, gpus = expanded(container, "args"), int(flag(container, "--tensor-parallel-size"))
+                meaning = [str(tmp_path), gpus, {4: "kv_producer", 2: "kv_consumer"}[gpus], "fail"]
+            else:
+                command, meaning = container["command"] + expanded(container, "args"), [8000, True]
+            wanted |= {tuple(command): meaning, (*command, "--no-such-flag"): "refused"}
+    quiet = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "HF_HUB_OFFLINE": "1", "HOME": str(tmp_path)}
+    result = subprocess.run(
+        [os.environ["TEST_ENGINE_PYTHON"], Path(__file__).with_name("parse_command.py")],
+        input=json.dumps([*wanted]),
+        env={**quiet, "PATH": os.environ["PATH"], "VLLM_NIXL_SIDE_CHANNEL_HOST": "127.0.0.1"},
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    assert result.returncode == 0, result.stderr[-3000:]
+    assert dict(zip(wanted, json.loads(result.stdout.splitlines()[-1]), strict=True)) == wanted
