@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from buffers import MIB, noise, require_gpu
+from etcd_server import free_port
 from harness import Node, ending, require_ucx
 from recipes import A4, OVERLAYS, containers, environment, expanded, flag, options_of, recipe, workers
 from tensorferry.cli.run import STANDINS
@@ -17,7 +18,7 @@ from tensorferry.cli.worker import Worker
 
 
 def settings(container):
-    return {**environment(container), "TENSORFERRY_METRICS_PORT": "0"}
+    return {**environment(container), "TENSORFERRY_METRICS_PORT": str(free_port())}
 
 
 @pytest.fixture
