@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from buffers import require_gpu
-from doctor_harness import COMMAND, NO_GPU, doctor, with_python_hook
+from doctor_harness import COMMAND, NO_GDS, NO_GPU, doctor, with_python_hook
 from harness import eventually, require_ucx
 from tensorferry.cli.doctor import ucx
 
@@ -18,11 +18,12 @@ from tensorferry.cli.doctor import ucx
 def test_every_path_is_tried_with_both_kinds_of_memory():
     gpu = require_gpu()
     require_ucx()
-    visit = doctor("--json", TENSORFERRY_STRICTT="1")
+    visit = doctor("--json", TENSORFERRY_STRICTT="1", **NO_GDS)
     assert (visit.status, visit.report["ok"], visit.errors) == (0, True, "")
-    for path in ("local", "shm", "ucx", "tcp"):
+    for path in ("local", "shm", "ucx", "tcp", "file"):
         assert visit.paths[path]["detail"].startswith("carries DRAM and VRAM")
     assert visit.about("cuda_ipc").startswith("ok: carries VRAM")
+    assert visit.about("part cuda").startswith("ok: loads")
     assert gpu.name in visit.about("GPU 0")
     assert '"TENSORFERRY_STRICTT" is not a setting' in visit.about("settings")
 
@@ -32,6 +33,7 @@ def test_the_text_says_why_a_path_fails_and_what_to_change():
     lines = [" ".join(line.split()) for line in visit.output.splitlines()]
     assert visit.status == 0
     assert "ok tcp carries DRAM" in lines
+    assert any(line.startswith("skipped part ucx ") for line in lines)
     assert any(line.startswith("skipped cuda_ipc there is no GPU") for line in lines)
     failure = next(number for number, line in enumerate(lines) if line.startswith("failed ucx "))
     assert lines[failure + 1].startswith("-> Install ")
@@ -136,6 +138,8 @@ def test_a_setting_that_would_stop_the_engine_stops_the_probe(variable, value, c
         (["--peer", "127.0.0.1", "--listen"], "not allowed with"),
         (["--peer", "127.0.0.1", "--require", "file"], "with --peer, --require takes local"),
         (["--listen", "--require", "tcp"], "--require belongs with --peer"),
+        (["--peer", "127.0.0.1", "--folder", "."], "do not go with"),
+        (["--bucket", "s3://"], "it is empty"),
         (["--timeout", "0"], "not a number above 0"),
     ],
 )
@@ -191,6 +195,7 @@ tensorferry.Agent.make_transfer = faulty"""
     visit = doctor("--json", TENSORFERRY_PATHS="tcp", **with_python_hook(tmp_path, source), **NO_GPU)
     assert visit.status == 1
     assert f"bytes were wrong after a {operation} that reported success" in visit.about("tcp")
+    assert ("on file, " in visit.errors) == (operation == "write")  # A file is only read in order.
 
 
 def is_running(pid):

@@ -22,6 +22,16 @@ def _names(text: str) -> list[str]:
     return names
 
 
+def _named(text: str) -> str:
+    if not text:
+        raise argparse.ArgumentTypeError("it is empty")
+    return text
+
+
+def _bucket(text: str) -> str:
+    return _named(re.sub("(?i)^s3://", "", text.strip()))
+
+
 def _address(text: str) -> str:
     text = text.strip()
     if text.count(":") > 1 and not text.startswith("["):
@@ -43,6 +53,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"try only these, and exit with 1 unless each works: {', '.join(NAMES)}",
     )
     add("--json", action="store_true", help="print the report as JSON")
+    add("--folder", type=_named, help="where to try file and gds; default: the folder for temporary files")
+    add("--bucket", type=_bucket, metavar="NAME[/PREFIX]", help="try s3 there, on an object that is deleted again")
     add("--timeout", type=seconds, default=30, metavar="SECONDS", help="for each step of a trial; default: 30")
     between_hosts = parser.add_mutually_exclusive_group().add_argument
     between_hosts(
@@ -61,6 +73,8 @@ def execute(options: argparse.Namespace) -> None:
     from tensorferry.cli.doctor.report import printable
 
     required = [name for name in NAMES if name in options.require]
+    if (options.peer or options.listen is not None) and (options.folder or options.bucket):
+        raise CommandFailed("--folder and --bucket do not go with --listen or --peer", status=2)
     if options.listen is not None:
         if required:
             raise CommandFailed("--require belongs with --peer, at the other end of --listen", status=2)

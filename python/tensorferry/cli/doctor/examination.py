@@ -6,12 +6,14 @@ import argparse
 import contextlib
 from collections.abc import Callable
 
-from tensorferry import Error
+from tensorferry import Error, _core
 from tensorferry.cli.doctor import host, nics, settings, ucx
-from tensorferry.cli.doctor.command import PEER_PATHS
+from tensorferry.cli.doctor.advice import advice_for
+from tensorferry.cli.doctor.command import NAMES, PEER_PATHS
 from tensorferry.cli.doctor.gpus import describe_gpu
 from tensorferry.cli.doctor.probe import Probe
 from tensorferry.cli.doctor.report import Finding, Report
+from tensorferry.cli.doctor.storage import StorageTrials
 from tensorferry.cli.doctor.trials import Trials, failed
 from tensorferry.cli.failure import CommandFailed
 
@@ -32,6 +34,13 @@ def _check_settings(probe: Probe) -> list[Finding]:
     return findings or [Finding("settings", "ok", "an agent starts with these TENSORFERRY_* variables")]
 
 
+def _describe_parts() -> list[Finding]:
+    return [
+        Finding(f"part {name}", "skipped" if problem else "ok", problem or "loads", advice_for(problem))
+        for name, problem in _core.optional_parts()
+    ]
+
+
 def _describe_machine(trials: Trials) -> list[Finding]:
     def ask(subject: str, question: Callable[..., list[Finding]], *arguments: object) -> list[Finding]:
         try:
@@ -48,6 +57,7 @@ def _describe_machine(trials: Trials) -> list[Finding]:
         paired = trials.paired_ports(number) if has_rdma and trials.loaded_ucx else []
         findings.append(describe_gpu(number, card, [port for port in ports if port.name in paired]))
     return [
+        *ask("parts", _describe_parts),
         *findings,
         *ask("NICs", nics.describe_nics),
         *ask("UCX", ucx.describe_copies, trials.loaded_ucx, ports),
@@ -56,23 +66,29 @@ def _describe_machine(trials: Trials) -> list[Finding]:
     ]
 
 
+def _try_path(trials: Trials, name: str, options: argparse.Namespace) -> Finding:
+    if not settings.allows(path := "ucx" if name == "rdma" else name):
+        return Finding(name, "skipped", f"TENSORFERRY_PATHS leaves out {path}", "Add it there, if it is wanted.")
+    if name in PEER_PATHS:
+        return trials.try_path(name)
+    storage = StorageTrials(trials.probe, trials.gpus, trials.wrong_bytes)
+    return storage.try_bucket(options.bucket) if name == "s3" else storage.try_file(name, options.folder)
+
+
 def examine(required: list[str], options: argparse.Namespace) -> Report:
-    names = required or list(PEER_PATHS)
+    names = required or list(NAMES)
     report = Report()
     with contextlib.ExitStack() as stack:
         trials = Trials(options.timeout, stack)
         trials.start_for(names[0])
         checked = _check_settings(trials.probe)
         for name in names:
-            if not checked[0].works:
-                report.paths.append(Finding(name, "failed", checked[0].detail, checked[0].advice))
-            elif name in PEER_PATHS:
-                report.paths.append(trials.try_path(name))
-            else:
-                report.paths.append(Finding(name, "failed", "this build has no storage paths"))
+            stopped = Finding(name, "failed", checked[0].detail, checked[0].advice)
+            report.paths.append(_try_path(trials, name, options) if checked[0].works else stopped)
         if not required:
             report.machine = checked + _describe_machine(trials)
     report.require(required)
     if not required:
-        report.failures += trials.wrong_bytes if any(path.works for path in report.paths) else ["no path works"]
+        report.failures += trials.wrong_bytes
+        report.failures += [] if any(path.works for path in report.paths) else ["no path works"]
     return report

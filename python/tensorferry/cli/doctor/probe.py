@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import fcntl
 import multiprocessing
 import os
 import resource
@@ -44,6 +45,7 @@ class Probe:
         self._environment = settings.of_probes() | dict(environment or {})
         self._process: subprocess.Popen[bytes] | None = None
         self._output = os.memfd_create("probe")  # A pod may have no folder to write to.
+        fcntl.fcntl(self._output, fcntl.F_SETFL, os.O_APPEND)  # cuFile opens it again.
         self._output_taken = 0
 
     def __enter__(self) -> Probe:
@@ -86,7 +88,7 @@ class Probe:
 
     def take_output(self) -> list[str]:
         """The lines that the library, UCX and the driver have printed since the last call."""
-        text = os.pread(self._output, os.fstat(self._output).st_size - self._output_taken, self._output_taken)
+        text = os.pread(self._output, max(os.fstat(self._output).st_size - self._output_taken, 0), self._output_taken)
         self._output_taken += len(text)
         return text.decode(errors="replace").splitlines()
 

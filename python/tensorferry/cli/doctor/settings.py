@@ -5,8 +5,10 @@ from __future__ import annotations
 import os
 from typing import Any
 
+from tensorferry.cli.doctor.command import STORAGE_PATHS
+
 # As keywords, they win over the variables, whose values the library still checks.
-UNOBTRUSIVE: dict[str, Any] = {"port": 0, "listener_port": "off", "etcd": "", "log": "info"}
+UNOBTRUSIVE: dict[str, Any] = {"port": 0, "listener_port": "off", "metrics_port": "off", "etcd": "", "log": "info"}
 
 
 def value(setting: str) -> str:
@@ -24,10 +26,12 @@ def named_paths() -> list[str]:
 
 
 def allows(path: str) -> bool:
-    return path in named_paths() or not named_paths()
+    """A list that names no storage path allows them all."""
+    rivals = [name for name in named_paths() if name in STORAGE_PATHS or path not in STORAGE_PATHS]
+    return path in rivals or not rivals
 
 
 def of_probes() -> dict[str, str]:
-    exporting = ("TENSORFERRY_METRICS", "NIXL_")
-    kept = {name: text for name, text in os.environ.items() if not name.upper().startswith(exporting)}
-    return kept | {"OPENBLAS_NUM_THREADS": "1"}
+    kept = {name: text for name, text in os.environ.items() if not name.startswith("NIXL_")}  # They export metrics.
+    # Or cuFile leaves its log in the working folder.
+    return {"CUFILE_LOGFILE_PATH": "/dev/stderr"} | kept | {"OPENBLAS_NUM_THREADS": "1"}

@@ -44,14 +44,32 @@ class Moved(NamedTuple):
 
 
 @functools.cache
-def pool_for(role: str, place: Place, length: int) -> Pool:
+def _pool_for(role: str, place: Place, length: int) -> Pool:
     """A pool of VRAM is never freed, so trials share them."""
     return Pool(place.memory, length, place.gpu)
 
 
-def check_bytes(pool: Pool, piece: int, destinations: Any, sources: Any, salt: int, deed: str) -> None:
+def _shuffled(count: int) -> list[Any]:
+    return [np.random.default_rng().permutation(count) for _ in range(2)]
+
+
+def _check_bytes(pool: Pool, piece: int, destinations: Any, sources: Any, salt: int, deed: str) -> None:
     if wrong := pool.count_wrong_bytes(piece, destinations, sources, salt):
         raise WrongBytes(f"{wrong} bytes were wrong after {deed} that reported success")
+
+
+def _check_writing(
+    agent: tensorferry.Agent, pool: Pool, local: tensorferry.PieceList, remote: tensorferry.PieceList
+) -> tensorferry.TransferStats:
+    """Writes shuffled pieces, and reads them back in order."""
+    salt = _SOURCE_SALT + 1 + secrets.randbelow(1 << 20)  # Unlike what the other end holds from before.
+    mine, theirs = _shuffled(len(local))
+    pool.fill(salt)
+    agent.write(local, remote, mine, theirs).wait()
+    pool.clear()
+    stats = agent.read(local, remote).wait()
+    _check_bytes(pool, pool.length // len(local), theirs, mine, salt, "a write")
+    return stats
 
 
 def _median_seconds(transfer: tensorferry.Transfer, seconds: float) -> float:
@@ -92,10 +110,10 @@ class Side:
         self._owner = self._new_agent(options)
         self._owner.register(self._board, read_only=True)
         for place in places:
-            source = pool_for("source", place, length)
+            source = _pool_for("source", place, length)
             source.fill(_SOURCE_SALT)
             self._owner.register_address(source.address, length, read_only=True)
-            self._owner.register_address(pool_for("scratch", place, length).address, length)
+            self._owner.register_address(_pool_for("scratch", place, length).address, length)
         return self._owner.metadata()
 
     def listener_port(self) -> int | None:
@@ -112,7 +130,7 @@ class Side:
     ) -> list[tensorferry.PathReport]:
         """`owner` is metadata or a listener's address. Memory comes first, since it decides the NICs."""
         agent = self._guest = self._new_agent(options)
-        self._pools = {place: pool_for("guest", place, length) for place in places}
+        self._pools = {place: _pool_for("guest", place, length) for place in places}
         self._regions = {place: agent.register_address(pool.address, length) for place, pool in self._pools.items()}
         if isinstance(owner, bytes):
             self._peer = agent.add_peer(owner)
@@ -152,18 +170,40 @@ class Side:
         local = agent.prepare(self._regions[place].blocks(piece))
         offered = [region for region in self._peer.regions[1:] if region.memory == remote_memory]
         source, scratch = (self._peer.prepare(region.blocks(piece)) for region in offered)
-        mine, theirs = (np.random.default_rng().permutation(len(local)) for _ in range(2))
+        mine, theirs = _shuffled(len(local))
         read = agent.make_transfer("read", local, source, mine, theirs)
         write = agent.make_transfer("write", local, scratch, mine, theirs)
         times = {"read": _median_seconds(read, seconds), "write": _median_seconds(write, seconds)}
 
         pool.clear()
         stats = read.post().wait()
-        check_bytes(pool, piece, mine, theirs, _SOURCE_SALT, "a read")
-        salt = _SOURCE_SALT + 1 + secrets.randbelow(1 << 20)  # Unlike what the owner's pool holds from before.
-        pool.fill(salt)
-        write.post().wait()
-        pool.clear()
-        agent.read(local, scratch).wait()
-        check_bytes(pool, piece, theirs, mine, salt, "a write")
+        _check_bytes(pool, piece, mine, theirs, _SOURCE_SALT, "a read")
+        _check_writing(agent, pool, local, scratch)
         return Moved(str(stats.path), stats.transport, {name: pool.length / each / 1e9 for name, each in times.items()})
+
+    def _store(self, agent: tensorferry.Agent, stored: tensorferry.Stored, place: Place, length: int) -> str:
+        pool = _pool_for("guest", place, length)
+        region = agent.register_address(pool.address, length)
+        for piece in PIECES:
+            pieces = agent.prepare(region.blocks(piece)), agent.prepare_stored(stored.blocks(piece, length // piece))
+            stats = _check_writing(agent, pool, *pieces)
+        return stats.transport
+
+    def store_file(self, place: Place, length: int, file: str, path: str, direct: bool) -> str:
+        with self._new_agent({"paths": path}) as agent:
+            return self._store(agent, agent.register_file(file, create=True, direct=direct), place, length)
+
+    def put_small_object(self, bucket: str, key: str) -> None:
+        with self._new_agent({"paths": "s3"}) as agent:
+            stored = agent.open_bucket(bucket).register_object(key)
+            agent.write(
+                agent.prepare(agent.register(self._board)), agent.prepare_stored(stored.blocks(_BOARD_BYTES))
+            ).wait()
+
+    def store_object(self, place: Place, length: int, bucket: str, key: str) -> None:
+        with self._new_agent({"paths": "s3"}) as agent:
+            self._store(agent, agent.open_bucket(bucket).register_object(key), place, length)
+
+    def remove_object(self, bucket: str, key: str) -> None:
+        with self._new_agent({"paths": "s3"}) as agent:
+            agent.open_bucket(bucket).remove([key])

@@ -17,7 +17,7 @@ from tensorferry.cli.doctor.side import DRAM, PIECES, Place, WrongBytes
 from tensorferry.cli.failure import CommandFailed
 from tensorferry.cli.pool import MIB
 
-_LENGTH = 2 * MIB
+LENGTH = 2 * MIB
 # Leaves UCX only the devices that would reach another host, whatever UCX_TLS says.
 _AS_BETWEEN_HOSTS = {"UCX_SHM_DEVICES": "", "UCX_SELF_DEVICES": ""}
 
@@ -115,15 +115,12 @@ class Trials:
         self.probe.take_output()
         with contextlib.suppress(Error, CommandFailed):
             places, options = [Place("vram", gpu)], {"paths": "ucx"}
-            self.probe.call("connect", self.probe.call("offer", places, _LENGTH, options), places, _LENGTH, options)
+            self.probe.call("connect", self.probe.call("offer", places, LENGTH, options), places, LENGTH, options)
         with contextlib.suppress(Error, CommandFailed):
             self.probe.close_agents()
         return ucx.suggested_devices(self.probe.take_output())
 
     def _objection(self, name: str) -> Finding | None:
-        path = "ucx" if name == "rdma" else name
-        if not settings.allows(path):
-            return Finding(name, "skipped", f"TENSORFERRY_PATHS leaves out {path}", "Add it there, if it is wanted.")
         if name == "cuda_ipc" and not self.gpus.cards:
             return self.gpus.absence(name)
         if name == "tcp" and settings.is_on("strict") and settings.allows("ucx"):
@@ -168,7 +165,7 @@ class Trials:
     def _move(self, name: str, guest: Probe, owner: Probe, near: Place, far: Place, outcome: _Outcome) -> None:
         path = "ucx" if name == "rdma" else name
         options = {"paths": path}
-        reports = guest.call("connect", owner.call("offer", [far], _LENGTH, options), [near], _LENGTH, options)
+        reports = guest.call("connect", owner.call("offer", [far], LENGTH, options), [near], LENGTH, options)
         report = next(each for each in reports if each.path == path)
         if not report.usable:
             raise CommandFailed(report.reason)

@@ -1,0 +1,124 @@
+"""Tries the storage paths, on a file or an object of the doctor's own."""
+
+from __future__ import annotations
+
+import os
+import re
+import secrets
+import tempfile
+
+from tensorferry import Error
+from tensorferry.cli.doctor import settings
+from tensorferry.cli.doctor.gpus import Gpus
+from tensorferry.cli.doctor.probe import Probe
+from tensorferry.cli.doctor.report import Finding
+from tensorferry.cli.doctor.side import DRAM, Place, WrongBytes
+from tensorferry.cli.doctor.trials import LENGTH, failed
+from tensorferry.cli.failure import CommandFailed
+
+_NAME_A_FOLDER = "Name a writable folder on the engine's disk with --folder."
+_CHECK_THE_STORE = "Check AWS_ENDPOINT_URL, AWS_REGION, and that the credentials may put and get objects there."
+
+
+def _draft_name() -> str:
+    return f"tensorferry-doctor-{secrets.token_hex(8)}"
+
+
+def _absolute(folder: str | None) -> str:
+    return os.path.abspath(folder or tempfile.gettempdir())
+
+
+def _remove(file: str) -> None:
+    if os.path.isfile(file):
+        os.unlink(file)
+
+
+class StorageTrials:
+    def __init__(self, probe: Probe, gpus: Gpus, wrong_bytes: list[str]) -> None:
+        self._probe = probe
+        self._gpus = gpus
+        self._places = [DRAM, Place("vram")] if gpus.cards else [DRAM]
+        self._wrong_bytes = wrong_bytes
+
+    def try_file(self, name: str, folder: str | None) -> Finding:
+        if name == "gds" and not self._gpus.cards:
+            return self._gpus.absence(name)
+        try:
+            folder = str(self._probe.run(_absolute, folder))
+        except CommandFailed as error:
+            return Finding(name, "failed", str(error), _NAME_A_FOLDER)
+        file = os.path.join(folder, _draft_name())
+        self._probe.take_output()
+        try:
+            finding = self._through_cufile(file) if name == "gds" else self._through_kernel(file)
+        except (Error, CommandFailed) as error:
+            finding = self._failure(name, error)
+            complaints = re.findall(r"\] ERROR +\S+ (.*\S)", "\n".join(self._probe.take_output()))
+            finding.detail += "".join(f"; cuFile says: {each}" for each in list(dict.fromkeys(complaints))[:3])
+        return self._clean_up(finding, file, "run", _remove, file)
+
+    def try_bucket(self, bucket: str | None) -> Finding:
+        if not bucket:
+            return Finding("s3", "skipped", "no bucket is named", "Name one with --bucket.")
+        name, _, prefix = bucket.partition("/")
+        key = f"{prefix.removesuffix('/')}/{_draft_name()}" if prefix else _draft_name()
+        try:
+            # Where even this is refused, nothing needs clearing away.
+            self._probe.call("put_small_object", name, key)
+        except (Error, CommandFailed) as error:
+            return self._failure("s3", error)
+        try:
+            for place in self._places:
+                self._probe.call("store_object", place, LENGTH, name, key)
+        except (Error, CommandFailed) as error:
+            finding = self._failure("s3", error)
+        else:
+            finding = Finding("s3", "ok", f"carries {self._memories()} to and from s3://{bucket}")
+        return self._clean_up(finding, f"s3://{name}/{key}", "remove_object", name, key)
+
+    def _memories(self) -> str:
+        return " and ".join(place.memory.upper() for place in self._places)
+
+    def _through_kernel(self, file: str) -> Finding:
+        transports = [self._probe.call("store_file", place, LENGTH, file, "file", False) for place in self._places]
+        detail = f"carries {self._memories()} in {os.path.dirname(file)}"
+        # Not every engine wants direct I/O, so going without it fails nothing here.
+        try:
+            transports += [self._probe.call("store_file", place, LENGTH, file, "file", True) for place in self._places]
+            refusal = next((line.partition("]: ")[2] for line in self._probe.take_output() if "without" in line), "")
+        except Error as error:
+            refusal = str(error)
+        if refusal:
+            return Finding("file", "warning", f"{detail}, but only through the page cache: {refusal}", _NAME_A_FOLDER)
+        return Finding("file", "ok", f"{detail}, also with direct I/O, by {transports[-1]}")
+
+    def _through_cufile(self, file: str) -> Finding:
+        mode = self._probe.call("store_file", self._places[-1], LENGTH, file, "gds", True)
+        detail = f"carries VRAM in {os.path.dirname(file)}"
+        if mode == "cufile direct":
+            return Finding("gds", "ok", f"{detail}; cuFile is direct")
+        if mode == "cufile auto":
+            advice = "Set allow_compat_mode to false in cufile.json, and try again, to be sure."
+            return Finding("gds", "warning", f"{detail}; cuFile is direct where it can be, and may stage", advice)
+        advice = "Load nvidia-fs on the host, and turn off force_compat_mode in cufile.json."
+        if not settings.allows("file"):
+            return Finding("gds", "warning", f"{detail}; cuFile is in compatibility mode", advice)
+        return Finding(
+            "gds", "failed", "cuFile works only in compatibility mode, so transfers take file instead", advice
+        )
+
+    def _failure(self, name: str, error: Exception) -> Finding:
+        if isinstance(error, WrongBytes):
+            self._wrong_bytes.append(f"on {name}, {error}")
+        finding = failed(name, str(error))
+        if isinstance(error, Error) and not re.search("cuFile|CUDA_|libcurl", finding.detail):
+            finding.advice = _CHECK_THE_STORE if name == "s3" else _NAME_A_FOLDER
+        return finding
+
+    def _clean_up(self, finding: Finding, what: str, method: str, *arguments: object) -> Finding:
+        try:
+            self._probe.call(method, *arguments)
+        except (Error, CommandFailed) as error:
+            finding.status = "warning" if finding.works else finding.status
+            finding.detail += f"; {what} may be left: {error}"
+        return finding
