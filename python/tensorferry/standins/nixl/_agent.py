@@ -352,7 +352,7 @@ class nixlAgent:
             transfer.poll()
         except tensorferry.Error as error:
             raise self._failure(error, peer) from None
-        _, size, pieces, start, post, duration, _ = transfer.stats()
+        _, size, pieces, start, post, duration, _, _ = transfer.stats()
         duration = duration if duration > post else post
         fields = floor(1e6 * start), floor(1e6 * post), floor(1e6 * duration), size, pieces
         return tuple.__new__(types.nixlXferTelemetry, fields)  # Its own constructor is slow.
