@@ -83,10 +83,19 @@ class ControlPlane:
             "--disable-admission-plugins=TaintNodesByCondition",
         )
         self.wait_for(self._is_ready)
-        client = (f"--kubeconfig={self.kubeconfig}", "--leader-elect=false", "--secure-port=0", "--kube-api-qps=200")
-        self._start("kube-scheduler", *client)
-        controllers = ",".join(f"{name}-controller" for name in _CONTROLLERS)
-        self._start("kube-controller-manager", *client, f"--controllers={controllers}")
+        scheduling = {
+            "apiVersion": "kubescheduler.config.k8s.io/v1",
+            "kind": "KubeSchedulerConfiguration",
+            "clientConnection": {"kubeconfig": str(self.kubeconfig)},
+            "podMaxBackoffSeconds": 1,  # A pod that waited for its predecessor would otherwise sit out up to 10.
+        }
+        (self._folder / "scheduler.yaml").write_text(yaml.safe_dump(scheduling))
+        alone = ("--leader-elect=false", "--secure-port=0")
+        self._start("kube-scheduler", *alone, f"--config={self._folder}/scheduler.yaml")
+        controllers = "--controllers=" + ",".join(f"{name}-controller" for name in _CONTROLLERS)
+        self._start(
+            "kube-controller-manager", *alone, controllers, f"--kubeconfig={self.kubeconfig}", "--kube-api-qps=200"
+        )
         for name, driver in _DRIVERS.items():
             spec = {"selectors": [{"cel": {"expression": f'device.driver == "{driver}"'}}]}
             self.call("POST", f"{_DEVICES}/deviceclasses", {"metadata": {"name": name}, "spec": spec})

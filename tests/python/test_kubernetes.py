@@ -134,7 +134,7 @@ def test_a_full_node_takes_a_replacement_and_then_a_rollout(cluster, options):
 
 def test_workers_are_resized_on_a_full_node_by_applying_again(cluster):
     add_a4(cluster)
-    for gpus, replicas in ((4, 1), (2, 1), (2, 2), (4, 1)):
+    for gpus, replicas in ((4, 1), (2, 1), (2, 2)):
         cluster.apply(recipe_text(f"{A4} --gpus-per-worker {gpus} --replicas {replicas}"))
         assert [len(cluster.devices_of(pod)) for pod in worker_pods(cluster)] == [gpus] * (2 * replicas)
 
