@@ -10,9 +10,10 @@ import numpy as np
 import pytest
 
 from buffers import MIB, noise, require_gpu
+from doctor_harness import NO_GPU
 from etcd_server import free_port
 from harness import Node, ending, require_ucx
-from recipes import A4, OVERLAYS, containers, environment, expanded, flag, options_of, recipe, workers
+from recipes import A4, OVERLAYS, containers, environment, expanded, flag, options_of, pod_templates, recipe, workers
 from tensorferry.cli.run import STANDINS
 from tensorferry.cli.worker import Worker
 
@@ -44,14 +45,22 @@ def start(tmp_path):
 
 @pytest.mark.parametrize("provider", ["tcp", "nvlink"])
 def test_the_engine_starts_on_the_standin_with_its_arguments_whole(start, provider):
-    if provider == "nvlink":
-        require_gpu()
     model = """a b'; echo "$(HF_HOME)" `echo c` $$ *"""
     worker = workers(recipe(f"--provider {provider}", "--model", model))[0]
     result, call = start(worker)
     assert result.returncode == 0, result.stderr
     assert call == [str(STANDINS / "nixl/__init__.py"), "serve", model, *worker["args"][3:]]
     assert "TENSORFERRY_" not in result.stderr  # As a setting that does not exist would be.
+
+
+def test_a_colocated_pod_starts_only_where_cuda_ipc_works(start):
+    require_gpu()
+    (check,) = pod_templates(recipe("--provider nvlink --gpus-per-worker 1"))["colocated"]["spec"]["initContainers"]
+    assert start(check)[0].returncode == 0
+    check["env"] += [{"name": name, "value": value} for name, value in NO_GPU.items()]
+    result, _ = start(check)
+    assert result.returncode == 1
+    assert "cuda_ipc is required" in result.stderr
 
 
 @pytest.mark.skipif(any(Path("/sys/class/infiniband").glob("*")), reason="needs a machine without RDMA")
@@ -97,7 +106,7 @@ def test_the_programs_own_parsers_take_every_command(tmp_path):
     for overlay in OVERLAYS:
         # A folder for a model, so that nothing is looked up.
         for container in containers(recipe(options_of(overlay), "--model", str(tmp_path), "--decode-gpus", "2")):
-            if container["command"][0] == "sh":
+            if "--tensor-parallel-size" in container["args"]:
                 command, gpus = expanded(container, "args"), int(flag(container, "--tensor-parallel-size"))
                 meaning = [str(tmp_path), gpus, {4: "kv_producer", 2: "kv_consumer"}[gpus], "fail"]
             else:

@@ -58,14 +58,59 @@ spec:
       resourceClaims:
       - name: devices
         resourceClaimTemplateName: llm-gpu-8
+      initContainers:
+      - name: doctor
+        command:
+        - tensorferry
+        - doctor
+        args:
+        - --require
+        - cuda_ipc
+        image: "tensorferry-vllm:0.1.0"
+        env:
+        - name: TENSORFERRY_PATHS
+          value: local,cuda_ipc,shm
+        - name: TENSORFERRY_STRICT
+          value: 'true'
+        - name: TENSORFERRY_METRICS_PORT
+          value: "19090"
+        - name: TENSORFERRY_BIND
+          valueFrom:
+            fieldRef:
+              fieldPath: status.podIP
+        - name: VLLM_NIXL_SIDE_CHANNEL_HOST
+          value: "127.0.0.1"
+        - name: HF_HOME
+          value: /models
+        - name: HF_TOKEN
+          valueFrom:
+            secretKeyRef:
+              name: hf-token
+              key: HF_TOKEN
+              optional: true
+        - name: CUDA_VISIBLE_DEVICES
+          value: 0,1,2,3,4,5,6,7
+        - name: VLLM_NIXL_SIDE_CHANNEL_PORT
+          value: "5600"
+        resources:
+          requests:
+            cpu: "16"
+            memory: 128Gi
+          claims:
+          - name: devices
+        securityContext:
+          allowPrivilegeEscalation: false
+          capabilities:
+            drop:
+            - ALL
+        terminationMessagePolicy: FallbackToLogsOnError
       containers:
       - name: prefill-0
         image: "tensorferry-vllm:0.1.0"
         command:
-        - sh
-        - -c
-        - tensorferry doctor --require cuda_ipc && exec tensorferry run -- "$@"
-        - sh
+        - tensorferry
+        - run
+        - --
         args:
         - vllm
         - serve
@@ -147,10 +192,9 @@ spec:
       - name: decode-0
         image: "tensorferry-vllm:0.1.0"
         command:
-        - sh
-        - -c
-        - tensorferry doctor --require cuda_ipc && exec tensorferry run -- "$@"
-        - sh
+        - tensorferry
+        - run
+        - --
         args:
         - vllm
         - serve

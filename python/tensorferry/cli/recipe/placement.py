@@ -37,7 +37,7 @@ def _colocated_worker(plan: Plan, index: int) -> Manifest:
     metrics = [{"name": "tensorferry", "containerPort": containers.METRICS_PORT}] if index == 0 else []
     change = {
         "name": name,
-        "command": containers.launcher("cuda_ipc"),
+        "command": ["tensorferry", "run", "--"],
         "env": [*settings, side_channel],
         "ports": [{"name": name, "containerPort": _port(index)}, *metrics],
         "resources": {"claims": [{"name": claims.CLAIM}]},
@@ -46,18 +46,26 @@ def _colocated_worker(plan: Plan, index: int) -> Manifest:
     return worker
 
 
+def _check(worker: Manifest) -> Manifest:
+    """It takes memory on every GPU of the pod, so it must end before any engine measures what is free."""
+    same = {key: worker[key] for key in ("image", "env", "resources", "securityContext", "terminationMessagePolicy")}
+    return {"name": "doctor", "command": ["tensorferry", "doctor"], "args": ["--require", "cuda_ipc"], **same}
+
+
 def colocated(plan: Plan) -> Component:
     """Each pod has a router of its own, so that no request is split between pods and no NIC is needed."""
     roles = list(enumerate(plan.colocated_roles))
     addresses = [word for index, role in roles for word in (f"--{role}", f"http://127.0.0.1:{_port(index)}")]
     gpus = claims.devices(plan, "gpu", plan.colocated_gpus)
+    workers = [_colocated_worker(plan, index) for index, _ in roles]
     deployment = worker_deployment(
         plan,
         COLOCATED,
         plan.colocated_pods,
         shareProcessNamespace=True,  # CUDA refuses a handle between equal PIDs of two namespaces.
         resourceClaims=claims.pod_claims(gpus),
-        containers=[*(_colocated_worker(plan, index) for index, _ in roles), containers.router(plan, addresses)],
+        initContainers=[_check(workers[0])],
+        containers=[*workers, containers.router(plan, addresses)],
     )
     patches = [
         Patch("Deployment", [*ROLES, "router"], DELETE),
