@@ -129,6 +129,7 @@ void AgentCore::deregister(const Region& region, Seconds timeout) {
     });
   }
   wait_until_unused(record, deadline);
+  metrics.count_registration(record->length, true);
 }
 
 void AgentCore::deregister(StoredItem& item, Seconds timeout) {
@@ -195,6 +196,7 @@ void AgentCore::close(Seconds timeout) {
   copy_pool.stop();
   chores.stop();
   loop.stop();
+  metrics.close();
 }
 
 void AgentCore::wait_for_own_work(TimePoint deadline) {

@@ -7,6 +7,7 @@
 #include <string>
 #include <unordered_map>
 
+#include "agent/agent_metrics.h"
 #include "agent/broken_connections.h"
 #include "agent/discovery.h"
 #include "agent/lease_table.h"
@@ -57,6 +58,7 @@ class AgentCore : public std::enable_shared_from_this<AgentCore> {
   const Config config;
   Contact self;
   const Log log;
+  AgentMetrics metrics{self.name, config};
   Registry registry;
   Inbox inbox;
   SerialWorker chores{"tf-chores"};

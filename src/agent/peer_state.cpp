@@ -81,7 +81,10 @@ std::optional<Connection::Choice> PeerState::choose(const Plan& plan, const Comp
                                                     Loop::Subscription& waiting) {
   std::optional<Connection::Choice> choice;
   if (connection_) choice = connection_->choose(plan);
-  if (choice && choice->passed_over) warn_of_fall(*choice);
+  if (choice && choice->passed_over) {
+    warn_of_fall(*choice);
+    core->metrics.count_fall(choice->path);
+  }
   if (choice) return choice;
   waiting = when_changed(changed);
   connect();

@@ -19,6 +19,7 @@ Posting::Posting(std::shared_ptr<TransferState> transfer, PostOptions options, T
       priority_(options.priority),
       posted_at_(posted_at),
       gate_(std::move(gate)),
+      trace_(transfer_->direction == Direction::Read ? "read" : "write", transfer_->bytes()),
       progressed_at_(posted_at) {
   if (const StoragePlan* storage = transfer_->storage()) storage_report_.items.resize(storage->items.size());
 }
@@ -133,6 +134,7 @@ void Posting::finish(const Outcome& outcome) {
   job_.reset();
   timer_ = {};
   waiting_ = {};
+  trace_.end();
   // Before the end is published, so that a caller who exits right after it has still sent the notification.
   if (!outcome && notification_) peer().send_notice(std::move(*notification_));
   if (place_in_list_) {
@@ -142,6 +144,7 @@ void Posting::finish(const Outcome& outcome) {
   Outcome failure = outcome ? Outcome(describe(*outcome)) : std::nullopt;
   if (const StoragePlan* storage = transfer_->storage()) {
     if (path_) transfer_->set_path(*(path_ = storage_report_.path), storage_report_.transport);
+    if (storage_report_.has_fallen) peer().core->metrics.count_fall(storage_report_.path);
     StoredFailures failures = outcome ? list_failures(*storage, storage_report_, *outcome) : StoredFailures();
     if (!failures.empty()) failure = describe(failures);
     transfer_->set_storage_results(storage_report_.indirect_bytes, std::move(failures));

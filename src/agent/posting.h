@@ -8,6 +8,7 @@
 #include "base/loop.h"
 #include "memory/job.h"
 #include "platform/gpu.h"
+#include "platform/trace.h"
 #include "tensorferry/transfer.h"
 
 namespace tensorferry::detail {
@@ -50,6 +51,7 @@ class Posting : public std::enable_shared_from_this<Posting> {
   Priority priority_;
   TimePoint posted_at_;
   std::unique_ptr<GpuEvent> gate_;
+  TraceRange trace_;
 
   std::optional<List::iterator> place_in_list_;
   size_t next_plan_ = 0;

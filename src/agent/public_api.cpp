@@ -97,7 +97,9 @@ const std::string& Agent::name() const { return core_->self.name; }
 
 Region Agent::register_memory(const void* address, size_t length, const RegisterOptions& options) {
   core_->require_open();
-  return core_->registry.add(reinterpret_cast<uint64_t>(address), length, options.type, options.read_only)->describe();
+  const auto region = core_->registry.add(reinterpret_cast<uint64_t>(address), length, options.type, options.read_only);
+  core_->metrics.count_registration(length, false);
+  return region->describe();
 }
 
 void Agent::deregister(const Region& region, Seconds timeout) { core_->deregister(region, timeout); }

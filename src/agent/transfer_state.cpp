@@ -10,13 +10,12 @@ TransferState::TransferState(std::shared_ptr<PeerState> target, Direction transf
       direction(transfer_direction),
       plans(std::move(transfer_plans)),
       loan(std::move(transfer_loan)) {
-  for (const PlanRef& plan : plans) {
-    stats_.bytes += plan->bytes;
-    stats_.pieces += plan->piece_count;
-  }
+  stats_.bytes = bytes();
+  for (const PlanRef& plan : plans) stats_.pieces += plan->piece_count;
 }
 
 void TransferState::post(PostOptions options) {
+  const TraceScope trace("post");
   const TimePoint now = Clock::now();
   AgentCore& core = *peer->core;
   require_unreleased();
@@ -45,6 +44,7 @@ void TransferState::post(PostOptions options) {
   core.loop.run([posting = std::move(posting)] { posting->start(); });
   const std::lock_guard lock(mutex_);
   stats_.post_time = Clock::now() - now;
+  core.metrics.count_post(stats_.post_time);
 }
 
 bool TransferState::poll() {
@@ -128,6 +128,12 @@ StoredFailures TransferState::stored_failures() const {
   return stored_failures_;
 }
 
+uint64_t TransferState::bytes() const {
+  uint64_t total = 0;
+  for (const PlanRef& plan : plans) total += plan->bytes;
+  return total;
+}
+
 std::string TransferState::counterpart() const {
   if (storage() == nullptr) return quote(peer->contact.name);
   const auto& items = storage()->items;
@@ -157,6 +163,7 @@ void TransferState::end(const Outcome& outcome, bool stopped) {
     if (phase_ == Phase::Running) {
       failure_ = outcome;
       stats_.duration = Clock::now() - stats_.posted_at;
+      peer->core->metrics.count_end(direction, stats_, outcome);
       callbacks.swap(callbacks_);
       phase_ = outcome ? Phase::Failed : Phase::Done;
       if (event_) event_->set();

@@ -29,6 +29,7 @@ class TransferState : public std::enable_shared_from_this<TransferState> {
   TransferStats stats() const;
   StoredFailures stored_failures() const;
 
+  uint64_t bytes() const;
   // Null unless the other side is files or objects.
   const StoragePlan* storage() const { return plans.empty() ? nullptr : plans.front()->storage.get(); }
   // The other side, for messages.

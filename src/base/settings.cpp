@@ -9,6 +9,7 @@
 
 #include "base/error.h"
 #include "base/log.h"
+#include "base/nixl_telemetry.h"
 #include "base/text.h"
 
 namespace tensorferry {
@@ -166,6 +167,7 @@ void Config::set(std::string_view name, std::string_view value) {
 
 Config Config::from_environment() {
   Config config;
+  config.metrics_port = detail::nixl_telemetry::port();
   std::vector<std::string_view> unknown;
   for (char** entry = environ; *entry != nullptr; ++entry) {
     const std::string_view variable = *entry;
@@ -184,6 +186,8 @@ Config Config::from_environment() {
   std::call_once(warned, [&] {
     const detail::Log settings_log("settings", config.log);
     for (const std::string_view name : unknown) settings_log(LogLevel::Warning, "{}", unknown_setting(name));
+    const std::string sink = detail::nixl_telemetry::unsupported_sink();
+    if (!sink.empty()) settings_log(LogLevel::Warning, "{}", sink);
   });
   return config;
 }
@@ -193,6 +197,7 @@ detail::PathSet detail::allowed_paths(const Config& config) {
   for (const Path path : kPathsFastestFirst) {
     if (config.paths.empty() || std::count(config.paths.begin(), config.paths.end(), path) > 0) set.add(path);
   }
+  if (set.bits == 0) set.add(Path::Local);  // An agent that only stores still notifies itself.
   return set;
 }
 

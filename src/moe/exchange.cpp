@@ -1,6 +1,7 @@
 #include "tensorferry/moe/exchange.h"
 
 #include "moe/rank.h"
+#include "platform/trace.h"
 
 namespace tensorferry::moe {
 
@@ -50,6 +51,7 @@ void Exchange::close() { rank_->close(); }
 
 Handle Exchange::dispatch(const Shape& shape, const Tokens& tokens, void* routing, const Arrivals& arrivals,
                           Stream stream) {
+  const detail::TraceScope trace("dispatch");
   return rank_->exclusively([&](const Sequencer& sequencer) {
     auto operation = sequencer.plan_dispatch(shape, tokens, routing, true);
     auto second_half = sequencer.plan_receive(*operation, arrivals);
@@ -67,6 +69,7 @@ Handle Exchange::dispatch(const Shape& shape, const Tokens& tokens, void* routin
 }
 
 void Exchange::combine(const Handle& dispatch, const Results& results, const Sums& sums, Stream stream) {
+  const detail::TraceScope trace("combine");
   rank_->exclusively([&](const Sequencer& sequencer) {
     const auto operation = sequencer.plan_combine(*dispatch.operation_, results, true);
     auto second_half = sequencer.plan_receive(*operation, sums);
@@ -80,6 +83,7 @@ void Exchange::combine(const Handle& dispatch, const Results& results, const Sum
 }
 
 Handle Exchange::send_dispatch(const Shape& shape, const Tokens& tokens, void* routing, Stream stream, bool rows_stay) {
+  const detail::TraceScope trace("send_dispatch");
   return rank_->exclusively([&](const Sequencer& sequencer) {
     auto operation = sequencer.plan_dispatch(shape, tokens, routing, rows_stay);
     rank_->send(operation, stream);
@@ -88,6 +92,7 @@ Handle Exchange::send_dispatch(const Shape& shape, const Tokens& tokens, void* r
 }
 
 void Exchange::count_dispatch(const Handle& dispatch, int32_t* expert_counts, int32_t* rank_counts, Stream stream) {
+  const detail::TraceScope trace("count_dispatch");
   rank_->exclusively([&](const Sequencer& sequencer) {
     rank_->receive(*dispatch.operation_, sequencer.plan_count(*dispatch.operation_, expert_counts, rank_counts),
                    stream);
@@ -95,12 +100,14 @@ void Exchange::count_dispatch(const Handle& dispatch, int32_t* expert_counts, in
 }
 
 void Exchange::receive_dispatch(const Handle& dispatch, const Arrivals& arrivals, Stream stream) {
+  const detail::TraceScope trace("receive_dispatch");
   rank_->exclusively([&](const Sequencer& sequencer) {
     rank_->receive(*dispatch.operation_, sequencer.plan_receive(*dispatch.operation_, arrivals), stream);
   });
 }
 
 Handle Exchange::send_combine(const Handle& dispatch, const Results& results, Stream stream, bool rows_stay) {
+  const detail::TraceScope trace("send_combine");
   return rank_->exclusively([&](const Sequencer& sequencer) {
     auto operation = sequencer.plan_combine(*dispatch.operation_, results, rows_stay);
     rank_->send(operation, stream);
@@ -109,6 +116,7 @@ Handle Exchange::send_combine(const Handle& dispatch, const Results& results, St
 }
 
 void Exchange::receive_combine(const Handle& combine, const Sums& sums, Stream stream) {
+  const detail::TraceScope trace("receive_combine");
   rank_->exclusively([&](const Sequencer& sequencer) {
     rank_->receive(*combine.operation_, sequencer.plan_receive(*combine.operation_, sums), stream);
   });

@@ -6,6 +6,7 @@
 
 #include "base/limits.h"
 #include "base/settings.h"
+#include "net/metrics_endpoint.h"
 #include "platform/gpu.h"
 
 namespace tensorferry::detail::moe {
@@ -81,6 +82,8 @@ Rank::Rank(const ExchangeOptions& options)
   control.links[group_.rank] = {own_inbox, own_inbox, generations_, kFirstSequence, 0, RankState::Active};
   backend_->initialize(own_memory_->data(), &control, sizeof control);
   reserve_inboxes();
+  const std::string labels = spell_labels({{"exchange", options.name}, {"rank", std::to_string(options.rank)}});
+  metrics_ = serve_metrics(options.config, [this, labels](Samples& samples) { watch_.report(samples, labels); });
 }
 
 Rank::~Rank() {
@@ -300,6 +303,7 @@ void Rank::close() {
   if (is_forked()) return;
   const std::scoped_lock lock(membership_mutex_, call_mutex_, reports_mutex_);
   if (closed_.exchange(true)) return;
+  metrics_.reset();
   const Outcome failure = attempt([this] {
     backend_->wait();  // First, so that the library's stream never queues behind a half that waits.
     backend_->run({.group = group_, .action = Command::Action::Remove, .peers = ~bit(group_.rank)},

@@ -85,6 +85,7 @@ class Rank {
   // Made in advance, so that a rank can still join when the application has taken the rest of the memory.
   std::vector<std::unique_ptr<ShareableBuffer>> spare_inboxes_;
   std::vector<std::optional<LinkMemory>> links_;
+  std::shared_ptr<void> metrics_;
 };
 
 }  // namespace tensorferry::detail::moe

@@ -46,6 +46,8 @@ void Watch::look() {
     const RankState state = state_of(peer);
     if (!is_dropped(state) || (noted_peers_ >> peer & 1) != 0) continue;
     noted_peers_ |= uint64_t{1} << peer;
+    ++masks_;
+    if (state == RankState::TimedOut) ++timeouts_;
     const std::string sentence = fmt::format("rank {} is masked: {}", peer, why_dropped(state));
     log_(LogLevel::Warning, "{}", sentence);
     note(code_for(state), sentence);
@@ -71,6 +73,18 @@ void Watch::check() {
   std::string message;
   for (const std::string& sentence : std::exchange(unchecked_, {})) message += (message.empty() ? "" : "; ") + sentence;
   throw Error(*std::exchange(first_code_, std::nullopt), message);
+}
+
+void Watch::report(Samples& samples, const std::string& labels) {
+  look();
+  const std::lock_guard lock(mutex_);
+  double masked = 0;
+  for (uint32_t peer = 0; peer < group_.ranks; ++peer) masked += state_of(peer) >= RankState::Masked ? 1 : 0;
+  samples.add("tensorferry_moe_masked_ranks", "Ranks that this rank leaves out at present.", labels, masked);
+  samples.add("tensorferry_moe_masks_total", "Times that this rank masked another without being told to.", labels,
+              static_cast<double>(masks_));
+  samples.add("tensorferry_moe_timeouts_total", "Times that another rank missed the deadline.", labels,
+              static_cast<double>(timeouts_));
 }
 
 void Watch::forget(uint32_t peer) {

@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "base/log.h"
+#include "base/samples.h"
 #include "moe/protocol/state.h"
 
 namespace tensorferry::detail::moe {
@@ -22,6 +23,9 @@ class Watch {
   void look();
   void check();
 
+  // Looks too, since graph replays never do.
+  void report(Samples& samples, const std::string& labels);
+
   // Call when the peer's link has been replaced.
   void forget(uint32_t peer);
 
@@ -32,6 +36,8 @@ class Watch {
   const Log& log_;
   std::mutex mutex_;
   uint64_t noted_peers_ = 0;
+  uint64_t masks_ = 0;
+  uint64_t timeouts_ = 0;
   uint32_t warned_faults_ = 0;
   std::optional<ErrorCode> first_code_;
   std::vector<std::string> unchecked_;

@@ -7,6 +7,7 @@ from hypothesis import settings
 
 from harness import Link, Node, packaged_ucx
 from moe_harness import Lockstep, using_device
+from s3_servers import Minio, MockS3
 from tensorferry.cli.run import STANDINS
 
 sys.path.insert(0, str(STANDINS))
@@ -14,8 +15,11 @@ sys.path.insert(0, str(STANDINS))
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 
-for name in [name for name in os.environ if name.startswith(("TENSORFERRY_", "UCX_", "NIXL_", "ETCD"))]:
+for name in [name for name in os.environ if name.startswith(("TENSORFERRY_", "UCX_", "NIXL_", "ETCD", "AWS_"))]:
     del os.environ[name]
+# No test may reach a cloud, or use the credentials of whoever runs it.
+os.environ.update(AWS_ENDPOINT_URL="http://127.0.0.1:1", AWS_EC2_METADATA_SERVICE_ENDPOINT="http://127.0.0.1:1")
+os.environ.update(AWS_CONFIG_FILE=os.devnull, AWS_SHARED_CREDENTIALS_FILE=os.devnull, no_proxy="127.0.0.1,localhost")
 os.environ["TENSORFERRY_BIND"] = "127.0.0.1"
 # The same UCX everywhere, whatever the machine has: TEST_UCX_LIBRARY, or else the one from PyPI.
 if library := os.environ.get("TEST_UCX_LIBRARY") or packaged_ucx():
@@ -38,6 +42,19 @@ def new_node(cleanup):
         return node
 
     return make
+
+
+@pytest.fixture(scope="session")
+def minio(tmp_path_factory):
+    with Minio(tmp_path_factory.mktemp("minio")) as server:
+        server.wait_until_ready()
+        yield server
+
+
+@pytest.fixture
+def mock_s3():
+    with MockS3() as server:
+        yield server
 
 
 @pytest.fixture

@@ -8,6 +8,7 @@ import functools
 import importlib.metadata
 import importlib.util
 import inspect
+import os
 import pickle
 import random
 
@@ -371,6 +372,67 @@ def _make(near, far, operation, form, mine, theirs, reach, message):
     return agent.make_prepped_xfer(operation, local, mine, remote, theirs, message)
 
 
+def stored(t, side, operation, blocks, descs):
+    handle = side.agent.initialize_xfer(operation, side.descs(*blocks), descs, side.name)
+    t("back end", side.agent.query_xfer_backend, handle)
+    t("finish", t.finish, side, handle)
+    t("release", side.agent.release_xfer_handle, handle)
+
+
+@scenario
+def files_by_path(t):
+    side, path = t.side("near", backends=["POSIX"]), t.folder / "a:b,c"
+    agent = side.agent
+    side.register()
+    for getter in ("plugin_params", "plugin_mem_types", "backend_mem_types"):
+        t(getter, sorted, getattr(agent, f"get_{getter}")("POSIX"))
+    t("probe", agent.register_memory, [(0, BLOCK, 1, f"rw:{t.folder}/missing")], "FILE")
+    t("an object", agent.register_memory, [(0, BLOCK, 1, "key")], "OBJ")
+
+    def query():
+        return [
+            each and (sorted(each), each["size"])
+            for each in agent.query_memory([(0, 0, 0, str(path))], "POSIX", "FILE")
+        ]
+
+    t("query before", query)
+    written = agent.register_memory([(0, BLOCK, 7, f"rw,create:{path}"), (BLOCK, BLOCK, 8, f"rw,sync:{path}")], "FILE")
+    t("the same device", lambda: agent.register_memory([(0, BLOCK, 7, f"rw,create:{path}2")], "FILE") and None)
+    stored(t, side, "WRITE", [5, 3], written.trim())
+    t("query after", query)
+    t("file", np.fromfile, path, np.uint8)
+    for label, row in {"past the range": (1, BLOCK, 7), "unknown device": (0, BLOCK, 9)}.items():
+        t(label, agent.prep_xfer_dlist, side.name, [row], "FILE")
+    t("deregister", agent.deregister_memory, written)
+    t("deregister again", agent.deregister_memory, written)
+    t("after deregistering", agent.prep_xfer_dlist, side.name, written.trim())
+    agent.register_memory([(0, 4 * BLOCK, 9, f"ro:{path}")], "FILE")
+    stored(t, side, "READ", [0], agent.get_xfer_descs([(BLOCK // 2, BLOCK, 9)], "FILE"))
+    t("pool", side.pool.copy)
+    stored(t, side, "READ", [0], agent.get_xfer_descs([(3 * BLOCK, BLOCK, 9)], "FILE"))
+
+
+def files_by_descriptor(seed, t):
+    chooser, side = random.Random(seed), t.side("near", backends=["POSIX"])
+    agent, paths = side.agent, [t.folder / str(index) for index in range(3)]
+    side.register()
+    descriptors = [os.open(path, os.O_CREAT | os.O_RDWR) for path in paths]
+    for descriptor in descriptors:
+        os.ftruncate(descriptor, 8 * BLOCK)
+    agent.register_memory(
+        [(0, 8 * BLOCK, each, str(path)) for each, path in zip(descriptors, paths, strict=True)], "FILE"
+    )
+    pages = [(page * BLOCK, BLOCK, each) for each in descriptors for page in range(8)]
+    lists = agent.prep_xfer_dlist("", side.blocks, "DRAM"), agent.prep_xfer_dlist(side.name, pages, "FILE")
+    for _ in range(20):
+        count = chooser.randint(1, 12)
+        mine, theirs = chooser.sample(range(BLOCKS), count), chooser.sample(range(len(pages)), count)
+        handle = agent.make_prepped_xfer(chooser.choice(["READ", "WRITE"]), lists[0], mine, lists[1], theirs)
+        t("finish", t.finish, side, handle)
+        t("bytes", lambda: np.concatenate([side.pool.ravel(), *(np.fromfile(path, np.uint8) for path in paths)]))
+
+
 for each in range(6):
+    SCENARIOS[f"files_by_descriptor_{each}"] = functools.partial(files_by_descriptor, each)
     SCENARIOS[f"edit_lists_{each}"] = functools.partial(edit_lists, each)
     SCENARIOS[f"history_{each}"] = functools.partial(history, each)

@@ -113,3 +113,19 @@ def test_bench_refuses_bad_options_before_it_measures(arguments, cause):
     assert cause in result.stderr
     assert "Traceback" not in result.stderr
     assert not result.stdout
+
+
+def test_bench_storage_measures_files_and_objects_and_cleans_up(tmp_path, mock_s3, monkeypatch):
+    for name, value in {"ENDPOINT_URL": mock_s3.url, "ACCESS_KEY_ID": "a", "SECRET_ACCESS_KEY": "s"}.items():
+        monkeypatch.setenv(f"AWS_{name}", value)
+    choices = ["--ways", "Cached, s3", "--sizes", "4KiB", "--seconds", "0.01", "--json", tmp_path / "figures.json"]
+    result = tensorferry("bench", "storage", "--folder", tmp_path, "--bucket", "bucket", *choices)
+    assert result.returncode == 0, result.stderr
+    rates = json.loads((tmp_path / "figures.json").read_text())["rates_gb_per_s"]
+    assert [(rate["way"], rate["median"] > 0) for rate in rates] == [("cached", True)] * 2 + [("s3", True)] * 2
+    assert (os.listdir(tmp_path), mock_s3.objects) == (["figures.json"], {})
+    for arguments, cause in [
+        (["--ways", "s3"], "needs --bucket"),
+        (["--folder", tmp_path / "no"], "cannot write a file in"),
+    ]:
+        assert cause in tensorferry("bench", "storage", *arguments).stderr

@@ -1,6 +1,5 @@
 """Agents that find each other through a real etcd."""
 
-import subprocess
 import threading
 import time
 
@@ -11,6 +10,7 @@ from nixl import _api, _bindings
 from buffers import KIB, noise
 from etcd_server import Etcd, free_port
 from harness import PATIENCE, Node, eventually, frozen, raises
+from s3_servers import make_certificate
 from tensorferry.cli.worker import Worker
 from tensorferry.moe._store import AnyStore
 
@@ -148,13 +148,7 @@ def test_with_a_token_etcd_holds_no_secret(etcd, new_node):
 
 
 def test_tls_with_client_certificates(cleanup, tmp_path, new_node, monkeypatch):
-    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
-    request = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /O=test"
-    subprocess.run(
-        f"{request} -addext subjectAltName=IP:127.0.0.1 -keyout {key} -out {certificate}".split(),
-        check=True,
-        capture_output=True,
-    )
+    key, certificate = make_certificate(tmp_path)
     flags = f"--cert-file {certificate} --key-file {key} --trusted-ca-file {certificate} --client-cert-auth"
     etcd = cleanup.enter_context(Etcd(tmp_path, *flags.split(), scheme="https"))
     with raises("REFUSED", "certificate"):

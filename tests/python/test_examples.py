@@ -8,9 +8,13 @@ from buffers import require_real_gpu
 ROOT = Path(__file__).parents[2]
 
 
-def prefill_decode(*arguments):
-    command = [sys.executable, ROOT / "examples/prefill_decode.py", *arguments]
+def example(name, *arguments):
+    command = [sys.executable, ROOT / "examples" / name, *arguments]
     return subprocess.run(command, capture_output=True, text=True, check=False)
+
+
+def prefill_decode(*arguments):
+    return example("prefill_decode.py", *arguments)
 
 
 def check_that_the_tokens_depend_on_the_transfer(path, *arguments):
@@ -30,6 +34,26 @@ def test_a_pretrained_model_decodes_from_transferred_kv():
 def test_a_model_on_the_gpu_decodes_from_transferred_kv():
     require_real_gpu()
     check_that_the_tokens_depend_on_the_transfer("cuda_ipc", "--random-weights", "--device", "cuda")
+
+
+def check_that_a_new_process_resumes_from_the_file(file, *arguments):
+    saved = example("save_resume.py", "save", file, *arguments)
+    assert f"saved {file.stat().st_size} bytes" in saved.stdout, saved.stderr
+    resumed = example("save_resume.py", "resume", file, *arguments)
+    assert (resumed.returncode, "the tokens are equal" in resumed.stdout) == (0, True), resumed.stderr
+    file.write_bytes(bytes(file.stat().st_size))
+    assert "the tokens differ" in example("save_resume.py", "resume", file, *arguments).stderr
+
+
+def test_a_pretrained_model_resumes_from_saved_kv(tmp_path):
+    check_that_a_new_process_resumes_from_the_file(
+        tmp_path / "kv", "--model", "distilbert/distilgpt2", "--device", "cpu"
+    )
+
+
+def test_a_model_on_the_gpu_resumes_from_saved_kv(tmp_path):
+    require_real_gpu()
+    check_that_a_new_process_resumes_from_the_file(tmp_path / "kv", "--random-weights", "--device", "cuda")
 
 
 def test_a_sharded_moe_block_matches_the_whole_block():

@@ -1,36 +1,19 @@
 """Containers forbid system calls and limit descriptors."""
 
 import ctypes
-import errno
-import platform
 import resource
-import struct
 
 import numpy as np
 import pytest
 
 from buffers import KIB, MIB, Buffer, noise, require_gpu
 from harness import Node
+from seccomp import forbid
 from tensorferry.cli.worker import Worker
-
-# The numbers of seccomp, process_vm_readv, process_vm_writev and pidfd_open.
-SYSTEM_CALLS = {"x86_64": (317, 310, 311, 434), "aarch64": (277, 270, 271, 434)}
 
 
 def forbid_cross_memory(node):
-    seccomp, *forbidden = SYSTEM_CALLS[platform.machine()]
-    load_number, skip_unless_equal, give, fail_with, allow = 0x20, 0x15, 0x06, 0x50000, 0x7FFF0000
-    program = [(load_number, 0, 0, 0)]
-    for number in forbidden:
-        program += [(skip_unless_equal, 0, 1, number), (give, 0, 0, fail_with | errno.EPERM)]
-    program.append((give, 0, 0, allow))
-    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *line) for line in program))
-    libc = ctypes.CDLL(None)
-    no_new_privileges, set_filter, on_all_threads = 38, 1, 1
-    libc.prctl(no_new_privileges, 1, 0, 0, 0)
-    return (
-        libc.syscall(seccomp, set_filter, on_all_threads, struct.pack("HP", len(program), ctypes.addressof(code))) == 0
-    )
+    return forbid(["process_vm_readv", "process_vm_writev", "pidfd_open"])
 
 
 def add_peer(node, metadata):

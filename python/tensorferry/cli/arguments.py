@@ -5,10 +5,12 @@ from __future__ import annotations
 import argparse
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 _LONGEST_SECONDS = 600
+_LARGEST_PIECE = 64 << 20
+_UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20}
 
 
 def seconds(text: str) -> float:
@@ -32,3 +34,29 @@ def output_file(text: str) -> Path:
     if path.is_dir() or not path.parent.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
         raise argparse.ArgumentTypeError(f"cannot write a file at {text!r}")
     return path
+
+
+def _words(text: str) -> list[str]:
+    return [word.strip() for word in text.lower().split(",") if word.strip()] or [""]
+
+
+def names(known: Collection[str]) -> Callable[[str], list[str]]:
+    def parse(text: str) -> list[str]:
+        for word in _words(text):
+            if word not in known:
+                raise argparse.ArgumentTypeError(f"{word!r} is not one of {', '.join(known)}")
+        return list(dict.fromkeys(_words(text)))
+
+    return parse
+
+
+def _size(word: str) -> int:
+    match = re.fullmatch(r"([0-9]{1,12}) *(?:([km])(?:i?b)?|b)?", word)
+    size = int(match[1]) * _UNITS[match[2] or ""] if match else 0
+    if not 0 < size <= _LARGEST_PIECE or size % 8:
+        raise argparse.ArgumentTypeError(f"{word!r} is not a multiple of 8 bytes up to 64MiB, such as 512 or 32KiB")
+    return size
+
+
+def piece_sizes(text: str) -> list[int]:
+    return sorted({_size(word) for word in _words(text)})

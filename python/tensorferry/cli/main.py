@@ -16,6 +16,7 @@ from tensorferry.cli.moe import bench as moe_bench
 from tensorferry.cli.moe import demo as moe_demo
 from tensorferry.cli.recipe import command as recipe
 from tensorferry.cli.soak import command as soak
+from tensorferry.cli.storage import command as storage
 
 
 def _add_command(
@@ -31,7 +32,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="tensorferry", description=tensorferry.__doc__, allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"tensorferry {tensorferry.__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for name, module, others in (("demo", demo, {"moe": moe_demo}), ("bench", bench, {"moe": moe_bench, "soak": soak})):
+    for name, module, others in (
+        ("demo", demo, {"moe": moe_demo}),
+        ("bench", bench, {"moe": moe_bench, "soak": soak, "storage": storage}),
+    ):
         command = _add_command(commands, name, module)
         subjects = command.add_subparsers(title="other subjects", metavar=f"[{' | '.join(others)}]")
         for subject, other in others.items():

@@ -19,6 +19,7 @@ struct StorageReport {
   Path path = Path::File;
   std::string transport = {};
   uint64_t indirect_bytes = 0;
+  bool has_fallen = false;  // To a slower way than was asked for or could be expected.
 };
 
 // Moves the files or objects of a job, each in steps. One that fails does not stop the others.

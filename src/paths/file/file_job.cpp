@@ -55,7 +55,7 @@ class FileJob final : public StorageJob {
 
   void move_on_file_path(size_t item, OpenFile& file, const StoredPieces& pieces, uint64_t bytes) {
     if (file_of(item).wants_direct() && !file.is_direct()) {
-      policy_.note_fall("direct I/O", fmt::format("the file system of {} has none", file_of(item).describe()));
+      note_fall("direct I/O", fmt::format("the file system of {} has none", file_of(item).describe()));
       indirect_bytes_ += bytes;
     }
     used_file_path_ = true;
@@ -82,8 +82,13 @@ class FileJob final : public StorageJob {
     const Outcome refusal = absent ? absent : attempt([&] { move_with_cufile(file.cufile(*gpu), pieces); });
     if (!refusal) cufile_mode_ = mode;
     if (refusal && (is_only_path || refusal->code() != ErrorCode::NoPath)) throw Error(*refusal);
-    if (refusal) policy_.note_fall("gds", fmt::format("for {}, {}", file_of(item).describe(), refusal->what()));
+    if (refusal) note_fall("gds", fmt::format("for {}, {}", file_of(item).describe(), refusal->what()));
     return !refusal;
+  }
+
+  void note_fall(std::string_view faster, const std::string& reason) {
+    policy_.note_fall(faster, reason);
+    has_fallen_ = true;
   }
 
   void move_with_cufile(const CuFileHandle& handle, const StoredPieces& pieces) const {
@@ -122,6 +127,7 @@ class FileJob final : public StorageJob {
 
   void add_to(StorageReport& report) const override {
     report.indirect_bytes = indirect_bytes_;
+    report.has_fallen = has_fallen_;
     const std::optional<CuFileMode> mode = cufile_mode_;
     if (used_file_path_) {
       report.transport = used_uring_ ? "io_uring" : "threads";
@@ -135,6 +141,7 @@ class FileJob final : public StorageJob {
   std::mutex seen_mutex_;
   std::vector<std::optional<Seen>> seen_;
   std::atomic<bool> used_file_path_{false};
+  std::atomic<bool> has_fallen_{false};
   std::atomic<bool> used_uring_{false};
   std::atomic<std::optional<CuFileMode>> cufile_mode_;
   std::atomic<uint64_t> indirect_bytes_{0};

@@ -4,45 +4,15 @@ from __future__ import annotations
 
 import argparse
 import importlib.util
-import re
-from collections.abc import Callable, Collection
 from pathlib import Path
 
 from tensorferry.cli import arguments
 from tensorferry.cli.bench import sweep
 from tensorferry.cli.bench.endpoints import forget_standins
-from tensorferry.cli.bench.side import TRANSFER_BYTES
 from tensorferry.cli.failure import CommandFailed
 from tensorferry.cli.gpu import first_gpu, why_no_gpu
 
 _PATHS = sweep.MEMORIES["vram"].paths
-_UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20}
-
-
-def _words(text: str) -> list[str]:
-    return [word.strip() for word in text.lower().split(",") if word.strip()] or [""]
-
-
-def _names(known: Collection[str]) -> Callable[[str], list[str]]:
-    def parse(text: str) -> list[str]:
-        for word in _words(text):
-            if word not in known:
-                raise argparse.ArgumentTypeError(f"{word!r} is not one of {', '.join(known)}")
-        return list(dict.fromkeys(_words(text)))
-
-    return parse
-
-
-def _size(word: str) -> int:
-    match = re.fullmatch(r"([0-9]{1,12}) *(?:([km])(?:i?b)?|b)?", word)
-    size = int(match[1]) * _UNITS[match[2] or ""] if match else 0
-    if not 0 < size <= TRANSFER_BYTES or size % 8:
-        raise argparse.ArgumentTypeError(f"{word!r} is not a multiple of 8 bytes up to 64MiB, such as 512 or 32KiB")
-    return size
-
-
-def _sizes(text: str) -> list[int]:
-    return sorted({_size(word) for word in _words(text)})
 
 
 def _picture_file(text: str) -> Path:
@@ -53,16 +23,21 @@ def _picture_file(text: str) -> Path:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--sizes", type=_sizes, default="512,4KiB,32KiB,256KiB,2MiB", help="piece sizes (default: %(default)s)")
+    add(
+        "--sizes",
+        type=arguments.piece_sizes,
+        default="512,4KiB,32KiB,256KiB,2MiB",
+        help="piece sizes (default: %(default)s)",
+    )
     add(
         "--memory",
-        type=_names(sweep.MEMORIES),
+        type=arguments.names(sweep.MEMORIES),
         help="a list of dram, shared (from allocate_shared), vram and pinned (local VRAM, remote pinned DRAM); "
         "default: dram, and with a GPU also vram and pinned",
     )
     add(
         "--paths",
-        type=_names(_PATHS),
+        type=arguments.names(_PATHS),
         default=[path for path in _PATHS if not path.startswith("ucx")],
         help=f"a list of {', '.join(_PATHS)}, where ucx_tcp holds UCX to TCP (default: all but UCX)",
     )
@@ -73,7 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--plot", type=_picture_file, metavar="FILE", help="draw the rates into a .png, .svg or .pdf file")
 
 
-def _require_module(name: str, option: str, extra: str) -> None:
+def require_module(name: str, option: str, extra: str) -> None:
     if importlib.util.find_spec(name) is None:
         raise CommandFailed(f"{option} needs the package {name}: pip install {name}, or TensorFerry's extra [{extra}]")
 
@@ -97,9 +72,9 @@ def execute(options: argparse.Namespace) -> None:
 
     if options.against:
         forget_standins()
-        _require_module("nixl", "--against nixl", "bench")
+        require_module("nixl", "--against nixl", "bench")
     if options.plot:
-        _require_module("matplotlib", "--plot", "plot")
+        require_module("matplotlib", "--plot", "plot")
     cases = _cases(options)
     on_gpu = any(sweep.MEMORIES[case.memory].local == "vram" for case in cases)
     results = report.Results(report.describe_setup(first_gpu().name if on_gpu else None, options))

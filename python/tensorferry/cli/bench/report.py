@@ -9,7 +9,7 @@ import importlib.metadata
 import json
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -24,14 +24,20 @@ from tensorferry.cli.bench.sweep import OPERATIONS, OURS, Case, Rate, RoundTrip
 _JSON_VERSION = 1
 
 
-def describe_setup(gpu: str | None, options: argparse.Namespace) -> dict[str, Any]:
+def describe_machine(gpu: str | None) -> dict[str, Any]:
     model = re.search(r"^model name\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
     return {
         "tensorferry": tensorferry.__version__,
-        "nixl": _installed_version("nixl") if options.against else None,
         "cpu": model[1] if model else os.uname().machine,
         "cores": len(os.sched_getaffinity(0)),
         "gpu": gpu,
+    }
+
+
+def describe_setup(gpu: str | None, options: argparse.Namespace) -> dict[str, Any]:
+    return {
+        **describe_machine(gpu),
+        "nixl": _installed_version("nixl") if options.against else None,
         "sm_budget": (options.sm_budget or os.environ.get("TENSORFERRY_SM_BUDGET") or "default") if gpu else None,
         "seconds": options.seconds,
     }
@@ -68,6 +74,28 @@ def _number_text(value: float) -> str:
     return f"{value:.0f}" if value >= 100 else f"{value:.1f}" if value >= 10 else f"{value:.2f}"
 
 
+def print_setup(setup: Mapping[str, Any]) -> None:
+    print_table(", ".join(f"{key}: {value}" for key, value in setup.items() if value is not None))
+
+
+def print_table(table: Table | str) -> None:
+    Console(highlight=False, markup=False).print(table)
+
+
+def rate_table(title: str, medians: Mapping[tuple[str, int, str], float]) -> Table:
+    """The medians are by library, piece size and operation."""
+    table = Table(title=f"\n{title}: median GB/s, read / write", box=box.SIMPLE_HEAD, show_edge=False, min_width=50)
+    table.add_column("piece")
+    libraries = dict.fromkeys(library for library, _, _ in medians)
+    for library in libraries:
+        table.add_column(library, justify="right", style="bold" if library == OURS else "")
+    texts = {key: _number_text(median) for key, median in medians.items()}
+    for size in sorted({size for _, size, _ in medians}):
+        cells = (" / ".join(texts.get((library, size, each), "-") for each in OPERATIONS) for library in libraries)
+        table.add_row(_size_text(size), *cells)
+    return table
+
+
 def _flatten(figure: Rate | RoundTrip) -> dict[str, Any]:
     fields = dataclasses.asdict(figure)
     return {**fields.pop("case"), **fields}
@@ -93,27 +121,16 @@ class Results:
         return panels
 
     def print_tables(self) -> None:
-        console = Console(highlight=False, markup=False)
-        console.print(", ".join(f"{key}: {value}" for key, value in self.setup.items() if value is not None))
+        print_setup(self.setup)
         for title, cases in self._by_panel().items():
-            console.print(self._table(title, cases))
+            print_table(self._table(title, cases))
 
     def _table(self, title: str, cases: dict[Case, list[Rate]]) -> Table:
         rates = [rate for each in cases.values() for rate in each]
         copies = {rate.operation: _number_text(rate.plain_copy) for rate in reversed(rates)}
-        table = Table(
-            title=f"\n{title}: median GB/s, read / write",
-            box=box.SIMPLE_HEAD,
-            show_edge=False,
-            min_width=50,
+        table = rate_table(
+            title, {(rate.case.library, rate.piece_bytes, rate.operation): rate.median for rate in rates}
         )
-        table.add_column("piece")
-        for case in cases:
-            table.add_column(case.library, justify="right", style="bold" if case.library == OURS else "")
-        medians = {(rate.case, rate.piece_bytes, rate.operation): _number_text(rate.median) for rate in rates}
-        for size in sorted({rate.piece_bytes for rate in rates}):
-            cells = (" / ".join(medians.get((case, size, each), "-") for each in OPERATIONS) for case in cases)
-            table.add_row(_size_text(size), *cells)
         table.add_row("contiguous copy", " / ".join(copies.get(each, "-") for each in OPERATIONS), style="dim")
         trips = {trip.case: f"{_number_text(trip.median)} us" for trip in self.round_trips}
         if trips.keys() & cases.keys():

@@ -17,16 +17,15 @@ from numpy.typing import ArrayLike, NDArray
 import tensorferry
 from nixl import _types as types
 from nixl._backend_params import apply_ucx_params, checked_params
+from nixl._backends import PLUGINS, Backends, plugin
 from nixl._discovery import Errands, discovery_settings, listener_at
 from nixl._failures import failure, translated
 from nixl._lists import as_bytes, as_text, checked_table, nixlRegDList, nixlXferDList
+from nixl._storage import STORED_TYPES, Storage
 from nixl._types import NIXL_IN_PROG, NIXL_SUCCESS, NIXL_WRITE, nixl_mem_t, nixl_status_t, nixl_xfer_op_t
 from tensorferry import _core
 from tensorferry._memory import Memory
 
-# Engines ask for "UCX" by name; here it stands for the best path to each peer.
-_BACKEND = "UCX"
-_BACKEND_DEFAULTS = {"ucx_error_handling_mode": "peer", "num_workers": "1", "ucx_devices": ""}
 _MEMORIES: dict[nixl_mem_t, Memory] = {types.DRAM_SEG: "dram", types.VRAM_SEG: "vram"}
 
 _handles = itertools.count(0x1000)
@@ -34,13 +33,14 @@ _handles = itertools.count(0x1000)
 
 # What an engine does for each transfer goes straight to the extension, through plain tuples and dictionaries: on a GPU,
 # each microsecond is a percent. A peer of None is the agent itself.
-_Side: TypeAlias = tuple[_core.PieceList, bool, tensorferry.Peer | None]  # The flag says that it is a local side.
+# A side has a flag that says it is a local one, and ends with its type if that is FILE or OBJ.
+_Side: TypeAlias = tuple[_core.PieceList, bool, tensorferry.Peer | None, nixl_mem_t | None]
 _Request: TypeAlias = tuple[_core.Transfer, tensorferry.Peer | None, bytes | None]  # With its notification.
 
 
 def _memory(mem_type: nixl_mem_t) -> Memory:
     if mem_type not in _MEMORIES:
-        raise failure("NOT_FOUND", f"no back end serves {mem_type.name}; DRAM and VRAM are supported")
+        raise failure("NOT_FOUND", f"no back end serves {mem_type.name} here")
     return _MEMORIES[mem_type]
 
 
@@ -66,14 +66,15 @@ class nixlAgent:
             self._agent = tensorferry.Agent(self._name, **discovery_settings(config))
         self._native = self._agent._native
         self._telemetry = _telemetry_is_on(config)
-        self._backend: int | None = None
-        self._backend_params: dict[str, str] = {}
+        self._backends = Backends()
+        self._storage = Storage(self._agent)
         self._lock = threading.RLock()  # Dynamo deregisters in finalizers, which can run while it is held.
         self._regions: dict[tuple[int, int], list[tensorferry.Region]] = {}
         self._errands = Errands()
         self._fetch_timeout = config.etcdWatchTimeout.total_seconds()
         self._sides: dict[int, _Side] = {}
         self._requests: dict[int, _Request] = {}
+        self._storage_backend_of: dict[int, int] = {}  # By request.
 
     def _failure(self, error: tensorferry.Error, peer: tensorferry.Peer | None = None) -> Exception:
         # Engines repeat their handshake only if a lost peer's metadata has been dropped.
@@ -96,36 +97,32 @@ class nixlAgent:
             raise failure("NOT_FOUND", f"the metadata of {name!r} is not loaded")
         return peer
 
-    def _require_backend(self) -> int:
-        if self._backend is None:
-            raise failure("NOT_FOUND", f'no back end has been created; call create_backend("{_BACKEND}")')
-        return self._backend
-
     def getAvailPlugins(self) -> list[str]:
-        return [_BACKEND]
+        return list(PLUGINS)
 
     def getPluginParams(self, backend: str) -> tuple[dict[str, str], list[str]]:
-        if backend != _BACKEND:
-            raise failure("NOT_FOUND", f"there is no back end {backend!r}; the supported one is {_BACKEND!r}")
-        return dict(_BACKEND_DEFAULTS), [mem_type.name for mem_type in _MEMORIES]
+        mem_types, defaults = plugin(backend)
+        return dict(defaults), [mem_type.name for mem_type in mem_types]
 
     def getBackendParams(self, backend: int) -> tuple[dict[str, str], list[str]]:
-        if backend != self._backend:
-            raise failure("INVALID_PARAM", "the back end handle is not this agent's")
-        return dict(self._backend_params), self.getPluginParams(_BACKEND)[1]
+        name, params = self._backends.describe(backend)
+        return dict(params), self.getPluginParams(name)[1]
 
     def createBackend(self, backend: str, params: Mapping[str, str]) -> int:
-        self.getPluginParams(backend)
-        if self._backend is not None:
-            raise failure("INVALID_PARAM", f"the back end {backend!r} exists already")
-        self._backend_params = checked_params(params)
-        apply_ucx_params(self._backend_params)
-        self._backend = next(_handles)
-        return self._backend
+        self._backends.require_new(backend)
+        params = checked_params(params)
+        if backend == "UCX":
+            apply_ucx_params(params)
+        elif backend == "OBJ":
+            self._storage.open_bucket(params)
+        return self._backends.add(next(_handles), backend, params)
 
     def registerMem(self, descs: nixlRegDList, backends: Sequence[int] = ()) -> nixl_status_t:
         rows = _rows(descs, nixlRegDList).tolist()
-        self._require_backend()
+        self._backends.serving(descs.getType(), backends)
+        if descs.getType() in STORED_TYPES:
+            self._storage.register(descs)
+            return NIXL_SUCCESS
         memory = _memory(descs.getType())
         added: list[tensorferry.Region] = []
         with self._translating(), contextlib.ExitStack() as rollback:
@@ -139,6 +136,10 @@ class nixlAgent:
         return NIXL_SUCCESS
 
     def deregisterMem(self, descs: nixlRegDList, backends: Sequence[int] = ()) -> nixl_status_t:
+        if isinstance(descs, nixlRegDList) and descs.getType() in STORED_TYPES:
+            with self._translating():
+                self._storage.deregister(descs)
+            return NIXL_SUCCESS
         self._registered(descs)
         for key in map(tuple, _rows(descs, nixlRegDList).tolist()):
             with self._lock:
@@ -163,7 +164,11 @@ class nixlAgent:
             return [self._copies(tuple(row))[-1] for row in _rows(descs, nixlRegDList).tolist()]
 
     def queryMem(self, descs: nixlRegDList, backend: int) -> list[dict[str, str] | None]:
-        raise failure("NOT_SUPPORTED", "only storage back ends answer queries")
+        _rows(descs, nixlRegDList)
+        name, _ = self._backends.describe(backend)
+        if descs.getType() not in STORED_TYPES or descs.getType() not in plugin(name).mem_types:
+            raise failure("NOT_SUPPORTED", f"{name} answers no queries about {descs.getType().name}")
+        return self._storage.query(descs)
 
     def getLocalMD(self) -> bytes:
         with self._translating():
@@ -191,7 +196,7 @@ class nixlAgent:
 
     def checkRemoteMD(self, remote_agent: str | bytes, descs: nixlXferDList) -> nixl_status_t:
         try:
-            self._prepare_remote(remote_agent, descs.getType(), _rows(descs, nixlXferDList))
+            self._prepare_remote(remote_agent, descs.getType(), _table(descs, nixlXferDList))
         except (types.nixlNotFoundError, types.nixlInvalidParamError):
             return types.NIXL_ERR_NOT_FOUND
         return NIXL_SUCCESS
@@ -232,11 +237,14 @@ class nixlAgent:
 
     prepMemView = releaseMemView = _no_views
 
-    def _prepare(self, name: str, mem_type: nixl_mem_t, rows: NDArray[np.uint64]) -> _Side:
+    def _prepare(self, name: str, mem_type: nixl_mem_t, table: NDArray[np.uint64]) -> _Side:
         is_local = name == types.NIXL_INIT_AGENT
         peer = None if is_local else self._peer(name)
         try:
-            return (peer or self._agent).prepare(rows, memory=_memory(mem_type))._native, is_local, peer
+            if mem_type in STORED_TYPES and peer is None:
+                return self._storage.prepare(mem_type, table), is_local, None, mem_type
+            rows = table[:, [0, 1, 3, 4]] if table.shape[1] == 5 else table[:, :2]
+            return (peer or self._agent).prepare(rows, memory=_memory(mem_type))._native, is_local, peer, None
         except tensorferry.Error as error:
             raise self._failure(error) from None
 
@@ -250,9 +258,9 @@ class nixlAgent:
         values = [*args, *(named[key] for key in ("agent_name", "mem_type", "descs") if key in named)]
         name = as_text(values.pop(0)) if isinstance(values[0], str | bytes) else types.NIXL_INIT_AGENT
         if isinstance(values[0], nixl_mem_t):
-            mem_type, rows = values[0], checked_table(values[1], 5)[:, [0, 1, 3, 4]]
+            mem_type, rows = values[0], checked_table(values[1], 5)
         else:
-            rows = _rows(values[0], nixlXferDList)
+            rows = _table(values[0], nixlXferDList)
             mem_type = values[0].getType()
         handle = next(_handles)
         self._sides[handle] = self._prepare(name, mem_type, rows)
@@ -270,17 +278,23 @@ class nixlAgent:
         remote: _Side,
         remote_indices: ArrayLike | None,
         message: str | bytes,
+        backends: Sequence[int],
     ) -> int:
         if not local[1] or remote[1]:
             raise failure("INVALID_PARAM", 'the local side must be prepared for "" and the remote one for an agent')
         if type(message) is not bytes:
             message = as_bytes(message)
+        handle = next(_handles)
+        if local[3] is not None:  # A read is from storage, whichever side that is.
+            local, local_indices, remote, remote_indices = remote, remote_indices, local, local_indices
+        backend = None if remote[3] is None else self._backends.serving(remote[3], backends)
         try:
             write = operation == NIXL_WRITE
             transfer = self._native.make_transfer(write, local[0], remote[0], local_indices, remote_indices)
         except tensorferry.Error as error:
             raise self._failure(error) from None
-        handle = next(_handles)
+        if backend is not None:
+            self._storage_backend_of[handle] = backend
         self._requests[handle] = transfer, remote[2], message or None
         return handle
 
@@ -299,7 +313,7 @@ class nixlAgent:
             raise TypeError("indices must be a list or an array, not None")
         local = self._sides.get(local_side) or _unknown_handle()
         remote = self._sides.get(remote_side) or _unknown_handle()
-        return self._make(operation, local, local_indices, remote, remote_indices, notif_msg)
+        return self._make(operation, local, local_indices, remote, remote_indices, notif_msg, backend)
 
     def createXferReq(
         self,
@@ -310,12 +324,12 @@ class nixlAgent:
         notif_msg: str | bytes = "",
         backend: Sequence[int] = (),
     ) -> int:
-        local_rows, remote_rows = _rows(local_descs, nixlXferDList), _rows(remote_descs, nixlXferDList)
+        local_rows, remote_rows = _table(local_descs, nixlXferDList), _table(remote_descs, nixlXferDList)
         if len(local_rows) != len(remote_rows):
             raise failure("INVALID_PARAM", f"there are {len(local_rows)} local and {len(remote_rows)} remote pieces")
         local = self._prepare(types.NIXL_INIT_AGENT, local_descs.getType(), local_rows)
         remote = self._prepare_remote(remote_agent, remote_descs.getType(), remote_rows)
-        return self._make(operation, local, None, remote, None, notif_msg)
+        return self._make(operation, local, None, remote, None, notif_msg, backend)
 
     def postXferReq(self, reqh: int, notif_msg: str | bytes = "") -> nixl_status_t:
         transfer, peer, kept = self._requests.get(reqh) or _unknown_handle()
@@ -324,6 +338,8 @@ class nixlAgent:
             transfer.post(message, None, None)
             if message is not kept:
                 self._requests[reqh] = transfer, peer, message
+            if reqh in self._storage_backend_of:  # Engines expect the outcome of storage from a later poll.
+                return NIXL_IN_PROG
             return NIXL_SUCCESS if transfer.poll() else NIXL_IN_PROG
         except tensorferry.Error as error:
             raise self._failure(error, peer) from None
@@ -333,6 +349,8 @@ class nixlAgent:
         try:
             return NIXL_SUCCESS if transfer.poll() else NIXL_IN_PROG
         except tensorferry.Error as error:
+            if reqh in self._storage_backend_of and error.code is tensorferry.ErrorCode.STALE:
+                raise failure("BACKEND", error) from None  # Caches take this class alone for a miss.
             raise self._failure(error, peer) from None
 
     def releaseXferReq(self, reqh: int) -> nixl_status_t:
@@ -342,6 +360,7 @@ class nixlAgent:
         except tensorferry.Error as error:
             raise self._failure(error) from None
         self._requests.pop(reqh, None)
+        self._storage_backend_of.pop(reqh, None)
         return NIXL_SUCCESS
 
     def getXferTelemetry(self, reqh: int) -> types.nixlXferTelemetry:
@@ -366,7 +385,7 @@ class nixlAgent:
 
     def queryXferBackend(self, reqh: int) -> int:
         self._require_request(reqh)
-        return self._require_backend()
+        return self._storage_backend_of.get(reqh) or self._backends.serving(types.DRAM_SEG)
 
     def genNotif(self, remote_agent: str | bytes, msg: str | bytes, backends: Sequence[int] = ()) -> nixl_status_t:
         peer = self._peer(remote_agent)
@@ -388,8 +407,12 @@ class nixlAgent:
         return merged
 
 
-def _rows(descs: object, kind: type[nixlXferDList | nixlRegDList]) -> NDArray[np.uint64]:
-    """The addresses and lengths. The device is taken from the pointer, since engines fill that column loosely."""
+def _table(descs: object, kind: type[nixlXferDList | nixlRegDList]) -> NDArray[np.uint64]:
     if not isinstance(descs, kind):
         raise TypeError(f"expected a {kind.__name__}, not a {type(descs).__name__}")
-    return descs._table[:, :2]
+    return descs._table
+
+
+def _rows(descs: object, kind: type[nixlXferDList | nixlRegDList]) -> NDArray[np.uint64]:
+    """The addresses and lengths. The device is taken from the pointer, since engines fill that column loosely."""
+    return _table(descs, kind)[:, :2]

@@ -130,7 +130,8 @@ class nixl_agent:
         self.backends: dict[str, nixl_backend_handle] = {}
         self.backend_options: dict[str, dict[str, str]] = {}
         self.backend_mems: dict[str, list[str]] = {}
-        for name in self.plugin_list if instantiate_all and nixl_conf is None else config.backends:
+        needs_no_params = [name for name in self.plugin_list if name != "OBJ"]
+        for name in needs_no_params if instantiate_all and nixl_conf is None else config.backends:
             if name in self.plugin_list:
                 self.create_backend(name, {"num_threads": str(config.num_threads)} if config.num_threads > 0 else {})
             else:
@@ -138,7 +139,12 @@ class nixl_agent:
         logger.info("Agent %s runs on TensorFerry", agent_name)
 
     def _handles(self, backends: Sequence[str] | None) -> list[int]:
-        return [self.backends[name] for name in backends] if backends else []
+        try:
+            return [self.backends[name] for name in backends] if backends else []
+        except KeyError as missing:
+            raise KeyError(
+                f"the back end {missing} was not created; TensorFerry offers {', '.join(self.plugin_list)}"
+            ) from None
 
     def get_plugin_list(self) -> list[str]:
         return self.plugin_list

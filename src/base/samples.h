@@ -1,0 +1,59 @@
+#pragma once
+
+#include <cstdint>
+#include <initializer_list>
+#include <map>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace tensorferry::detail {
+
+// Label pairs as Prometheus's text format spells them, without the braces. Any bytes stay one value.
+std::string spell_labels(std::initializer_list<std::pair<std::string_view, std::string_view>> pairs);
+
+class Histogram {
+ public:
+  // The bounds rise, and must outlive it.
+  explicit Histogram(std::span<const double> bounds) : bounds_(bounds), counts_(bounds.size() + 1) {}
+
+  void observe(double value);
+
+ private:
+  friend class Samples;
+  std::span<const double> bounds_;
+  std::vector<uint64_t> counts_;
+  double sum_ = 0;
+};
+
+// The figures of one scrape. Those with the same name and labels add up, since agents may share a name.
+class Samples {
+ public:
+  // A name that ends in _total is a counter's, and any other a gauge's.
+  void add(std::string_view name, std::string_view help, std::string_view labels, double value);
+  void add(std::string_view name, std::string_view help, std::string_view labels, const Histogram& histogram);
+
+  // Between the processes that share an endpoint. merge() throws, and adds nothing, for bytes that are damaged.
+  std::string encode() const;
+  void merge(std::string_view encoded);
+
+  std::string to_text() const;
+
+ private:
+  struct Family {
+    std::string type;
+    std::string help;
+    // In the order they came, which keeps a histogram's buckets rising.
+    std::vector<std::pair<std::string, double>> series;
+    std::map<std::string, size_t> places;
+
+    void add(const std::string& name, double value);
+  };
+
+  Family& family(std::string_view name, std::string_view type, std::string_view help);
+
+  std::map<std::string, Family> families_;
+};
+
+}  // namespace tensorferry::detail

@@ -1,0 +1,61 @@
+// A cuFile over the fake driver's VRAM. FAKE_CUFILE chooses its mode, and it refuses files called refused.*.
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <array>
+#include <cstdlib>
+#include <string>
+#include <vector>
+
+#include "memory.h"
+
+namespace {
+
+struct Status {
+  int code = 0;
+  int cuda_code = 0;
+};
+
+std::string mode() {
+  const char* value = std::getenv("FAKE_CUFILE");
+  return value == nullptr ? "compatibility" : value;
+}
+
+int descriptor_of(void* handle) { return static_cast<int>(reinterpret_cast<intptr_t>(handle)); }
+
+}  // namespace
+
+extern "C" {
+
+Status cuFileDriverOpen() { return {mode() == "broken" ? 5001 : 0}; }
+
+Status cuFileDriverGetProperties(unsigned* words) {
+  words[0] = mode() == "compatibility" ? 0 : 2;  // The version of nvidia-fs.
+  words[7] = mode() == "direct" ? 0 : 2;         // Whether it may fall back.
+  return {};
+}
+
+Status cuFileHandleRegister(void** handle, const int* source) {
+  const std::string link = "/proc/self/fd/" + std::to_string(source[2]);
+  std::array<char, 4096> path{};
+  if (readlink(link.c_str(), path.data(), path.size() - 1) < 0) return {5022};
+  if (std::string(path.data()).find("refused.") != std::string::npos) return {5027};
+  *handle = reinterpret_cast<void*>(open(link.c_str(), fcntl(source[2], F_GETFL) & O_ACCMODE));  // Not direct.
+  return {};
+}
+
+void cuFileHandleDeregister(void* handle) { close(descriptor_of(handle)); }
+
+ssize_t cuFileRead(void* handle, uint64_t vram, size_t length, off_t offset, off_t shift) {
+  std::vector<char> bytes(length);
+  const ssize_t result = pread(descriptor_of(handle), bytes.data(), length, offset);
+  return result <= 0 || fake_cuda::copy(vram + shift, reinterpret_cast<uint64_t>(bytes.data()), result, true) ? result
+                                                                                                              : -5012;
+}
+
+ssize_t cuFileWrite(void* handle, uint64_t vram, size_t length, off_t offset, off_t shift) {
+  std::vector<char> bytes(length);
+  if (!fake_cuda::copy(reinterpret_cast<uint64_t>(bytes.data()), vram + shift, length, true)) return -5012;
+  return pwrite(descriptor_of(handle), bytes.data(), length, offset);
+}
+}

@@ -1,0 +1,225 @@
+"""The Prometheus endpoint and the NVTX ranges."""
+
+import contextlib
+import json
+import os
+import re
+import shutil
+import socket
+import subprocess
+import sys
+import urllib.error
+import urllib.parse
+import urllib.request
+from pathlib import Path
+
+import pytest
+import yaml
+
+import tensorferry
+from buffers import KIB, require_gpu
+from etcd_server import free_port
+from harness import PATIENCE, Node, ending, eventually, frozen, raises
+from moe_harness import new_group, small_shape
+from storing import whole
+from tensorferry.cli.moe.devices import Cpu
+from tensorferry.cli.moe.player import Game
+from tensorferry.cli.worker import Worker
+
+ALERTS = Path(__file__).parents[2] / "examples/alerts.yaml"
+
+
+def get(port, path="/metrics"):
+    with urllib.request.urlopen(f"http://127.0.0.1:{port}{path}", timeout=PATIENCE) as reply:
+        return reply.read().decode()
+
+
+def figure(text, name, **labels):
+    """The sum of the series that have these labels; None if there is none."""
+    values = [
+        float(value)
+        for spelt, value in re.findall(rf"^{name}{{(.*)}} (\S+)$", text, re.MULTILINE)
+        if all(f'{label}="{each}"' in spelt for label, each in labels.items())
+    ]
+    return sum(values) if values else None
+
+
+def read_from(node, metadata):
+    peer = node.agent.add_peer(metadata)
+    return ending(node.agent.read(node.agent.prepare(node.regions[0]), peer.prepare(peer.regions[0])))
+
+
+@pytest.fixture
+def port():
+    return free_port()
+
+
+@pytest.fixture
+def owner(new_node):
+    node = new_node("owner", paths="tcp")
+    node.add("dram", KIB, seed=1)
+    return node
+
+
+def test_bytes_errors_and_falls_are_counted_by_path(new_node, owner, port, tmp_path):
+    node = new_node("reader", metrics_port=port, paths="tcp,file", log="error")
+    region, metadata = node.add("dram", KIB), owner.metadata()
+    assert figure(get(port), "tensorferry_transfer_bytes_total", path="tcp") == 0
+    assert [read_from(node, metadata) for _ in range(3)] == ["done"] * 3
+    file = node.agent.register_file(tmp_path / "kv", create=True)
+    assert [ending(whole(node.agent, each, region, file)) for each in ("read", "write")] == ["NOT_FOUND", "done"]
+    owner.deregister()
+    assert read_from(node, metadata) == "STALE"
+    node.deregister()
+
+    text = get(port)
+    for name, labels, expected in [
+        ("tensorferry_transfer_bytes_total", {"agent": "reader", "path": "tcp", "direction": "read"}, 3 * KIB),
+        ("tensorferry_transfer_bytes_total", {"path": "file"}, KIB),
+        ("tensorferry_transfers_total", {}, 4),
+        ("tensorferry_transfer_seconds_bucket", {"path": "tcp", "le": "+Inf"}, 3),
+        ("tensorferry_errors_total", {"path": "tcp", "code": "stale"}, 1),
+        ("tensorferry_errors_total", {"path": "file", "code": "not_found"}, 1),
+        ("tensorferry_transfer_failures_total", {}, 2),
+        ("tensorferry_slow_path_falls_total", {}, 0),
+        ("agent_rx_bytes_total", {"agent_name": "reader", "hostname": socket.gethostname()}, 3 * KIB),
+        ("agent_tx_requests_num_total", {}, 1),
+        ("agent_memory_registered_total", {}, KIB),
+        ("agent_memory_deregistered_last_bytes", {}, KIB),
+        ("agent_xfer_post_time_us_count", {}, 6),
+        ("agent_errors_total", {"status": "backend"}, 1),
+    ]:
+        assert figure(text, name, **labels) == expected, (name, labels)
+
+
+def test_each_fall_counts_though_one_warns(new_node, cleanup, port):
+    require_gpu()
+    far = cleanup.enter_context(Worker(Node, "far", {}))
+    far.call("add", "private", KIB)
+    node = new_node("near", metrics_port=port, log="error")
+    node.add("vram", KIB)
+    assert [read_from(node, far.call("metadata")) for _ in range(2)] == ["done"] * 2
+    assert figure(get(port), "tensorferry_slow_path_falls_total", path="shm") == 2
+
+
+def test_moe_timeouts_and_masks_are_counted(cleanup, port, monkeypatch):
+    monkeypatch.setenv("TENSORFERRY_METRICS_PORT", str(port))
+    group = new_group(cleanup, Cpu, Game(small_shape()))
+    names = [f"tensorferry_moe_{name}" for name in ("timeouts_total", "masks_total", "masked_ranks")]
+    assert [figure(get(port), name) for name in names] == [0, 0, 0]
+    group.ask_all("set_timeout", 0.05)
+    group.call_each("play", {0: [group.new_rounds(1)]})
+    assert [figure(get(port), name, rank=0) for name in names] == [1, 1, 1]
+
+
+def test_processes_share_a_port_and_hand_it_on(cleanup, owner, port):
+    workers = []
+    for name in ("first", "twin", "twin"):
+        workers.append(cleanup.enter_context(Worker(Node, name, {"metrics_port": port, "paths": "tcp"})))
+        workers[-1].call("add", "dram", KIB)
+        assert workers[-1].call("apply", read_from, owner.metadata()) == "done"
+    read = lambda text: [figure(text, "agent_rx_bytes_total", agent_name=name) for name in ("first", "twin")]  # noqa: E731
+    eventually(lambda: read(get(port)) == [KIB, 2 * KIB])
+    assert get(port).count('agent_rx_bytes_total{agent_name="twin"') == 1
+    with frozen(workers[2]):
+        eventually(lambda: (read(text := get(port)), figure(text, "tensorferry_silent_processes")) == ([KIB, KIB], 1))
+    workers[0].kill()
+
+    def is_taken_over():
+        with contextlib.suppress(OSError):
+            return read(get(port)) == [None, 2 * KIB]
+
+    eventually(is_taken_over)
+
+
+def test_the_port_is_refused_when_taken_and_freed_at_the_close(port):
+    with (
+        socket.create_server(("127.0.0.1", port)),
+        raises("SYSTEM", f"metrics_port: cannot listen on 127.0.0.1:{port}"),
+    ):
+        tensorferry.Agent(metrics_port=port)
+    with tensorferry.Agent("a", metrics_port=port), contextlib.ExitStack() as stack:
+        for greeting in (b"", b"\xff" * 100_000, b"GET /metrics HTTP/1.1\r\n") * 30:
+            with contextlib.suppress(ConnectionError):
+                stack.enter_context(socket.create_connection(("127.0.0.1", port))).sendall(greeting)
+        assert 'agent="a"' in get(port)
+        with pytest.raises(urllib.error.HTTPError, match="404"):
+            get(port, "/other")
+    socket.create_server(("127.0.0.1", port)).close()
+
+
+def test_nixls_variables_are_honoured(monkeypatch, port):
+    settings = {"ENABLE": "Y", "EXPORTER": "prometheus_mp", "PROMETHEUS_PORT": port, "PROMETHEUS_LOCAL": "y"}
+    settings |= {"HISTOGRAM_BUCKETS_US": "7, 70", "ENABLED_METRICS": "agent_tx*, agent_xfer_time"}
+    for name, value in settings.items():
+        monkeypatch.setenv(f"NIXL_TELEMETRY_{name}", str(value))
+    with tensorferry.Agent("a", bind="127.0.0.2"):
+        text = get(port)
+    assert re.findall(r'agent_xfer_time_us_bucket.*le="(.*)"', text) == ["7", "70", "+Inf"]
+    assert [figure(text, f"agent_{side}_bytes_total") for side in ("tx", "rx")] == [0, None]
+    for name, value in {"PROMETHEUS_PORT": "http", "HISTOGRAM_BUCKETS_US": "2,1", "ENABLE": "perhaps"}.items():
+        with (
+            monkeypatch.context() as patch,
+            raises("INVALID_ARGUMENT", f'NIXL_TELEMETRY_{name} cannot be "{value}": it takes'),
+        ):
+            patch.setenv(f"NIXL_TELEMETRY_{name}", value)
+            tensorferry.Agent()
+    with tensorferry.Agent(metrics_port="off"), pytest.raises(urllib.error.URLError):
+        get(port)
+
+
+def test_a_real_prometheus_scrapes_any_name_and_raises_an_alert(new_node, cleanup, port, tmp_path):
+    if not shutil.which("prometheus"):
+        pytest.skip("needs prometheus")
+    name = 'a"} 1\nforged{b="\\ {{c}} 模型'
+    node = new_node(name, metrics_port=port)
+    file = node.agent.register_file(tmp_path / "kv", create=True)
+    whole(node.agent, "write", node.add("dram", KIB), file).wait(PATIENCE)
+    job = {"job_name": "workers", "static_configs": [{"targets": [f"127.0.0.1:{port}"]}]}
+    often = dict.fromkeys(("scrape_interval", "evaluation_interval"), "1s")
+    (tmp_path / "config.yaml").write_text(
+        yaml.safe_dump({"global": often, "rule_files": [str(ALERTS)], "scrape_configs": [job]})
+    )
+    web = free_port()
+    flags = (
+        f"--config.file={tmp_path}/config.yaml --storage.tsdb.path={tmp_path}/data --web.listen-address=127.0.0.1:{web}"
+    )
+    server = subprocess.Popen(["prometheus", *flags.split()], stderr=subprocess.DEVNULL)
+    cleanup.callback(lambda: (server.kill(), server.wait()))
+
+    def query(expression):
+        assert server.poll() is None, "prometheus did not start"
+        with contextlib.suppress(OSError):
+            return json.loads(get(web, f"/api/v1/query?query={urllib.parse.quote(expression)}"))["data"]["result"]
+
+    eventually(lambda: query("tensorferry_transfer_bytes_total > 0"))
+    (series,) = query("tensorferry_transfer_bytes_total > 0")
+    assert (series["metric"]["agent"], series["value"][1]) == (name.replace("\n", "\\x0a"), str(KIB))
+    assert query("forged") == query("ALERTS") == []
+    assert ending(whole(node.agent, "read", node.add("dram", 2 * KIB), file)) == "NOT_FOUND"
+    eventually(lambda: query('ALERTS{alertname="TensorFerryTransfersFail", path="file"}'))
+
+
+def test_the_alerts_use_only_metrics_that_exist():
+    sources = "".join(path.read_text() for path in (ALERTS.parents[1] / "src").rglob("*.cpp"))
+    used = {name.removesuffix("_bucket") for name in re.findall(r"tensorferry_\w+", ALERTS.read_text())}
+    assert used
+    assert [name for name in used if f'"{name}"' not in sources] == []
+
+
+TRACED = """
+import numpy as np, tensorferry
+agent = tensorferry.Agent()
+lists = [agent.prepare(agent.register(np.ones(1000, np.uint8))) for _ in range(2)]
+agent.write(*lists).wait()
+"""
+
+
+def test_a_profiler_sees_each_transfer_as_a_range():
+    folders = os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep)
+    profiler = next((each for folder in folders if (each := Path(folder, "libfake_profiler.so")).exists()), None)
+    if not profiler:
+        pytest.skip("needs the fake profiler, which is built with the fake driver")
+    environment = os.environ | {"NVTX_INJECTION64_PATH": str(profiler)}
+    lines = subprocess.check_output([sys.executable, "-c", TRACED], env=environment, text=True).splitlines()
+    assert sorted(lines) == ["end 1", "pop", "push post", "start 1 write 1000"]
