@@ -7,8 +7,6 @@ import sys
 from typing import NamedTuple
 
 NO_GPU = {"LD_LIBRARY_PATH": "", "CUDA_VISIBLE_DEVICES": ""}
-# The real cuFile never returns from starting on the fake driver.
-NO_GDS = {"TENSORFERRY_PATHS": "local,cuda_ipc,shm,ucx,tcp,file"}
 COMMAND = [sys.executable, "-m", "tensorferry", "doctor"]
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from buffers import require_gpu
-from doctor_harness import COMMAND, NO_GDS, NO_GPU, doctor, with_python_hook
+from doctor_harness import COMMAND, NO_GPU, doctor, with_python_hook
 from harness import eventually, require_ucx
 from tensorferry.cli.doctor import ucx
 
@@ -18,7 +18,7 @@ from tensorferry.cli.doctor import ucx
 def test_every_path_is_tried_with_both_kinds_of_memory():
     gpu = require_gpu()
     require_ucx()
-    visit = doctor("--json", TENSORFERRY_STRICTT="1", **NO_GDS)
+    visit = doctor("--json", TENSORFERRY_STRICTT="1")
     assert (visit.status, visit.report["ok"], visit.errors) == (0, True, "")
     for path in ("local", "shm", "ucx", "tcp", "file"):
         assert visit.paths[path]["detail"].startswith("carries DRAM and VRAM")

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from buffers import MIB, require_gpu
-from doctor_harness import NO_GDS, NO_GPU, doctor, doctor_on
+from doctor_harness import NO_GPU, doctor, doctor_on
 from harness import packaged_ucx, require_ucx
 from hosts import Host, run, start_isolated
 from tensorferry.cli.doctor import nics, ucx
@@ -91,7 +91,7 @@ def test_a_gpu_is_paired_with_the_ports_that_the_library_picks(gpu_machine):
     gpu_machine.call("add_card", "mlx5_1", "pci0000:00/root1/switch/port3/0000:06:00.0", 0, "1: DOWN")
     gpu_machine.call("add_card", "mlx5_2", "pci0000:00/root1/switch/port4/0000:07:00.0", 0, "4: ACTIVE", False)
     gpu_machine.call("add_card", "mlx5_3", "pci0000:00/root2/0000:08:00.0", 0)
-    visit = doctor_on(gpu_machine, "--json", **NO_GDS)
+    visit = doctor_on(gpu_machine, "--json")
     assert visit.about("GPU 1").startswith(
         f"ok: Fake GPU at {FAKE_GPU} on NUMA node 0; paired with mlx5_0:1 (same PCIe switch); GPUDirect RDMA by"
     )
@@ -106,7 +106,7 @@ def test_a_confined_container_with_a_distant_card_gets_its_warnings(gpu_machine)
     gpu_machine.call("add_card", "mlx5_0", "pci0000:80/root1/0000:85:00.0", 1)
     if not gpu_machine.call("confine"):
         pytest.skip("this kernel does not let the test install a seccomp filter")
-    visit = doctor_on(gpu_machine, "--json", UCX_TLS="posix,tcp", **NO_GDS)
+    visit = doctor_on(gpu_machine, "--json", UCX_TLS="posix,tcp")
     for subject, text in {
         "GPU 0": "mlx5_0:1 (another NUMA node)",
         "locked memory": "64 KiB",
