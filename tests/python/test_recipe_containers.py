@@ -2,8 +2,10 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
+import urllib.request
 from pathlib import Path
 
 import numpy as np
@@ -16,10 +18,6 @@ from harness import Node, ending, require_ucx
 from recipes import A4, OVERLAYS, containers, environment, expanded, flag, options_of, pod_templates, recipe, workers
 from tensorferry.cli.run import STANDINS
 from tensorferry.cli.worker import Worker
-
-
-def settings(container):
-    return {**environment(container), "TENSORFERRY_METRICS_PORT": str(free_port())}
 
 
 @pytest.fixture
@@ -35,7 +33,7 @@ def start(tmp_path):
         (tmp_path / name).chmod(0o755)
 
     def run(container):
-        variables = {**os.environ, **settings(container), "PATH": f"{tmp_path}:{os.environ['PATH']}"}
+        variables = {**os.environ, **environment(container), "PATH": f"{tmp_path}:{os.environ['PATH']}"}
         command = expanded(container, "command") + expanded(container, "args")
         result = subprocess.run(command, env=variables, cwd=tmp_path, capture_output=True, text=True, check=False)
         return result, json.loads(note.read_text()) if note.exists() else None
@@ -50,7 +48,6 @@ def test_the_engine_starts_on_the_standin_with_its_arguments_whole(start, provid
     result, call = start(worker)
     assert result.returncode == 0, result.stderr
     assert call == [str(STANDINS / "nixl/__init__.py"), "serve", model, *worker["args"][3:]]
-    assert "TENSORFERRY_" not in result.stderr  # As a setting that does not exist would be.
 
 
 def test_a_colocated_pod_starts_only_where_cuda_ipc_works(start):
@@ -77,9 +74,10 @@ def test_the_workers_settings_give_the_intended_path_or_none(cleanup, options, o
     require_gpu()
     if not outcome:
         require_ucx()
-    only_tcp = {"UCX_TLS": "tcp"}  # As between pods that have lost their NICs.
+    port = free_port()
+    here = {"TENSORFERRY_METRICS_PORT": str(port), "UCX_TLS": "tcp"}  # As between pods that have lost their NICs.
     prefill, decode = (
-        cleanup.enter_context(Worker(Node, name, {}, environment=settings(worker) | only_tcp))
+        cleanup.enter_context(Worker(Node, name, {}, environment=environment(worker) | here))
         for name, worker in zip(("prefill", "decode"), workers(recipe(options, "--gpus-per-worker", "1")), strict=True)
     )
     prefill.call("add", "vram", MIB, 1)
@@ -88,6 +86,9 @@ def test_the_workers_settings_give_the_intended_path_or_none(cleanup, options, o
     assert np.array_equal(decode.call("contents"), noise(1, MIB) if outcome else np.zeros(MIB, np.uint8))
     if outcome:
         assert prefill.call("messages", 1) == [b"read"]
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        scraped = direct.open(f"http://127.0.0.1:{port}/metrics").read().decode()
+        assert re.search(rf'^tensorferry_transfer_bytes_total{{.*path="{outcome}".*}} {MIB}$', scraped, re.MULTILINE)
 
 
 def read_all(node, metadata):
