@@ -19,6 +19,17 @@ void look_up(void* library, const char* symbol, Function& function) {
   if (function == nullptr) fail(ErrorCode::Gpu, "the CUDA driver is too old: it lacks {}", symbol);
 }
 
+// An old driver is not refused at the start, because a process that has loaded one may only want to move DRAM.
+std::string advice_on(CUresult result) {
+  const bool refused_kernel = result == CUDA_ERROR_INVALID_IMAGE || result == CUDA_ERROR_NO_BINARY_FOR_GPU ||
+                              result == CUDA_ERROR_INVALID_PTX || result == CUDA_ERROR_UNSUPPORTED_PTX_VERSION;
+  if (!refused_kernel) return {};
+  return fmt::format(
+      "; this build needs a GPU of compute capability 8.0 or later and a driver for CUDA {}.{} or later. Update the "
+      "driver, or build TensorFerry with the CUDA toolkit that matches it",
+      CUDA_VERSION / 1000, CUDA_VERSION % 1000 / 10);
+}
+
 }  // namespace
 
 const Driver* loaded_driver() {
@@ -47,7 +58,7 @@ void check_cuda(CUresult result, const char* action) {
   if (result == CUDA_SUCCESS) return;
   const char* name = nullptr;
   cuda().cuGetErrorName(result, &name);
-  fail(ErrorCode::Gpu, "cannot {}: {}", action, name != nullptr ? name : "unknown CUDA error");
+  fail(ErrorCode::Gpu, "cannot {}: {}{}", action, name != nullptr ? name : "unknown CUDA error", advice_on(result));
 }
 
 ContextScope::ContextScope(CUcontext context) : pushed_(cuda().cuCtxPushCurrent(context) == CUDA_SUCCESS) {
