@@ -1,12 +1,17 @@
-find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
 execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
                 OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
 
 file(GLOB bindings CONFIGURE_DEPENDS bindings/*.cpp)
-nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS ${bindings})
+if(SKBUILD_SABI_COMPONENT)
+  set(stable_abi STABLE_ABI)
+endif()
+# A domain of its own shares no state with other extensions, which may have another C++ runtime.
+nanobind_add_module(_core ${stable_abi} NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN tensorferry ${bindings})
 target_link_libraries(_core PRIVATE tensorferry_objects)
 target_compile_options(_core PRIVATE ${TENSORFERRY_WARNINGS})
 compile_together(_core)
+export_only(_core PyInit__core)
 add_dependencies(_core tensorferry_plugins)
 install(TARGETS _core LIBRARY DESTINATION tensorferry)

@@ -1,4 +1,4 @@
-"""Checks that includes point one way, and that no path knows another."""
+"""Checks that includes point one way, that no path knows another, and that compat/ uses the public API alone."""
 
 from __future__ import annotations
 
@@ -34,11 +34,26 @@ def objection(file: str, bracket: str, header: str) -> str | None:
     return None if own == theirs or their_rank < own_rank else f"{theirs} is not below {own}"
 
 
+def objection_in_compat(file: str, bracket: str, header: str) -> str | None:
+    if file.startswith("include/"):
+        is_allowed = header.startswith("nixl") if bracket == '"' else "." not in header
+        return None if is_allowed else "NIXL's headers use each other and the standard library alone"
+    return (
+        "compat uses the public API alone"
+        if "/" in header and not header.startswith(("tensorferry/", "sys/"))
+        else None
+    )
+
+
 def violations(root: Path) -> Iterator[str]:
-    for top in (root / "include", root / "src"):
+    for top, check in (
+        (root / "include", objection),
+        (root / "src", objection),
+        (root / "compat", objection_in_compat),
+    ):
         for file in sorted(each for each in top.rglob("*") if each.suffix in (".h", ".cpp", ".cu", ".cuh")):
             for bracket, header in INCLUDE.findall(file.read_text()):
-                if reason := objection(file.relative_to(top).as_posix(), bracket, header):
+                if reason := check(file.relative_to(top).as_posix(), bracket, header):
                     yield f"{file.relative_to(root)} includes {header}: {reason}"
 
 

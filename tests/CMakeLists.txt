@@ -25,7 +25,32 @@ foreach(example ${examples})
   target_link_libraries(${example} PRIVATE tensorferry::tensorferry)
   add_test(NAME ${example} COMMAND ${example})
 endforeach()
-set_tests_properties(cpp ${examples} PROPERTIES
+
+add_executable(nixl_transfer ${PROJECT_SOURCE_DIR}/examples/nixl_transfer.cpp)
+target_link_libraries(nixl_transfer PRIVATE tensorferry::nixl)
+set_target_properties(nixl_transfer PROPERTIES EXCLUDE_FROM_ALL ON)  # For clang-tidy; the test `installed` runs it.
+
+file(GLOB compat_tests CONFIGURE_DEPENDS compat/*.cpp)
+if(NOT TENSORFERRY_HAS_CUDA)
+  list(FILTER compat_tests EXCLUDE REGEX "vram_test")
+endif()
+if(NOT curl_include OR NOT json_include)
+  list(FILTER compat_tests EXCLUDE REGEX "object_test")
+endif()
+add_executable(nixl_tests ${compat_tests})
+target_link_libraries(nixl_tests PRIVATE tensorferry::nixl GTest::gtest_main)
+target_compile_options(nixl_tests PRIVATE ${TENSORFERRY_WARNINGS})
+compile_together(nixl_tests)
+add_test(NAME nixl COMMAND nixl_tests)
+
+# Once is enough, so the build for the thread sanitizer leaves it out.
+if(NOT TENSORFERRY_PYTHON AND NOT TENSORFERRY_SANITIZE MATCHES thread)
+  set(installed installed)
+  add_test(NAME installed COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/consumer/check.sh ${PROJECT_BINARY_DIR} ${CMAKE_COMMAND}
+                                  ${CMAKE_CXX_COMPILER} ${CMAKE_INSTALL_LIBDIR} ${TENSORFERRY_SANITIZE})
+endif()
+
+set_tests_properties(cpp nixl ${installed} ${examples} PROPERTIES
   TIMEOUT 600 ENVIRONMENT "TENSORFERRY_BIND=127.0.0.1;GTEST_BRIEF=1;TENSORFERRY_UCX_LIBRARY=${TENSORFERRY_UCX_FOR_TESTS}")
 
 if(TENSORFERRY_HAS_CUDA)
@@ -39,4 +64,5 @@ if(TENSORFERRY_HAS_CUDA)
   set_target_properties(fake_cuda PROPERTIES OUTPUT_NAME cuda SOVERSION 1 CXX_VISIBILITY_PRESET default
                                              LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/fake_cuda)
   target_link_libraries(tensorferry_tests PRIVATE fake_cuda)
+  target_link_libraries(nixl_tests PRIVATE fake_cuda)
 endif()

@@ -17,6 +17,9 @@ SCRIPT = Path(__file__).parents[2] / "scripts/check_layers.py"
         ("src/memory/a.h", "<cuda.h>", False),
         ("include/tensorferry/a.h", "<fmt/core.h>", False),
         ("src/unranked/a.h", '"base/log.h"', False),
+        ("compat/src/a.cpp", '"tensorferry/agent.h"', True),
+        ("compat/src/a.cpp", '"../../src/base/log.h"', False),
+        ("compat/include/nixl.h", '"tensorferry/agent.h"', False),
     ],
 )
 def test_the_layer_check(tmp_path, file, header, allowed):

@@ -1,0 +1,95 @@
+#include "support.h"
+
+namespace nixl_test {
+namespace {
+
+// NIXL cannot tell which port a listener took, so programs find a free one first. The arguments are TensorRT-LLM's.
+struct Listening {
+  Listening() {
+    for (int tries = 1; !node; ++tries) {
+      at = Port().options;
+      const auto sync = nixl_thread_sync_t::NIXL_THREAD_SYNC_DEFAULT;
+      try {
+        node.emplace("far", 100, "UCX",
+                     nixlAgentConfig{true, true, static_cast<uint16_t>(at.port), sync, 1, 0, 10000, false});
+      } catch (const std::runtime_error&) {
+        if (tries == 5) throw;
+      }
+    }
+  }
+  nixl_opt_args_t at;
+  std::optional<Node> node;
+};
+
+TEST(NixlMetadata, AFetchFromAListenerIsPolledAndNotHeldUpByASilentOne) {
+  const Listening far;
+  const Port silent;
+  nixlAgentConfig patient;
+  patient.etcdWatchTimeout = std::chrono::hours(1);  // The agent's end does not wait for it.
+  Node near("near", 0, "UCX", patient);
+  const std::string log = log_of([&] {
+    ASSERT_EQ(near.agent.fetchRemoteMD("silent", &silent.options), NIXL_SUCCESS);
+    ASSERT_EQ(near.agent.fetchRemoteMD("far", &far.at), NIXL_SUCCESS);
+    ASSERT_TRUE(eventually([&] { return near.agent.checkRemoteMD("far", far.node->blocks({0})) == NIXL_SUCCESS; }));
+    EXPECT_EQ(near.check("silent"), NIXL_ERR_NOT_FOUND);
+  });
+  EXPECT_EQ(log, "");
+  EXPECT_EQ(near.agent.checkRemoteMD("far", far.node->blocks({0, kBlocks - 1})), NIXL_SUCCESS);
+  EXPECT_EQ(near.agent.checkRemoteMD("far", far.node->blocks({0, kBlocks})), NIXL_ERR_NOT_FOUND);
+  EXPECT_EQ(near.run(near.request(NIXL_READ, near.blocks({0}), far.node->blocks({5}), "far")), NIXL_SUCCESS);
+  EXPECT_TRUE(near.holds(0, 105));
+}
+
+TEST(NixlMetadata, ARefusedFetchEndsThePolling) {
+  const Variable theirs("TENSORFERRY_TOKEN", "the token of one cluster");
+  const Listening far;
+  const Variable ours("TENSORFERRY_TOKEN", "the token of another");
+  Node near("near", 0);
+  ASSERT_EQ(near.agent.fetchRemoteMD("far", &far.at), NIXL_SUCCESS);
+  nixl_status_t status = NIXL_ERR_NOT_FOUND;
+  eventually([&] { return (status = near.check("far")) != NIXL_ERR_NOT_FOUND; });
+  EXPECT_EQ(status, NIXL_ERR_NOT_ALLOWED);
+}
+
+TEST(NixlMetadata, AWithdrawalJustBeforeTheEndArrives) {
+  const Listening far;
+  {
+    const Node near("near", 0);
+    ASSERT_EQ(near.agent.sendLocalMD(&far.at), NIXL_SUCCESS);
+    ASSERT_TRUE(eventually([&] { return far.node->agent.checkRemoteMD("near", near.blocks({0})) == NIXL_SUCCESS; }));
+    ASSERT_EQ(near.agent.sendLocalPartialMD(near.whole, &far.at), NIXL_SUCCESS);
+    ASSERT_EQ(near.agent.invalidateLocalMD(&far.at), NIXL_SUCCESS);
+  }
+  EXPECT_EQ(far.node->check("near"), NIXL_ERR_NOT_FOUND);
+}
+
+TEST(NixlMetadata, PartialMetadataHoldsOnlyWhatWasNamed) {
+  Node near("near", 0);
+  const Node far("far", 100);
+  nixl_blob_t metadata;
+  std::string name;
+  ASSERT_EQ(far.agent.getLocalPartialMD(nixl_reg_dlist_t{DRAM_SEG}, metadata), NIXL_SUCCESS);
+  ASSERT_EQ(near.agent.loadRemoteMD(metadata, name), NIXL_SUCCESS);
+  EXPECT_EQ(near.agent.makeConnection("far"), NIXL_SUCCESS);
+  EXPECT_EQ(near.agent.checkRemoteMD("far", far.blocks({0})), NIXL_ERR_NOT_FOUND);
+  ASSERT_EQ(far.agent.getLocalPartialMD(far.whole, metadata), NIXL_SUCCESS);
+  ASSERT_EQ(near.agent.loadRemoteMD(metadata, name), NIXL_SUCCESS);
+  EXPECT_EQ(near.agent.checkRemoteMD("far", far.blocks({0})), NIXL_SUCCESS);
+}
+
+TEST(NixlMetadata, BadInputIsRefused) {
+  Node node("node", 0);
+  nixl_blob_t own;
+  std::string name;
+  ASSERT_EQ(node.agent.getLocalMD(own), NIXL_SUCCESS);
+  EXPECT_REFUSED(node.agent.loadRemoteMD(own, name), NIXL_ERR_INVALID_PARAM, "own name");
+  EXPECT_REFUSED(node.agent.loadRemoteMD(own.substr(0, own.size() / 2), name), NIXL_ERR_MISMATCH, "metadata");
+  EXPECT_REFUSED(node.agent.fetchRemoteMD("far"), NIXL_ERR_INVALID_PARAM, "NIXL_ETCD_ENDPOINTS");
+  nixl_opt_args_t options;
+  options.ipAddr = "127.0.0.1";
+  options.port = 70000;
+  EXPECT_REFUSED(node.agent.sendLocalMD(&options), NIXL_ERR_INVALID_PARAM, "70000");
+}
+
+}  // namespace
+}  // namespace nixl_test
