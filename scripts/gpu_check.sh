@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Builds, tests and times TensorFerry on a machine with a GPU, from the packages installed there and with no network.
 # Usage: scripts/gpu_check.sh RESULTS_FOLDER [build] [test] [sanitize] [bench] [bench_hosts] [soak] [bench_moe]
+#   [bench_storage]
 # By default it runs all. The steps that need UCX want the libucx package on PYTHONPATH, or a UCX in the system.
 set -uo pipefail
 results=$(realpath -m "${1:?name a folder for the results}")
@@ -63,6 +64,27 @@ step_bench_hosts() {
   TENSORFERRY_CHECKSUM=1 "${bench[@]}" --memory dram --paths tcp || status=1
 }
 
+# Files go to TEST_GDS_FOLDER or the temporary folder, and objects to a MinIO on loopback if there is one on the PATH.
+step_bench_storage() {
+  local against=() bench=(python3 -m tensorferry bench storage --seconds 0.6 --folder "${TEST_GDS_FOLDER:-/tmp}")
+  command -v fio >/dev/null && against=(fio)
+  python3 -m pip show --quiet nixl 2>/dev/null && against+=(nixl)
+  COLUMNS=120 "${bench[@]}" ${against:+--against "${against[*]/%/,}"} --json "$results/files.json" || status=1
+  "${bench[@]}" --memory vram --ways cached,direct,gds
+  command -v minio >/dev/null || return
+  local data=$(mktemp -d -p /dev/shm)
+  mkdir "$data/bench"
+  MINIO_ROOT_USER=tester MINIO_ROOT_PASSWORD=on-loopback MINIO_UPDATE=off MINIO_BROWSER=off \
+    minio server --quiet --address 127.0.0.1:19000 "$data" >/dev/null &
+  local server=$!
+  sleep 3
+  AWS_ENDPOINT_URL=http://127.0.0.1:19000 AWS_ACCESS_KEY_ID=tester AWS_SECRET_ACCESS_KEY=on-loopback \
+    "${bench[@]}" --bucket bench --memory dram,vram --against boto3 --json "$results/s3.json" || status=1
+  kill $server
+  wait $server
+  rm -r "$data"
+}
+
 # Each case is a kind of memory, a path and UCX's transports.
 step_soak() {
   local case running=() logs=$(mktemp -d)
@@ -80,7 +102,7 @@ if [[ -z ${TENSORFERRY_UCX_LIBRARY:-} ]] && package=$(python3 -c 'import libucx;
 fi
 
 status=0
-for step in ${*:-build test sanitize bench bench_hosts soak bench_moe}; do
+for step in ${*:-build test sanitize bench bench_hosts soak bench_moe bench_storage}; do
   "step_$step" > >(tee "$results/$step.log") 2>&1
 done
 exit $status

@@ -18,6 +18,12 @@ struct StoredPiece {
 
 using StoredPieces = std::vector<StoredPiece>;
 
+inline uint64_t total_length(const StoredPieces& pieces) {
+  uint64_t bytes = 0;
+  for (const StoredPiece& piece : pieces) bytes += piece.length;
+  return bytes;
+}
+
 // The pieces of a transfer to or from storage, by file or object and in the order of their offsets. None is empty.
 struct StoragePlan {
   struct Item {

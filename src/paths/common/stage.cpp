@@ -1,10 +1,28 @@
 #include "paths/common/stage.h"
 
+#include <sys/mman.h>
+
+#include <cstdlib>
 #include <cstring>
 
 #include "memory/entry_writer.h"
 
 namespace tensorferry::detail {
+namespace {
+
+// A huge page, where the kernel gives one: disks then get one stretch of memory in place of 256.
+std::byte* own_block() {
+  constexpr size_t kHugePage = 2 * kMiB;
+  thread_local std::unique_ptr<void, decltype(&std::free)> block(nullptr, std::free);
+  if (!block) {
+    block.reset(std::aligned_alloc(kHugePage, kHugePage));
+    if (!block) fail(ErrorCode::System, "there is no memory for a staging block");
+    madvise(block.get(), kHugePage, MADV_HUGEPAGE);
+  }
+  return static_cast<std::byte*>(block.get());
+}
+
+}  // namespace
 
 void require_running(const Job& job) {
   if (job.stopping) fail(ErrorCode::Cancelled, "stopped");
@@ -12,10 +30,11 @@ void require_running(const Job& job) {
 
 Stage::Stage(const GpuQueue& queue, Gpu* gpu, const Job& job) : queue_(queue), gpu_(gpu) {
   thread_local const auto holder = std::make_shared<BlockCounts>();
-  while (!(block_ = borrow_block(gpu, BlockUse::Storage, holder))) {
+  while (gpu != nullptr && !(pinned_ = borrow_block(gpu, BlockUse::Storage, holder))) {
     require_running(job);
     std::this_thread::sleep_for(200us);
   }
+  data_ = gpu != nullptr ? pinned_.get() : own_block();
 }
 
 void Stage::copy(bool gathering) {

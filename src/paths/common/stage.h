@@ -12,10 +12,10 @@ namespace tensorferry::detail {
 // A staging block for a thread that may block, with the pieces that were given a place in it.
 class Stage {
  public:
-  // Waits for a block, which is pinned if there is a `gpu`. All pieces must be of that GPU, or else DRAM.
+  // With a `gpu`, whose pieces it is then for, it waits for a pinned block. For DRAM it has the thread's own.
   Stage(const GpuQueue& queue, Gpu* gpu, const Job& job);
 
-  std::byte* data() const { return block_.get(); }
+  std::byte* data() const { return data_; }
   Gpu* gpu() const { return gpu_; }
   bool has_room() const { return placed_.size() < kSegmentPieces; }
 
@@ -38,7 +38,8 @@ class Stage {
 
   const GpuQueue& queue_;
   Gpu* gpu_;
-  StagingBlock block_;
+  StagingBlock pinned_;
+  std::byte* data_ = nullptr;
   std::vector<Placed> placed_;
 };
 

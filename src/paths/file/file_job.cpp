@@ -17,6 +17,9 @@ class FileJob final : public StorageJob {
     // Writers to the page cache take turns on each file, so more are of use only to gather VRAM meanwhile.
     const size_t writers_per_file = job_->plan->local_place().is_vram() ? 3 : 1;
     if (!is_read_ && !first.wants_direct()) most_at_once = plan_.items.size() * writers_per_file;
+    // Large steps keep the disk's queue deep, and small ones spread a small transfer over the threads.
+    const uint64_t share = job_->plan->bytes / std::min(most_at_once, services.config.storage_threads);
+    step_bytes_ = std::clamp<uint64_t>(share / kSegmentBytes, 1, 4) * kSegmentBytes;
   }
 
  private:
@@ -34,7 +37,7 @@ class FileJob final : public StorageJob {
     if (cursor.done()) return pieces;
     const StoredPiece first = cursor.peek();
     // The next step of an unaligned range then starts on a block.
-    uint64_t room = kSegmentBytes - first.offset % kFileBlock;
+    uint64_t room = step_bytes_ - first.offset % kFileBlock;
     for (size_t extents = 0; room > 0 && !cursor.done() && pieces.size() < kSegmentPieces;) {
       const StoredPiece next = cursor.peek();
       if (pieces.empty() || pieces.back().end() != next.offset) ++extents;
@@ -47,8 +50,7 @@ class FileJob final : public StorageJob {
   void move(size_t item, const StoredPieces& pieces) override {
     const std::shared_ptr<OpenFile> file = open(item);
     if (pieces.empty()) return;
-    uint64_t bytes = 0;
-    for (const StoredPiece& piece : pieces) bytes += piece.length;
+    const uint64_t bytes = total_length(pieces);
     if (!try_gds(item, *file, pieces)) move_on_file_path(item, *file, pieces, bytes);
     job_->bytes_moved += bytes;
   }
@@ -138,6 +140,7 @@ class FileJob final : public StorageJob {
   }
 
   const FilePolicy& policy_;
+  uint64_t step_bytes_;
   std::mutex seen_mutex_;
   std::vector<std::optional<Seen>> seen_;
   std::atomic<bool> used_file_path_{false};

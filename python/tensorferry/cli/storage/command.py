@@ -92,8 +92,8 @@ def _on_file(
     moves = {OURS: ours.on_file(pattern, file, direct)}
     if pattern.pool.kind != "dram" or (direct and pattern.piece % 4096):  # The others cannot do that.
         return moves
-    if "fio" in options.against:
-        moves["fio"] = contenders.fio_on_file(pattern, file, direct)
+    for depth in (16, 256) if "fio" in options.against else ():
+        moves[f"fio-{depth}"] = contenders.fio_on_file(pattern, file, direct, depth)
     for queue in ("aio", "uring") if "nixl" in options.against else ():
         moves[f"nixl-{queue}"] = contenders.nixl_on_file(stack, pattern, file, direct, queue)
     return moves

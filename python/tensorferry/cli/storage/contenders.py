@@ -25,7 +25,6 @@ from tensorferry.cli.pool import Pool
 Move: TypeAlias = Callable[[bool], float]
 
 _NIXL_TIMEOUT = 60
-_FIO_SECONDS = 0.25
 
 
 class Pattern(NamedTuple):
@@ -107,20 +106,19 @@ def nixl_on_file(stack: contextlib.ExitStack, pattern: Pattern, file: Path, dire
     return _timed(run)
 
 
-def fio_on_file(pattern: Pattern, file: Path, direct: bool) -> Move:
+def fio_on_file(pattern: Pattern, file: Path, direct: bool, depth: int) -> Move:
     """It has buffers of its own, one for each request in flight, and gives the mean of a short run."""
     settings = (
-        f"--ioengine=io_uring --iodepth={min(len(pattern.picks), 1024)} --bs={pattern.piece} --size={pattern.bytes}"
+        f"--ioengine=io_uring --iodepth={min(len(pattern.picks), depth)} --bs={pattern.piece} --size={pattern.bytes}"
     )
-    settings += (
-        f" --direct={int(direct)} --invalidate=0 --time_based --ramp_time=100ms --runtime={_FIO_SECONDS * 1000:.0f}ms"
-    )
+    settings += f" --direct={int(direct)} --invalidate=0 --time_based --ramp_time=200ms --runtime=250ms"
+    environment = os.environ | {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}  # Huge pages, as NumPy gives the pool.
 
     def move(write: bool) -> float:
         operation = "write" if write else "read"
         command = ["fio", "--name=bench", f"--filename={file.name}", f"--rw={operation}", "--output-format=json"]
         result = subprocess.run(
-            [*command, *settings.split()], cwd=file.parent, capture_output=True, text=True, check=False
+            [*command, *settings.split()], cwd=file.parent, env=environment, capture_output=True, text=True, check=False
         )
         if result.returncode:
             raise CommandFailed(f"fio failed: {result.stderr.strip()}")
