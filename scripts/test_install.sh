@@ -7,7 +7,6 @@ checkout=$(realpath "$(dirname "$0")/..")
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 unset PYTHONPATH
-export SKBUILD_BUILD_DIR=build/install  # The same place within each copy of the source, which suits ccache.
 
 "$checkout/scripts/build_wheel.sh" "$work/dist"
 [[ -z ${1:-} ]] || cp --recursive --no-target-directory "$work/dist" "$1"
