@@ -10,7 +10,8 @@ from pathlib import Path
 from tensorferry.cli.failure import CommandFailed
 
 STANDINS = Path(__file__).resolve().parent.parent / "standins"
-# The second holds what importlib.metadata reads: vLLM checks NIXL's version there.
+# The second holds what importlib.metadata reads: vLLM checks NIXL's version there. The folders are .egg-info,
+# because the build leaves every .dist-info out of the wheel.
 SEARCH_PATH = (str(STANDINS), str(STANDINS / "distributions"))
 
 
