@@ -44,7 +44,8 @@ class Pair(NamedTuple):
         return self.prefill.complete(prompt, 1, {"do_remote_decode": True})["kv_transfer_params"]
 
     def bytes_read(self) -> int:
-        return int(metric(self.decode.port, "vllm:nixl_bytes_transferred_sum"))
+        """As TensorFerry counts them in the decode worker."""
+        return int(metric(self.decode.metrics_port, "tensorferry_transfer_bytes_total", 'direction="read"'))
 
 
 def text_of(reply: Any) -> str:

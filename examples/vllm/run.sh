@@ -26,8 +26,7 @@ fi
 if [[ -z ${1-} ]] || ! has tensorferry; then
   echo "Building and installing TensorFerry"
   make --silent -C "$root" build-packages
-  "$python" -m pip install --quiet --config-settings build-dir="$root/build/vllm-wheel" \
-    --config-settings cmake.define.TENSORFERRY_CUDA=OFF "$root"
+  "$python" -m pip install --quiet --config-settings build-dir="$root/build/vllm-wheel" "$root"
 fi
 "$root/scripts/install_peer.sh" "$python" "$root/build/vllm-peer"
 model=$("$python" -c "
