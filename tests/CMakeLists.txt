@@ -50,8 +50,9 @@ if(NOT TENSORFERRY_PYTHON AND NOT TENSORFERRY_SANITIZE MATCHES thread)
                                   ${CMAKE_CXX_COMPILER} ${CMAKE_INSTALL_LIBDIR} ${TENSORFERRY_SANITIZE})
 endif()
 
-set_tests_properties(cpp nixl ${installed} ${examples} PROPERTIES
-  TIMEOUT 600 ENVIRONMENT "TENSORFERRY_BIND=127.0.0.1;GTEST_BRIEF=1;TENSORFERRY_UCX_LIBRARY=${TENSORFERRY_UCX_FOR_TESTS}")
+set(environment TENSORFERRY_BIND=127.0.0.1 GTEST_BRIEF=1 TENSORFERRY_UCX_LIBRARY=${TENSORFERRY_UCX_FOR_TESTS}
+                "TSAN_OPTIONS=suppressions='${CMAKE_CURRENT_SOURCE_DIR}/tsan.supp'")
+set_tests_properties(cpp nixl ${installed} ${examples} PROPERTIES TIMEOUT 600 ENVIRONMENT "${environment}")
 
 if(TENSORFERRY_HAS_CUDA)
   add_library(fake_cuda SHARED fake_cuda/execution.cpp fake_cuda/kernels.cpp fake_cuda/memory.cpp fake_cuda/simt.cpp)
