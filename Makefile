@@ -1,8 +1,8 @@
 # Each target does its own set-up on a fresh Debian or Ubuntu.
 PYTHON ?= python3
 BIN := .venv/bin
-SOURCES := pyproject.toml CMakeLists.txt $(shell find cmake include plugins src python -type f -not -path '*/__pycache__/*')
-CXX_FILES := $(shell find examples include plugins src python tests -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
+SOURCES := pyproject.toml CMakeLists.txt NOTICE $(shell find cmake include plugins src python -type f -not -path '*/__pycache__/*')
+CXX_FILES := $(shell find cmake compat examples include plugins src python tests -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 CONFIGURE := cmake -S . -G Ninja -DTENSORFERRY_TESTS=ON -DTENSORFERRY_CUDA_ARCHITECTURES= --log-level=WARNING \
   -DPython_EXECUTABLE="$(CURDIR)/$(BIN)/python"
 FUZZ_SECONDS ?= 600
@@ -10,11 +10,20 @@ FUZZ_SECONDS ?= 600
 FIXED_ADDRESSES := $(shell setarch -R true 2>/dev/null && echo setarch -R)
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --config-settings build-dir=build/wheel
 
-.PHONY: demo test test-cpp test-python fuzz lint format clean build-packages test-packages
+.PHONY: demo example-vllm wheel test test-cpp test-python test-install fuzz lint format clean build-packages test-packages
 .NOTPARALLEL:
 
 demo: .venv/installed
 	$(BIN)/tensorferry demo
+
+example-vllm: build-packages
+	examples/vllm/run.sh
+
+wheel: build-packages
+	PYTHON=$(PYTHON) scripts/build_wheel.sh dist
+
+test-install: build-packages
+	PYTHON=$(PYTHON) scripts/test_install.sh
 
 test: test-cpp test-python
 
@@ -29,8 +38,9 @@ test-cpp: .venv/installed-dev test-packages
 # Without a GPU the tests of VRAM run on the fake driver, which can be built wherever there is a CUDA toolkit.
 # On a real GPU they run one at a time, because some read its free memory.
 test-python: build/check/build.ninja
+	@scripts/install_peer.sh $(BIN)/python build/peer
 	set -e; if ! nvidia-smi -L >/dev/null 2>&1 && grep -q fake_cuda build/check/build.ninja; then \
-	  cmake --build build/check --target fake_cuda; \
+	  cmake --build build/check --target fake_cuda fake_cufile fake_profiler; \
 	  export LD_LIBRARY_PATH="$(CURDIR)/build/check/fake_cuda$${LD_LIBRARY_PATH:+:$$LD_LIBRARY_PATH}"; \
 	  parallel='--numprocesses 2 --dist worksteal'; \
 	fi; $(BIN)/pytest -q $$parallel
@@ -50,7 +60,7 @@ lint: build/check/build.ninja
 	$(BIN)/ruff check
 	$(BIN)/mypy
 	$(BIN)/python scripts/check_layers.py
-	run-clang-tidy -quiet -p build/check '^$(CURDIR)/(examples|plugins|src|python|tests|build/check/.*Unity)/' \
+	run-clang-tidy -quiet -p build/check '^$(CURDIR)/(compat|examples|plugins|src|python|tests|build/check/.*Unity)/' \
 	  >build/check/tidy.log 2>&1 || { grep -A2 'error: ' build/check/tidy.log; exit 1; }
 
 format: .venv/installed-dev
@@ -65,7 +75,9 @@ build-packages:
 	  liburing-dev python3-dev python3-venv
 
 test-packages: build-packages
-	@scripts/install_packages.sh libgtest-dev iproute2 etcd-server openssl
+	@scripts/install_packages.sh libgtest-dev iproute2 etcd-server openssl pkg-config prometheus
+	@scripts/install_programs.sh build/programs/minio minio-server
+	@scripts/install_programs.sh build/programs/kubernetes kubernetes-server=1.34 kubernetes-client=1.34 etcd kustomize
 
 $(BIN)/pip: | build-packages
 	$(PYTHON) -m venv .venv

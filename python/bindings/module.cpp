@@ -201,10 +201,11 @@ Transfer make_transfer(Agent& agent, bool write, const PieceList& local, const P
 
 // `record` is tuple or a named tuple, which is filled here because its own constructor takes a microsecond.
 nb::list notifications(Agent& agent, double timeout, const nb::type_object& record) {
+  static const auto new_tuple = reinterpret_cast<newfunc>(PyType_GetSlot(&PyTuple_Type, Py_tp_new));
   nb::list list;
   for (const Notification& each : without_gil([&] { return agent.notifications(Seconds(timeout)); })) {
     const nb::tuple arguments = nb::make_tuple(nb::make_tuple(to_text(each.sender), to_bytes(each.message)));
-    PyObject* made = PyTuple_Type.tp_new(reinterpret_cast<PyTypeObject*>(record.ptr()), arguments.ptr(), nullptr);
+    PyObject* made = new_tuple(reinterpret_cast<PyTypeObject*>(record.ptr()), arguments.ptr(), nullptr);
     if (made == nullptr) throw nb::python_error();
     list.append(nb::steal(made));
   }

@@ -62,11 +62,12 @@ std::shared_ptr<PeerState> AgentCore::add_peer(const Metadata& metadata) {
       replaced = std::exchange(known, std::make_shared<PeerState>(shared_from_this(), contact));
     }
     peer = known;
+    // Before anyone can find the peer: programs poll for its name, and then use its regions at once.
+    peer->regions.merge(metadata);
   }
   if (replaced) {
     replaced->retire(make_error(ErrorCode::Stale, "{} has restarted; prepare its lists again", quote(contact.name)));
   }
-  peer->regions.merge(metadata);
   loop.run([peer, regions = metadata.regions]() mutable { peer->warm_up(std::move(regions)); });
   return peer;
 }

@@ -1,7 +1,7 @@
 #include "platform/cufile.h"
 
 #include <dlfcn.h>
-#include <sys/types.h>
+#include <unistd.h>
 
 #include <array>
 #include <string>
@@ -119,7 +119,12 @@ CuFileMode start_cufile(Gpu& gpu) {
 CuFileHandle::CuFileHandle(Gpu& gpu, int descriptor) {
   start_cufile(gpu);
   CuFileSource source{.descriptor = descriptor};
-  gpu.within_context([&] { check_cufile(cufile().attach(&handle_, &source).code, "refuses the file"); });
+  const Outcome refusal = attempt(
+      [&] { gpu.within_context([&] { check_cufile(cufile().attach(&handle_, &source).code, "refuses the file"); }); });
+  if (!refusal) return;
+  // Containers often lack it, and cuFile then knows no disk.
+  fail(refusal->code(), "{}{}", refusal->what(),
+       access("/run/udev/data", F_OK) == 0 ? "" : ", but it needs /run/udev, which is missing");
 }
 
 CuFileHandle::~CuFileHandle() { cufile().detach(handle_); }

@@ -30,7 +30,7 @@ TEST(NixlMetadata, AFetchFromAListenerIsPolledAndNotHeldUpByASilentOne) {
   const std::string log = log_of([&] {
     ASSERT_EQ(near.agent.fetchRemoteMD("silent", &silent.options), NIXL_SUCCESS);
     ASSERT_EQ(near.agent.fetchRemoteMD("far", &far.at), NIXL_SUCCESS);
-    ASSERT_TRUE(eventually([&] { return near.agent.checkRemoteMD("far", far.node->blocks({0})) == NIXL_SUCCESS; }));
+    ASSERT_TRUE(eventually([&] { return near.check("far") == NIXL_SUCCESS; }));
     EXPECT_EQ(near.check("silent"), NIXL_ERR_NOT_FOUND);
   });
   EXPECT_EQ(log, "");

@@ -107,7 +107,7 @@ def test_an_empty_transfer_is_done_and_notifies(connect):
 
 def test_statistics_describe_the_latest_post(connect):
     transfer = connect(LOCAL, MIB).transfer("read", 4096)
-    assert transfer.stats == (None, MIB, 256, 0, 0, 0, "")
+    assert transfer.stats == (None, MIB, 256, 0, 0, 0, "", 0)
     first, second = transfer.post().wait(), transfer.post().wait()
     assert second[:3] == ("local", MIB, 256)
     assert second.posted_at >= first.posted_at + first.duration > first.posted_at

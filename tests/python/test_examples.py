@@ -82,6 +82,12 @@ def test_the_resharding_in_the_docs_runs():
     assert not mine[:, :3].any()
 
 
+def test_the_storage_in_the_docs_runs():
+    names = run_first_listing("docs/storage.md")
+    names["folder"].cleanup()
+    assert (names["pool"][:3] == names["pool"][[7, 42, 3]]).all()
+
+
 def test_the_first_transfer_in_the_readme_runs():
     names = run_first_listing("README.md")
     assert names["mine"].any()

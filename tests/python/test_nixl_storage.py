@@ -75,6 +75,8 @@ def test_strided_rows_and_a_failed_registration(tmp_path):
         cache.agent.register_memory(
             [(0, 0, 1, f"rw,create:{tmp_path}/other"), (0, 0, 2, f"ro:{tmp_path}/missing")], "FILE"
         )
+    with open(tmp_path / "bystander", "wb") as bystander, pytest.raises(nixl.nixlBackendError, match="flag other than"):
+        cache.agent.register_memory([(0, 0, bystander.fileno(), f"rw,creat:{tmp_path}/kv")], "FILE")
     cache.agent.register_memory([(0, 0, 1, f"rw,create:{tmp_path}/kv")], "FILE")
     stored = cache.agent.prep_xfer_dlist("cache", np.array([[0, PAGE, 1, 2 * PAGE, 100]]), "FILE")
     handle = cache.agent.make_prepped_xfer("WRITE", cache.agent.prep_xfer_dlist("", cache.pages(1)), [0], stored, [2])

@@ -269,8 +269,12 @@ def test_50000_files_need_only_256_descriptors(apart):
         assert np.array_equal(apart(store_many, Path(folder), 50_000), noise(1, 50_000 * 16))
 
 
-def test_closing_gives_back_every_descriptor_and_thread(tmp_path):
-    before = open_descriptors(), len(os.listdir("/proc/self/task"))
+def leftovers(_, tmp_path):
+    def counts():
+        gc.collect()
+        return open_descriptors(), len(os.listdir("/proc/self/task"))
+
+    before = counts()
     for _ in range(3):
         with tensorferry.Agent(paths="file") as agent:
             file = agent.register_file(tmp_path / "kv", create=True, direct=True)
@@ -278,9 +282,12 @@ def test_closing_gives_back_every_descriptor_and_thread(tmp_path):
         with raises("RELEASED"):
             agent.register_file(tmp_path / "kv")
     del agent, file
-    gc.collect()
-    assert open_descriptors() <= before[0]
-    eventually(lambda: len(os.listdir("/proc/self/task")) <= before[1])
+    eventually(lambda: counts()[1] == before[1])  # A thread stays listed for a moment after it was joined.
+    return counts()[0] - before[0]
+
+
+def test_closing_gives_back_every_descriptor_and_thread(apart, tmp_path):
+    assert apart(leftovers, tmp_path) == 0
 
 
 def peak_growth(node, path, kind):

@@ -91,8 +91,12 @@ class Storage:
             return self._bucket.register_object(label or str(device)), False
         modes, _, path = label.partition(b":")
         access, *flags = modes.split(b",")
-        if not path or access not in (b"ro", b"rw") or not _PATH_FLAGS.issuperset(flags):
+        if access not in (b"ro", b"rw") or b":" not in label:
             return self._agent.register_file(device), True
+        if not _PATH_FLAGS.issuperset(flags):  # Taking the device for a descriptor could write to any file.
+            raise failure(
+                "BACKEND", f"{modes.decode(errors='replace')!r} has a flag other than direct, sync, noatime and create"
+            )
         options = {"create": b"create" in flags, "direct": b"direct" in flags, "durable": b"sync" in flags}
         return self._agent.register_file(path, read_only=access == b"ro", **options), False
 
