@@ -1,4 +1,4 @@
-"""Moves DRAM with the released NIXL classes of SGLang, LMCache and Dynamo, without the engines around them.
+"""Moves DRAM and files with the released NIXL classes of SGLang, LMCache and Dynamo, without the engines around them.
 
 It is not part of `make test`. In an environment with TensorFerry, torch, msgspec, pydantic and pyzmq:
 
@@ -10,11 +10,13 @@ import asyncio
 import importlib.util
 import socket
 import sys
+import tempfile
 import time
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
+import nixl
 import numpy as np
 import torch
 
@@ -73,6 +75,47 @@ def sglang():
     finish(prefill.write(remote, "kv", "kv", np.array([[0, 20 * PAGE, PAGE]], np.uint64)))
     assert torch.equal(source[0], target[20]) and prefill.supports_strided_runs
     prefill.close(), decode.close()
+
+
+def sglang_hicache():
+    package = "sglang.srt.mem_cache.storage.nixl"
+    module = load(f"{package}.nixl_registry", **{f"{package}.nixl_utils": mock.Mock()})
+    agent = nixl.nixl_agent("hicache", nixl.nixl_agent_config(backends=["POSIX"]))
+    registry = module.NixlRegistry(agent, "FILE", SimpleNamespace(use_direct_io=False))
+    source, target = pools()
+    agent.register_memory([source, target])
+    with tempfile.TemporaryDirectory() as folder:
+        for direction, pool in (("WRITE", source), ("READ", target)):
+            pages = [(page.data_ptr(), PAGE) for page in pool]
+            with registry.storage(pages, [f"{folder}/{page}" for page in range(PAGES)], direction) as files:
+                handle = agent.initialize_xfer(direction, agent.get_xfer_descs(list(pool)), files, "hicache")
+                agent.transfer(handle)
+                while agent.check_xfer_state(handle) == "PROC":
+                    time.sleep(0.001)
+                agent.release_xfer_handle(handle)
+        with registry.storage(pages[:1], [f"{folder}/absent"], "READ") as files:
+            assert files is None
+    assert registry.path_mode and torch.equal(source, target)
+
+
+def lmcache_store():
+    package = "lmcache.v1.distributed"
+    names = ["lmcache.lmcache_native", "lmcache.logging", "lmcache.v1.memory_management", "lmcache.v1.platform"]
+    names += [f"{package}.{name}" for name in ("api", "internal_api")]
+    names += [f"{package}.l2_adapters.{name}" for name in ("base", "config", "factory", "nixl_native_l2_adapter")]
+    around = {name: mock.Mock(L2AdapterInterface=object, L2AdapterConfigBase=object) for name in names}
+    module = load(f"{package}.l2_adapters.nixl_store_l2_adapter", **around)
+    pool = pools()[0]
+    with tempfile.TemporaryDirectory() as folder:
+        parameters = {"file_path": folder, "use_direct_io": "false", "file_size": str(4 * PAGE)}
+        memory = SimpleNamespace(ptr=pool.data_ptr(), size=pool.nbytes, align_bytes=PAGE)
+        store = module.NixlStorageAgent("cpu", "POSIX", parameters, 3, memory)
+        for make, pages in ((store.get_mem_to_storage_handle, [5, 1, 9]), (store.get_storage_to_mem_handle, [2, 3, 4])):
+            handle = make(pages, [11, 0, 6])
+            store.post_blocking(handle)
+            store.release_handle(handle)
+        store.close()
+    assert torch.equal(pool[[5, 1, 9]], pool[[2, 3, 4]])
 
 
 def lmcache():
@@ -139,9 +182,7 @@ def dynamo():
 if __name__ == "__main__":
     if len(sys.argv) != 2:
         raise SystemExit(__doc__)
-    import nixl
-
     print(f"nixl is {nixl.__file__}")
-    for engine in (sglang, lmcache, dynamo):
+    for engine in (sglang, sglang_hicache, lmcache, lmcache_store, dynamo):
         engine()
         print(f"{engine.__name__}: the bytes arrived")
