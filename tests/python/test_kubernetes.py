@@ -209,11 +209,19 @@ def test_the_dynamo_form_suits_dynamos_schema(cluster):
     cluster.plane.call("POST", "/apis/apiextensions.k8s.io/v1/customresourcedefinitions", definition)
     cluster.kubectl("wait", "--for=condition=Established", f"crd/{definition['metadata']['name']}")
     good = overlay_text("gke-a4-dranet-dynamo")
-    others = [f"{A4} --pair-nics --placement spread", *(f"--provider {name}" for name in [*NICS, "tcp"])]
+    largest = f"{A4} --pair-nics --placement spread --gpus-per-worker 8 --replicas 1000"
+    others = [largest, *(f"--provider {name}" for name in [*NICS, "tcp"])]
     for text in [good, *(recipe_text(options, "--form", "dynamo") for options in others)]:
         assert "dynamographdeployment.nvidia.com/llm created" in cluster.apply(text, "--dry-run=server")
-    with pytest.raises(AssertionError, match="unknown field"):
-        cluster.apply(good.replace("sharedMemorySize", "sharedMemory"), "--dry-run=server")
+    for right, wrong, complaint in [
+        ("sharedMemorySize", "sharedMemory", "unknown field"),
+        ("resourceClaimTemplateName", "templateName", "unknown field"),
+        ("type: prefill", "type: prefiller", "Unsupported value"),
+        ("runtimeVersionOverride: ", "runtimeVersionOverride: v", "should match"),
+        ("name: prefill", "name: Decode", "unique case-insensitively"),
+    ]:
+        with pytest.raises(AssertionError, match=complaint):
+            cluster.apply(good.replace(right, wrong), "--dry-run=server")
 
 
 def test_the_router_may_watch_pods_and_no_more(cluster):

@@ -94,6 +94,18 @@ def test_every_count_and_name_follows_the_options(form):
         assert claims[f"chat-rdma-{gpus}"]["devices"]["requests"][0]["exactly"]["count"] == gpus
 
 
+@pytest.mark.parametrize("image", ["engine:0.1.0", "engine:latest"])
+def test_the_dynamo_form_keeps_the_rules_of_the_operators_webhook(image):
+    graph = recipe(f"{A4} --form dynamo --image {image} --name {'n' * 32}")[-1]
+    assert [component["type"] for component in graph["spec"]["components"]] == ["frontend", "prefill", "decode"]
+    for component in graph["spec"]["components"]:
+        assert len(graph["metadata"]["name"] + component["name"]) <= 45  # The limit under Grove, the tightest.
+        assert component["runtimeVersionOverride"] == "1.6.1"  # The tag is not Dynamo's version.
+        (main,) = component["podTemplate"]["spec"]["containers"]
+        assert (main["name"], main["image"]) == ("main", image)
+        assert main["command"]  # Required with elastic expert parallelism.
+
+
 @pytest.mark.parametrize(
     ("provider", "nics"),
     [
