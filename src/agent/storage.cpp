@@ -1,13 +1,14 @@
 #include "agent/storage.h"
 
 #include "paths/file/stored_file.h"
+#include "platform/host.h"
 
 namespace tensorferry::detail {
 
 Storage::Storage(const Services& services, uint64_t incarnation)
     : services_(services),
       incarnation_(incarnation),
-      policy_{allowed_storage_paths(services.config), std::bind_front(&Storage::note_fall, this)} {}
+      policy_{allowed_storage_paths(services.config), usable_cores(), std::bind_front(&Storage::note_fall, this)} {}
 
 StoredRef Storage::add_file(const std::string& path, const FileOptions& options) {
   start_files();

@@ -8,15 +8,22 @@ namespace {
 
 // cuFile takes a call for each piece, where the gather kernel and one request take a thousand.
 constexpr uint64_t kLeastGdsPiece = kMiB;
+constexpr size_t kWritersTakingTurns = 3;
 
 class FileJob final : public StorageJob {
  public:
   FileJob(const Services& services, const FilePolicy& policy, JobRef job, StorageReport& report)
       : StorageJob(services, std::move(job), report), policy_(policy), seen_(plan_.items.size()) {
-    const StoredFile& first = file_of(0);
-    // Writers to the page cache take turns on each file, so more are of use only to gather VRAM meanwhile.
-    const size_t writers_per_file = job_->plan->local_place().is_vram() ? 3 : 1;
-    if (!is_read_ && !first.wants_direct()) most_at_once = plan_.items.size() * writers_per_file;
+    const bool is_vram = job_->plan->local_place().is_vram();
+    const size_t files = plan_.items.size();
+    if (file_of(0).wants_direct()) {
+      // A few deep queues fill a disk, and more only break up its order. Staging has a block in flight at a time.
+      most_at_once = files * (is_vram ? 8 : 4);
+    } else if (!is_read_) {
+      // Writers to the page cache take turns on each file. A turn is shorter if its bytes were gathered just before.
+      stages_writes_ = job_->plan->bytes > kSegmentBytes && files * kWritersTakingTurns < policy.cores;
+      most_at_once = files * (is_vram || stages_writes_ ? kWritersTakingTurns : 1);
+    }
     // Large steps keep the disk's queue deep, and small ones spread a small transfer over the threads.
     const uint64_t share = job_->plan->bytes / std::min(most_at_once, services.config.storage_threads);
     step_bytes_ = std::clamp<uint64_t>(share / kSegmentBytes, 1, 4) * kSegmentBytes;
@@ -62,7 +69,7 @@ class FileJob final : public StorageJob {
     }
     used_file_path_ = true;
     FileStep step(services_.gpu_queue, *job_, file);
-    step.move(pieces);
+    step.move(pieces, stages_writes_);
     indirect_bytes_ += step.indirect_bytes;
     if (step.used_uring) used_uring_ = true;
   }
@@ -79,7 +86,7 @@ class FileJob final : public StorageJob {
 
     CuFileMode mode = CuFileMode::Compatibility;
     const Outcome absent = attempt([&] { mode = start_cufile(*gpu); });
-    // Without DMA to the GPU, cuFile stages as the file path does, but more slowly.
+    // Without DMA to the GPU, cuFile stages as the file path does, and is no faster.
     if (!is_only_path && (absent || mode == CuFileMode::Compatibility)) return false;
     const Outcome refusal = absent ? absent : attempt([&] { move_with_cufile(file.cufile(*gpu), pieces); });
     if (!refusal) cufile_mode_ = mode;
@@ -141,6 +148,7 @@ class FileJob final : public StorageJob {
 
   const FilePolicy& policy_;
   uint64_t step_bytes_;
+  bool stages_writes_ = false;
   std::mutex seen_mutex_;
   std::vector<std::optional<Seen>> seen_;
   std::atomic<bool> used_file_path_{false};

@@ -8,6 +8,7 @@ namespace tensorferry::detail {
 // What the file jobs of an agent share.
 struct FilePolicy {
   PathSet allowed;
+  unsigned cores;
   // Called, from any thread, with the faster way that was passed over and why. Throws in strict mode.
   std::function<void(std::string_view faster, const std::string& reason)> note_fall;
 };

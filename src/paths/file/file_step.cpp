@@ -12,13 +12,13 @@ bool is_aligned(const StoredPiece& piece) { return (piece.offset | piece.address
 
 }  // namespace
 
-void FileStep::move(const StoredPieces& pieces) {
+void FileStep::move(const StoredPieces& pieces, bool always_stage) {
   const bool is_vram = pieces.front().gpu != nullptr;
   const bool needs_aligning = !is_vram && file_.is_direct() && !std::all_of(pieces.begin(), pieces.end(), is_aligned);
   const uint64_t bytes = total_length(pieces);
   // Copying small pieces together costs less than having the disk find each one.
   const bool is_fine_grained = file_.is_direct() && pieces.size() >= 64 && bytes <= pieces.size() * 2 * kFileBlock;
-  is_vram || needs_aligning || is_fine_grained ? move_staged(pieces) : move_in_place(pieces);
+  always_stage || is_vram || needs_aligning || is_fine_grained ? move_staged(pieces) : move_in_place(pieces);
   indirect_bytes = needs_aligning ? bytes : cached_bytes_;
 }
 

@@ -15,7 +15,7 @@ class FileStep {
       : queue_(queue), job_(job), file_(file), is_read_(job.plan->is_read()) {}
 
   // The pieces are in the order of their offsets, and all of one GPU or all DRAM.
-  void move(const StoredPieces& pieces);
+  void move(const StoredPieces& pieces, bool always_stage);
 
   bool used_uring = false;
   uint64_t indirect_bytes = 0;  // Of a file that is open for direct I/O.

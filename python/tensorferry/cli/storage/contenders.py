@@ -67,7 +67,10 @@ class Ours:
 
         def run(write: bool) -> None:
             transfer = self.agent.make_transfer("write" if write else "read", local, stored, picks)
-            self.transports.add(transfer.post().wait().transport)
+            transfer.post()
+            while not transfer.poll():  # As NIXL must.
+                pass
+            self.transports.add(transfer.stats.transport)
 
         return _timed(run)
 
