@@ -255,16 +255,12 @@ auto describe_dlpack(const nb::ndarray<>& array) {
 // Each with the reason why it is of no use here; empty if there is none.
 nb::list optional_parts() {
   const Config config = config_with({});
-  const auto start_cuda = [] {
-    if (!detail::built_with_cuda()) throw Error(ErrorCode::Gpu, "TensorFerry was built without the CUDA toolkit");
-    detail::start_gpu(0);
-  };
   nb::list parts;
   const auto add = [&parts](const char* name, auto objection) {
     const detail::Outcome problem = without_gil(objection);
     parts.append(nb::make_tuple(name, to_text(problem ? problem->what() : "")));
   };
-  add("cuda", [&] { return detail::attempt(start_cuda); });
+  add("cuda", [] { return detail::attempt([] { detail::start_gpu(0); }); });
   add("ucx", [&] { return detail::ucx_objection(config); });
   add("io_uring", detail::uring_objection);
   add("cufile", [] { return detail::attempt(detail::load_cufile); });

@@ -6,8 +6,6 @@ import weakref
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from numpy.typing import ArrayLike
-
 from tensorferry import _core
 from tensorferry._arrays import extent_of
 from tensorferry._errors import Error, ErrorCode
@@ -30,6 +28,7 @@ from tensorferry._transfer import Direction, PostOptions, Transfer, is_write
 from tensorferry._waiting import until_readable, wait_slices
 
 if TYPE_CHECKING:
+    from numpy.typing import ArrayLike
     from typing_extensions import Unpack
 
 

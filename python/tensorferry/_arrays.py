@@ -6,10 +6,9 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from tensorferry import _core
 from tensorferry._errors import invalid
+from tensorferry._numpy import np
 
 
 class Extent(NamedTuple):

@@ -8,18 +8,17 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-from numpy.typing import ArrayLike, NDArray
-
 from tensorferry import _core
 from tensorferry._agent_bound import AgentBound
 from tensorferry._arrays import dense_length, view_of
 from tensorferry._errors import invalid
 from tensorferry._lease import Loan, native_loan
 from tensorferry._memory import Run, run_table
+from tensorferry._numpy import np
 from tensorferry._transfer import Direction, PostOptions, Transfer, is_write
 
 if TYPE_CHECKING:
+    from numpy.typing import ArrayLike, NDArray
     from typing_extensions import Unpack
 
 # In the order of the C++ KvType.

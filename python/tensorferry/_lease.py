@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Literal, TypeAlias, get_args
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import TYPE_CHECKING, Literal, TypeAlias, get_args
 
 from tensorferry import _core
 from tensorferry._agent_bound import AgentBound
+from tensorferry._numpy import np
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
 
 LeaseState: TypeAlias = Literal["lent", "ending", "expired", "given_back", "revoked"]
 

@@ -5,13 +5,14 @@ from __future__ import annotations
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, TypeAlias
-
-import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
 from tensorferry import _core
 from tensorferry._errors import invalid
+from tensorferry._numpy import np
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike, NDArray
 
 Memory: TypeAlias = Literal["dram", "vram"]
 
@@ -56,7 +57,7 @@ class PieceList:
         return f"<PieceList of {len(self)} pieces>"
 
 
-Pieces: TypeAlias = Region | Run | Sequence[Region | Sequence[int]] | NDArray[np.integer[Any]]
+Pieces: TypeAlias = "Region | Run | Sequence[Region | Sequence[int]] | NDArray[np.integer[Any]]"
 
 
 def allocate_shared(length: int) -> NDArray[np.uint8]:

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable
-from typing import NamedTuple, Protocol, TypeAlias
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeAlias
 
 from tensorferry import _core
 from tensorferry._agent_bound import AgentBound
 from tensorferry._errors import invalid
 from tensorferry._memory import unsigned
+from tensorferry._numpy import np
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
 
 
 class _HasDescriptor(Protocol):

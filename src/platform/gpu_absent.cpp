@@ -8,6 +8,8 @@ GpuPlacement locate_on_gpu(uint64_t /*address*/, uint64_t /*length*/) { return {
 
 std::optional<int> default_gpu() { return std::nullopt; }
 
+Gpu& start_gpu(int /*ordinal*/) { fail(ErrorCode::Gpu, "TensorFerry was built without the CUDA toolkit"); }
+
 Gpu* find_gpu(const GpuUuid& /*uuid*/) { return nullptr; }
 
 std::unique_ptr<GpuEvent> mark_application_stream(uintptr_t /*stream*/, Gpu* /*fallback*/) {

@@ -63,7 +63,8 @@ TEST(Storage, FilesSurviveThreadsAndEarlyEnds) {
   for (const bool direct : {false, true}) {
     Agent agent("keeper", test::config_for({Path::File}));
     churn_storage(agent, 3 << 20, [&](const std::string& name) {
-      return agent.register_file(folder + "/" + name, {.create = true, .direct = direct, .durable = direct});
+      return agent.register_file(std::filesystem::path(folder) / name,
+                                 {.create = true, .direct = direct, .durable = direct});
     });
   }
   EXPECT_EQ(query_file(folder + "/0").value_or(StoredInfo()).size, 3 << 20);

@@ -12,8 +12,8 @@
 namespace {
 
 struct Status {
-  int code = 0;
-  int cuda_code = 0;
+  int code;
+  int cuda_code;
 };
 
 std::string mode() {
@@ -27,7 +27,7 @@ int descriptor_of(void* handle) { return static_cast<int>(reinterpret_cast<intpt
 
 extern "C" {
 
-Status cuFileDriverOpen() { return {mode() == "broken" ? 5001 : 0}; }
+Status cuFileDriverOpen() { return {mode() == "broken" ? 5001 : 0, 0}; }
 
 Status cuFileDriverGetProperties(unsigned* words) {
   words[0] = mode() == "compatibility" ? 0 : 2;  // The version of nvidia-fs.
@@ -38,8 +38,8 @@ Status cuFileDriverGetProperties(unsigned* words) {
 Status cuFileHandleRegister(void** handle, const int* source) {
   const std::string link = "/proc/self/fd/" + std::to_string(source[2]);
   std::array<char, 4096> path{};
-  if (readlink(link.c_str(), path.data(), path.size() - 1) < 0) return {5022};
-  if (std::string(path.data()).find("refused.") != std::string::npos) return {5027};
+  if (readlink(link.c_str(), path.data(), path.size() - 1) < 0) return {5022, 0};
+  if (std::string(path.data()).find("refused.") != std::string::npos) return {5027, 0};
   *handle = reinterpret_cast<void*>(open(link.c_str(), fcntl(source[2], F_GETFL) & O_ACCMODE));  // Not direct.
   return {};
 }

@@ -238,3 +238,8 @@ def test_a_name_cannot_forge_a_line_of_an_error():
     with raises("RELEASED") as caught:
         agent.metadata()
     assert str(caught.value) == r'the agent "ferry ⛴\x0a\"x\"" is closed'
+
+
+def test_a_first_agent_needs_no_numpy():
+    program = "import sys, nixl; nixl.nixl_agent('first'); sys.exit('numpy' in sys.modules)"
+    assert subprocess.call([sys.executable, "-m", "tensorferry", "run", sys.executable, "-c", program]) == 0

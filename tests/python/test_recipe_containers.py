@@ -76,6 +76,7 @@ def test_the_workers_settings_give_the_intended_path_or_none(cleanup, options, o
         require_ucx()
     port = free_port()
     here = {"TENSORFERRY_METRICS_PORT": str(port), "UCX_TLS": "tcp"}  # As between pods that have lost their NICs.
+    here["CUDA_VISIBLE_DEVICES"] = "0"  # The machine may have fewer GPUs than the pod.
     prefill, decode = (
         cleanup.enter_context(Worker(Node, name, {}, environment=environment(worker) | here))
         for name, worker in zip(("prefill", "decode"), workers(recipe(options, "--gpus-per-worker", "1")), strict=True)

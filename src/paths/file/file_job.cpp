@@ -19,7 +19,9 @@ class FileJob final : public StorageJob {
     if (file_of(0).wants_direct()) {
       // A few deep queues fill a disk, and more only break up its order. Staging has a block in flight at a time.
       most_at_once = files * (is_vram ? 8 : 4);
-    } else if (!is_read_) {
+    } else if (is_read_) {
+      most_at_once = files * 2 * policy.cores;  // They mostly copy.
+    } else {
       // Writers to the page cache take turns on each file. A turn is shorter if its bytes were gathered just before.
       stages_writes_ = job_->plan->bytes > kSegmentBytes && files * kWritersTakingTurns < policy.cores;
       most_at_once = files * (is_vram || stages_writes_ ? kWritersTakingTurns : 1);
@@ -72,6 +74,10 @@ class FileJob final : public StorageJob {
     step.move(pieces, stages_writes_);
     indirect_bytes_ += step.indirect_bytes;
     if (step.used_uring) used_uring_ = true;
+    if (is_read_ || file.is_direct() || !file_of(item).is_durable()) return;
+    // A flush of gigabytes at the end would look like a stall. Errors are left to that flush.
+    const uint64_t first = pieces.front().offset;
+    sync_file_range(file.fd(), first, pieces.back().end() - first, SYNC_FILE_RANGE_WRITE);
   }
 
   // False leaves the pieces to the file path.

@@ -76,7 +76,7 @@ class TensorFerryEndpoint:
 
 def forget_standins() -> None:
     """Makes `nixl` mean the real package, also under `tensorferry run`."""
-    sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != STANDINS]
+    sys.path[:] = [entry for entry in sys.path if not Path(entry).resolve().is_relative_to(STANDINS)]
 
 
 def nixl_environment(path: str, on_gpu: bool, fastest: bool) -> dict[str, str]:

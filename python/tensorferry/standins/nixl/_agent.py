@@ -9,10 +9,7 @@ import os
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from math import floor
-from typing import Any, NoReturn, TypeAlias
-
-import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
 import tensorferry
 from nixl import _types as types
@@ -25,6 +22,10 @@ from nixl._storage import STORED_TYPES, Storage
 from nixl._types import NIXL_IN_PROG, NIXL_SUCCESS, NIXL_WRITE, nixl_mem_t, nixl_status_t, nixl_xfer_op_t
 from tensorferry import _core
 from tensorferry._memory import Memory
+from tensorferry._numpy import np
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike, NDArray
 
 _MEMORIES: dict[nixl_mem_t, Memory] = {types.DRAM_SEG: "dram", types.VRAM_SEG: "vram"}
 

@@ -5,16 +5,17 @@ from __future__ import annotations
 import enum
 import threading
 from collections.abc import Mapping, Sequence
-from typing import Any, NoReturn, TypeAlias
-
-import numpy as np
-from numpy.typing import ArrayLike
+from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
 from nixl import _bindings as nixlBind
 from nixl._descriptors import build_list
 from nixl._lists import as_bytes, as_text, deserialize, nixlRegDList, nixlRemoteDList, nixlXferDList, serialize
 from nixl._types import DEFAULT_COMM_PORT, NIXL_SUCCESS
 from nixl.logging import get_logger
+from tensorferry._numpy import np
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike
 
 __all__ = [
     "DEFAULT_COMM_PORT",

@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-import numpy as np
-
 from nixl._lists import _DescList, nixlRemoteDList
 from nixl._types import DRAM_SEG, VRAM_SEG, nixl_mem_t
 from nixl.logging import get_logger
+from tensorferry._numpy import np
 
 _List = TypeVar("_List", bound=_DescList)
 

@@ -5,13 +5,14 @@ from __future__ import annotations
 import operator
 import struct
 from collections.abc import Iterable
-from typing import Any, ClassVar
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from nixl._failures import failure
 from nixl._types import nixl_mem_t
+from tensorferry._numpy import np
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
 
 
 def as_text(value: str | bytes) -> str:

@@ -6,16 +6,17 @@ import contextlib
 import os
 import threading
 from collections.abc import Mapping
-from typing import NamedTuple
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import TYPE_CHECKING, NamedTuple
 
 import tensorferry
 from nixl._failures import failure
 from nixl._lists import nixlRegDList
 from nixl._types import FILE_SEG, OBJ_SEG, nixl_mem_t
 from tensorferry import _core
+from tensorferry._numpy import np
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
 
 STORED_TYPES = (FILE_SEG, OBJ_SEG)
 _PATH_FLAGS = {b"direct", b"sync", b"noatime", b"create"}
