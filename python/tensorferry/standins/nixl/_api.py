@@ -137,7 +137,7 @@ class nixl_agent:
                 self.create_backend(name, {"num_threads": str(config.num_threads)} if config.num_threads > 0 else {})
             else:
                 logger.warning("The back end %s is left out; TensorFerry offers %s", name, ", ".join(self.plugin_list))
-        logger.info("Agent %s runs on TensorFerry", agent_name)
+        logger.info("Agent %r runs on TensorFerry", agent_name)
 
     def _handles(self, backends: Sequence[str] | None) -> list[int]:
         try:
