@@ -26,10 +26,10 @@ def run_python(code):
     return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True, timeout=PATIENCE)
 
 
-def test_importing_loads_no_array_library_but_numpy():
+def test_a_first_agent_loads_no_array_library():
     modules = run_python("import sys, tensorferry; tensorferry.Agent(); print(*sys.modules)").stdout.split()
-    assert "numpy" in modules
-    assert not {"torch", "cupy", "rich", "asyncio"} & set(modules)
+    assert "tensorferry._core" in modules
+    assert not {"numpy", "torch", "cupy", "rich", "asyncio"} & set(modules)
 
 
 class OnlyDlpack:
@@ -240,6 +240,6 @@ def test_a_name_cannot_forge_a_line_of_an_error():
     assert str(caught.value) == r'the agent "ferry ⛴\x0a\"x\"" is closed'
 
 
-def test_a_first_agent_needs_no_numpy():
+def test_the_standins_first_agent_needs_no_numpy():
     program = "import sys, nixl; nixl.nixl_agent('first'); sys.exit('numpy' in sys.modules)"
     assert subprocess.call([sys.executable, "-m", "tensorferry", "run", sys.executable, "-c", program]) == 0
