@@ -8,7 +8,7 @@ import pytest
 
 import tensorferry
 from buffers import KIB, MIB, noise
-from harness import PATIENCE, REMOTE_ROUTES, ROUTES, Route, ending, eventually, frozen, on, raises
+from harness import PATIENCE, REMOTE_ROUTES, ROUTES, Route, ending, eventually, frozen, on, raises, require_ucx
 from kv_reference import describe
 
 BLOCK = 256 * KIB
@@ -87,6 +87,8 @@ def transfer_ending(node):
 
 def reversed_link(connect, route):
     """The far node moves the bytes here, so that it can be frozen while this process owns the lease."""
+    if route.path == "ucx":
+        require_ucx()
     return connect(
         Route("shm", route.remote, route.local, route.variant), 8 * MIB, far_options=route.options, paths="all"
     )

@@ -142,8 +142,9 @@ def test_stopped_means_stopped(node, tmp_path, how, direct):
 
 def test_a_transfer_that_never_began_lists_every_file(node, tmp_path):
     require_gpu()
-    stream, file = HeldStream(), node.agent.register_file(tmp_path / "kv", create=True)
-    transfer = whole(node.agent, "write", node.add("pinned", 10), file, after=stream.handle)
+    region, file = node.add("pinned", 10), node.agent.register_file(tmp_path / "kv", create=True)
+    stream = HeldStream()  # Only now: a first registration loads the kernel, which would wait for this stream.
+    transfer = whole(node.agent, "write", region, file, after=stream.handle)
     with raises("BUSY"):
         transfer.failures()
     transfer.cancel()
