@@ -15,7 +15,9 @@ cd "$work"
 for source in dist/*.whl dist/*.tar.gz "git+file://$checkout"; do
   echo "Installing $source"
   "${PYTHON:-python3}" -m venv --clear environment
-  environment/bin/pip install --quiet --disable-pip-version-check --no-cache-dir "$source"
+  options=(--quiet --disable-pip-version-check --no-cache-dir)
+  [[ $source != git+* ]] || options+=(--config-settings cmake.define.TENSORFERRY_CUDA=OFF)  # As without a toolkit.
+  environment/bin/pip install "${options[@]}" "$source"
   # It must need no variable. The loader's path is kept because containers find the CUDA driver by it.
   clean=(env --ignore-environment ${LD_LIBRARY_PATH:+"LD_LIBRARY_PATH=$LD_LIBRARY_PATH"} TENSORFERRY_BIND=127.0.0.1)
   "${clean[@]}" environment/bin/tensorferry demo

@@ -266,7 +266,9 @@ class nixl_agent:
         return names[self.agent.queryXferBackend(handle._handle)]
 
     def release_xfer_handle(self, handle: nixl_xfer_handle) -> None:
-        handle.release()
+        if not handle._released:  # Not through release(): each call counts in a short request.
+            handle._agent.releaseXferReq(handle._handle)
+            handle._released = True
 
     def release_dlist_handle(self, handle: nixl_prepped_dlist_handle) -> None:
         handle.release()
