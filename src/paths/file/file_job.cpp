@@ -92,7 +92,7 @@ class FileJob final : public StorageJob {
 
     CuFileMode mode = CuFileMode::Compatibility;
     const Outcome absent = attempt([&] { mode = start_cufile(*gpu); });
-    // Without DMA to the GPU, cuFile stages as the file path does, and is no faster.
+    // Without DMA to the GPU, cuFile stages as the file path does, and gains little if anything.
     if (!is_only_path && (absent || mode == CuFileMode::Compatibility)) return false;
     const Outcome refusal = absent ? absent : attempt([&] { move_with_cufile(file.cufile(*gpu), pieces); });
     if (!refusal) cufile_mode_ = mode;
