@@ -48,8 +48,7 @@ OpenFile::OpenFile(OpenFiles& files, int descriptor, UniqueFd own)
 int OpenFile::cached_fd() {
   if (!is_direct()) return fd_;
   const std::lock_guard lock(mutex_);
-  if (!cached_)
-    cached_ = UniqueFd(files_.open(fmt::format("/proc/self/fd/{}", fd_).c_str(), flags_ & (O_ACCMODE | O_SYNC)));
+  if (!cached_) cached_ = UniqueFd(files_.open(descriptor_link(fd_).c_str(), flags_ & (O_ACCMODE | O_SYNC)));
   if (!cached_) throw file_error(errno);
   return cached_.get();
 }

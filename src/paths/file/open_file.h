@@ -17,6 +17,9 @@ namespace tensorferry::detail {
 // With the code that suits the errno.
 Error file_error(int number);
 
+// A path that opens the descriptor's file anew, even if that has no name.
+inline std::string descriptor_link(int descriptor) { return fmt::format("/proc/self/fd/{}", descriptor); }
+
 struct FileIdentity {
   explicit FileIdentity(const struct stat& status) : device(status.st_dev), inode(status.st_ino) {}
   bool operator==(const FileIdentity&) const = default;

@@ -29,8 +29,6 @@ std::optional<StoredInfo> query_file(const std::string& path) {
 namespace detail {
 namespace {
 
-std::string descriptor_link(int descriptor) { return fmt::format("/proc/self/fd/{}", descriptor); }
-
 // A later change of the working folder must not change the file.
 std::string absolute(const std::string& path) {
   if (path.front() == '/') return path;

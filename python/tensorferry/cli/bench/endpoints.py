@@ -88,6 +88,15 @@ def nixl_environment(path: str, on_gpu: bool, fastest: bool) -> dict[str, str]:
     return environment
 
 
+def run_on_nixl(agent: Any, transfer: Any, notify: bytes | None = None) -> None:
+    state = agent.transfer(transfer, notify or b"")
+    end = time.perf_counter() + _NIXL_TIMEOUT
+    while state == "PROC" and time.perf_counter() < end:
+        state = agent.check_xfer_state(transfer)
+    if state != "DONE":
+        raise CommandFailed(f"NIXL's transfer was left in state {state}")
+
+
 class NixlEndpoint:
     """At its fastest NIXL has no progress thread and does not watch for dead peers."""
 
@@ -124,12 +133,7 @@ class NixlEndpoint:
         return self._agent.make_prepped_xfer("WRITE" if write else "READ", self._local, local, self._remote, remote)
 
     def run(self, transfer: Any, notify: bytes | None = None) -> None:
-        state = self._agent.transfer(transfer, notify or b"")
-        end = time.perf_counter() + _NIXL_TIMEOUT
-        while state == "PROC" and time.perf_counter() < end:
-            state = self._agent.check_xfer_state(transfer)
-        if state != "DONE":
-            raise CommandFailed(f"NIXL's transfer was left in state {state}")
+        run_on_nixl(self._agent, transfer, notify)
 
     def release(self, transfer: Any) -> None:
         self._agent.release_xfer_handle(transfer)

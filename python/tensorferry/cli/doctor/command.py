@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import re
 
-from tensorferry.cli.arguments import count, seconds
+from tensorferry.cli.arguments import count, names, seconds
 from tensorferry.cli.failure import CommandFailed
 
 PEER_PATHS = ("local", "cuda_ipc", "shm", "ucx", "rdma", "tcp")
@@ -15,11 +15,7 @@ _PORT = 7471
 
 
 def _names(text: str) -> list[str]:
-    names = text.lower().replace(",", " ").split()
-    for name in names or [text]:
-        if name not in NAMES:
-            raise argparse.ArgumentTypeError(f"{name!r} is not one of {', '.join(NAMES)}")
-    return names
+    return names(NAMES)(",".join(text.split()))  # Blanks divide them too, as in TENSORFERRY_PATHS.
 
 
 def _named(text: str) -> str:

@@ -20,15 +20,15 @@ import tensorferry
 from tensorferry.cli import arguments
 from tensorferry.cli.bench.command import require_module
 from tensorferry.cli.bench.endpoints import forget_standins
+from tensorferry.cli.bench.side import TRANSFER_BYTES
 from tensorferry.cli.bench.sweep import OPERATIONS, OURS
 from tensorferry.cli.failure import CommandFailed
 from tensorferry.cli.gpu import first_gpu
-from tensorferry.cli.pool import MIB, Pool
+from tensorferry.cli.pool import Pool
 from tensorferry.cli.storage import contenders
 from tensorferry.cli.storage.contenders import Move, Pattern
 
 _WAYS = ("cached", "direct", "gds", "s3")
-_TRANSFER_BYTES = 64 * MIB
 _MOST_PIECES = {"s3": 256}
 _LEAST_ROUNDS = 3
 
@@ -137,8 +137,8 @@ def _measure(options: argparse.Namespace, pool: Pool, way: str) -> tuple[list[Fi
     with contextlib.ExitStack() as outer:
         ours = contenders.Ours(outer, pool, way if way in ("gds", "s3") else "file")
         for piece in options.sizes:
-            count = min(_TRANSFER_BYTES // piece, _MOST_PIECES.get(way, 1 << 14))
-            every_other = 2 * np.random.default_rng(0).permutation(_TRANSFER_BYTES // piece)[:count]
+            count = min(TRANSFER_BYTES // piece, _MOST_PIECES.get(way, 1 << 14))
+            every_other = 2 * np.random.default_rng(0).permutation(TRANSFER_BYTES // piece)[:count]
             pattern = Pattern(pool, piece, every_other.astype(np.int32))
             with contextlib.ExitStack() as stack:
                 moves = (_on_objects if way == "s3" else _on_file)(stack, options, ours, way, pattern)
@@ -158,7 +158,7 @@ def execute(options: argparse.Namespace) -> None:
     setup = report.describe_machine(first_gpu().name if "vram" in options.memory else None)
     report.print_setup(setup)
     figures, failures = [], []
-    for pool in (Pool(memory, 2 * _TRANSFER_BYTES) for memory in options.memory):
+    for pool in (Pool(memory, 2 * TRANSFER_BYTES) for memory in options.memory):
         for way in (each for each in ways if each != "gds" or pool.kind == "vram"):
             try:
                 measured, transports = _measure(options, pool, way)

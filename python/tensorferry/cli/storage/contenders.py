@@ -17,14 +17,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 import tensorferry
-from tensorferry.cli.bench.endpoints import forget_standins
+from tensorferry.cli.bench.endpoints import forget_standins, run_on_nixl
 from tensorferry.cli.failure import CommandFailed
 from tensorferry.cli.pool import Pool
 
 # Moves all pieces once, writing if it is given True, and says how many seconds that took.
 Move: TypeAlias = Callable[[bool], float]
-
-_NIXL_TIMEOUT = 60
 
 
 class Pattern(NamedTuple):
@@ -99,11 +97,7 @@ def nixl_on_file(stack: contextlib.ExitStack, pattern: Pattern, file: Path, dire
 
     def run(write: bool) -> None:
         transfer = agent.make_prepped_xfer("WRITE" if write else "READ", local, picks, stored, in_order)
-        state, end = agent.transfer(transfer), time.perf_counter() + _NIXL_TIMEOUT
-        while state == "PROC" and time.perf_counter() < end:
-            state = agent.check_xfer_state(transfer)
-        if state != "DONE":
-            raise CommandFailed(f"NIXL's transfer was left in state {state}")
+        run_on_nixl(agent, transfer)
         transfer.release()
 
     return _timed(run)
