@@ -111,6 +111,8 @@ def test_everything_recovers_when_etcd_restarts(etcd, publisher, new_node, capfd
     etcd.kill(lose_data)
     with raises("PEER_LOST", f"etcd at {etcd.url}"):
         near.agent.publish(timeout=0.3)
+    # An outage that ends before the next renewal is due may pass without a word.
+    eventually(lambda: "trying again" in capfd.readouterr().err)
     assert np.array_equal(contents_of(near, peer), noise(1, KIB))
     etcd.start()
     near.agent.fetch_peer("far", timeout=PATIENCE)
@@ -121,7 +123,6 @@ def test_everything_recovers_when_etcd_restarts(etcd, publisher, new_node, capfd
     assert np.array_equal(contents_of(near, peer, 1), noise(2, KIB))
     far.kill()
     eventually(lambda: region_count(near) is None)
-    assert "trying again" in capfd.readouterr().err
 
 
 def test_following_survives_a_compaction(etcd, publisher, new_node):
