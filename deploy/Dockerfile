@@ -10,7 +10,8 @@ USER root
 ARG CUDA_MAJOR=13
 RUN micromamba create --yes --prefix /opt/ucx --override-channels --channel conda-forge \
       ucx=1.22 "cuda-version=$CUDA_MAJOR" \
- && micromamba create --yes --prefix /opt/uv --override-channels --channel conda-forge uv
+ && micromamba create --yes --prefix /opt/build-tools --override-channels --channel conda-forge \
+      uv cuda-nvtx-dev "cuda-version=$CUDA_MAJOR"
 # A process has one libibverbs, and NCCL loads it first. UCX's drivers do not load beside an older one from the engine's
 # image, so these libraries, and no others from the folder, go first on everyone's search path.
 RUN mkdir /opt/ucx/verbs && cd /opt/ucx/verbs \
@@ -26,18 +27,22 @@ RUN apt-get update \
 FROM engine AS build
 RUN apt-get update \
  && apt-get install --yes --no-install-recommends g++ libssl-dev libcurl4-openssl-dev nlohmann-json3-dev liburing-dev
-COPY --from=packages /opt/uv /opt/uv
+COPY --from=packages /opt/build-tools /opt/build-tools
 COPY . /source
-# Without nvcc the build would succeed, with no GPU support.
+# Without nvcc the build would succeed, with no GPU support. vLLM's image lacks NVTX's headers.
 RUN export PATH="$PATH:/usr/local/cuda/bin" && nvcc --version \
- && /opt/uv/bin/uv build --wheel --python "$(command -v python3)" --out-dir /wheels /source
+ && cp -r /opt/build-tools/targets/*/include/nvtx3 /usr/local/include \
+ && /opt/build-tools/bin/uv build --wheel --python "$(command -v python3)" --out-dir /wheels /source
 
 FROM engine
 COPY --from=packages /opt/ucx /opt/ucx
-ENV TENSORFERRY_UCX_LIBRARY=/opt/ucx/lib \
+# Dynamo's image leaves HOME to its own user, and there root without capabilities cannot write the engine's caches.
+ENV HOME=/root \
+    TENSORFERRY_UCX_LIBRARY=/opt/ucx/lib \
     LD_LIBRARY_PATH=/opt/ucx/verbs${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
-RUN --mount=from=packages,source=/opt/uv,target=/opt/uv --mount=from=build,source=/wheels,target=/wheels \
-    /opt/uv/bin/uv pip install --no-cache --break-system-packages --python "$(command -v python3)" \
+RUN --mount=from=packages,source=/opt/build-tools,target=/opt/build-tools \
+    --mount=from=build,source=/wheels,target=/wheels \
+    /opt/build-tools/bin/uv pip install --no-cache --break-system-packages --python "$(command -v python3)" \
       /wheels/*.whl vllm-router==0.1.17 \
  && TENSORFERRY_BIND=127.0.0.1 TENSORFERRY_PATHS=ucx tensorferry doctor --require ucx
 ENTRYPOINT ["tensorferry", "run", "--"]
