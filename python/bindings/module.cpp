@@ -8,6 +8,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "arrays.h"
+#include "base/settings.h"
 #include "common.h"
 #include "end_queue.h"
 #include "paths/file/uring.h"
@@ -268,6 +269,21 @@ nb::list optional_parts() {
   return parts;
 }
 
+// What an agent may take with this value of the setting `paths`.
+std::vector<std::string_view> allowed_paths(std::string_view setting) {
+  Config config;
+  config.set("paths", setting);
+  std::vector<std::string_view> names;
+  const auto add = [&names](const auto& candidates, detail::PathSet allowed) {
+    for (const Path path : candidates) {
+      if (allowed.contains(path)) names.push_back(to_string(path));
+    }
+  };
+  add(detail::kPathsFastestFirst, detail::allowed_paths(config));
+  add(detail::kStoragePaths, detail::allowed_storage_paths(config));
+  return names;
+}
+
 }  // namespace
 }  // namespace tensorferry::python
 
@@ -283,6 +299,7 @@ NB_MODULE(_core, module) {
   python::bind_storage(module, agent, transfer);
   python::bind_moe(module);
   module.def("optional_parts", python::optional_parts);
+  module.def("allowed_paths", python::allowed_paths);
   module.def("allocate_shared", python::allocate_shared);
   module.def("describe_dlpack", python::describe_dlpack, nb::arg().noconvert());
   module.def("built_with_cuda", tensorferry::detail::built_with_cuda);

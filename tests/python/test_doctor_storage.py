@@ -26,6 +26,11 @@ def test_what_storage_lacks_is_named(tmp_path):
     assert "TENSORFERRY_PATHS leaves out file" in doctor("--require", "file", TENSORFERRY_PATHS="tcp,s3").errors
 
 
+def test_a_list_of_storage_paths_alone_leaves_local():
+    visit = doctor("--json", "--require", "local,shm,file", TENSORFERRY_PATHS="S3", **NO_GPU)
+    assert visit.statuses == {"local": "ok", "shm": "skipped", "file": "skipped"}
+
+
 def mount(node, options, folder):
     run(f"mount {options} none {folder}")
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from tensorferry.cli.doctor.command import STORAGE_PATHS
+from tensorferry import _core
 
 # As keywords, they win over the variables, whose values the library still checks.
 UNOBTRUSIVE: dict[str, Any] = {"port": 0, "listener_port": "off", "metrics_port": "off", "etcd": "", "log": "info"}
@@ -20,15 +20,12 @@ def is_on(setting: str) -> bool:
     return value(setting).lower() in ("1", "true", "yes", "on")
 
 
-def named_paths() -> list[str]:
-    """Empty if all are allowed."""
-    return [name for name in value("paths").lower().replace(",", " ").split() if name != "all"]
+def names_paths() -> bool:
+    return value("paths").lower() not in ("", "all")
 
 
 def allows(path: str) -> bool:
-    """A list that names no storage path allows them all."""
-    rivals = [name for name in named_paths() if name in STORAGE_PATHS or path not in STORAGE_PATHS]
-    return path in rivals or not rivals
+    return path in _core.allowed_paths(value("paths") or "all")
 
 
 def of_probes() -> dict[str, str]:

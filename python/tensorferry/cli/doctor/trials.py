@@ -181,7 +181,7 @@ class Trials:
         detail = f"carries {' and '.join(memories)}" + (f" on {gpu_count} GPUs" if gpu_count > 1 else "")
         if outcome.transports:
             detail += f" over {', '.join(sorted(outcome.transports))}"
-        if name == "ucx" and not settings.named_paths() and "UCX_TLS" not in os.environ:
+        if name == "ucx" and not settings.names_paths() and "UCX_TLS" not in os.environ:
             detail += "; agents try it only where there is RDMA, unless TENSORFERRY_PATHS names it"
         if outcome.limits:
             return Finding(name, "warning", f"{detail}; {outcome.limits[0]}", advice_for(outcome.limits[0]))
