@@ -1,7 +1,6 @@
 #include "base/nixl_telemetry.h"
 
 #include <cmath>
-#include <cstdlib>
 
 #include "base/error.h"
 #include "base/log.h"
@@ -11,8 +10,7 @@ namespace tensorferry::detail::nixl_telemetry {
 namespace {
 
 std::string telemetry_variable(std::string_view name) {
-  const char* value = std::getenv(fmt::format("NIXL_TELEMETRY_{}", name).c_str());
-  return value == nullptr ? "" : lower(trim(value));
+  return lower(variable(fmt::format("NIXL_TELEMETRY_{}", name).c_str()));
 }
 
 [[noreturn]] void refuse_variable(std::string_view name, std::string_view accepted) {

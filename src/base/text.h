@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <charconv>
+#include <cstdlib>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -13,6 +14,12 @@ inline std::string_view trim(std::string_view text) {
   constexpr std::string_view kBlanks = " \t\r\n";
   text.remove_prefix(std::min(text.size(), text.find_first_not_of(kBlanks)));
   return text.substr(0, text.find_last_not_of(kBlanks) + 1);
+}
+
+// Without blanks around it; empty if it is not set.
+inline std::string variable(const char* name) {
+  const char* value = std::getenv(name);
+  return value == nullptr ? "" : std::string(trim(value));
 }
 
 inline std::string lower(std::string_view text) {

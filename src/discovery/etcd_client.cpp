@@ -5,7 +5,6 @@
 #include <poll.h>
 
 #include <cmath>
-#include <cstdlib>
 #include <nlohmann/json.hpp>
 
 #include "base/limits.h"
@@ -102,11 +101,6 @@ std::vector<std::string> parse_endpoints(const std::string& list) {
   }
   if (urls.empty()) fail(ErrorCode::InvalidArgument, "the list of etcd endpoints is empty");
   return urls;
-}
-
-std::string variable(const char* name) {
-  const char* value = std::getenv(name);
-  return value != nullptr ? value : "";
 }
 
 class Gateway final : public EtcdClient {

@@ -51,15 +51,15 @@ AwsKeys fetch_keys(const std::string& url, std::vector<std::string> headers) {
 }
 
 std::function<AwsKeys()> from_container(const std::string& url) {
-  return [url, token = aws_variable("AWS_CONTAINER_AUTHORIZATION_TOKEN"),
-          token_file = aws_variable("AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE")] {
+  return [url, token = variable("AWS_CONTAINER_AUTHORIZATION_TOKEN"),
+          token_file = variable("AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE")] {
     const std::string proof = token_file.empty() ? token : std::string(trim(read_text_file(token_file, true)));
     return fetch_keys(url, {"Authorization: " + proof});
   };
 }
 
 std::function<AwsKeys()> from_instance() {
-  std::string service = first_of({aws_variable("AWS_EC2_METADATA_SERVICE_ENDPOINT"), "http://169.254.169.254"});
+  std::string service = first_of({variable("AWS_EC2_METADATA_SERVICE_ENDPOINT"), "http://169.254.169.254"});
   if (service.back() == '/') service.pop_back();
   return [service] {
     const std::string proof =
@@ -75,8 +75,7 @@ std::function<AwsKeys()> choose_source(const BucketOptions& options, const AwsPr
   if (!(options.access_key + options.secret_key).empty()) {
     return fixed(checked({options.access_key, options.secret_key, options.session_token}, "the bucket's options"));
   }
-  const AwsKeys set{aws_variable("AWS_ACCESS_KEY_ID"), aws_variable("AWS_SECRET_ACCESS_KEY"),
-                    aws_variable("AWS_SESSION_TOKEN")};
+  const AwsKeys set{variable("AWS_ACCESS_KEY_ID"), variable("AWS_SECRET_ACCESS_KEY"), variable("AWS_SESSION_TOKEN")};
   if (options.profile.empty() && !(set.access_key + set.secret_key).empty()) {
     return fixed(checked(set, "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"));
   }
@@ -96,15 +95,14 @@ std::function<AwsKeys()> choose_source(const BucketOptions& options, const AwsPr
     from_profile();
     return from_profile;
   }
-  if (!aws_variable("AWS_WEB_IDENTITY_TOKEN_FILE").empty()) {
+  if (!variable("AWS_WEB_IDENTITY_TOKEN_FILE").empty()) {
     fail(ErrorCode::Denied, "AWS_WEB_IDENTITY_TOKEN_FILE is not supported; use EKS Pod Identity, or keys");
   }
-  if (const std::string path = aws_variable("AWS_CONTAINER_CREDENTIALS_RELATIVE_URI"); path.starts_with('/')) {
+  if (const std::string path = variable("AWS_CONTAINER_CREDENTIALS_RELATIVE_URI"); path.starts_with('/')) {
     return from_container("http://169.254.170.2" + path);
   }
-  if (const std::string url = aws_variable("AWS_CONTAINER_CREDENTIALS_FULL_URI"); !url.empty())
-    return from_container(url);
-  if (options.instance_metadata && lower(aws_variable("AWS_EC2_METADATA_DISABLED")) != "true") return from_instance();
+  if (const std::string url = variable("AWS_CONTAINER_CREDENTIALS_FULL_URI"); !url.empty()) return from_container(url);
+  if (options.instance_metadata && lower(variable("AWS_EC2_METADATA_DISABLED")) != "true") return from_instance();
   fail(ErrorCode::Denied,
        "there are no credentials: pass keys, set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, put them in the profile "
        "{} "

@@ -18,9 +18,9 @@ bool is_spelt_with(std::string_view text, std::string_view others) {
 
 S3Endpoint::S3Endpoint(const std::string& bucket, const BucketOptions& options,
                        std::map<std::string, std::string> profile)
-    : region(first_of({options.region, aws_variable("AWS_REGION"), aws_variable("AWS_DEFAULT_REGION"),
-                       profile["region"], "us-east-1"})),
-      ca_bundle(first_of({options.ca_bundle, aws_variable("AWS_CA_BUNDLE"), profile["ca_bundle"]})) {
+    : region(first_of(
+          {options.region, variable("AWS_REGION"), variable("AWS_DEFAULT_REGION"), profile["region"], "us-east-1"})),
+      ca_bundle(first_of({options.ca_bundle, variable("AWS_CA_BUNDLE"), profile["ca_bundle"]})) {
   if (!is_spelt_with(bucket, "._") || bucket.size() > 255 || bucket.front() == '.') {
     fail(ErrorCode::InvalidArgument, "{} is not a bucket's name, which has up to 255 letters, digits, dots and dashes",
          quote(bucket));
@@ -28,8 +28,8 @@ S3Endpoint::S3Endpoint(const std::string& bucket, const BucketOptions& options,
   if (!is_spelt_with(region, "_"))
     fail(ErrorCode::InvalidArgument, "{} is not a region, such as us-east-1", quote(region));
 
-  const std::string given = first_of({std::string(trim(options.endpoint)), aws_variable("AWS_ENDPOINT_URL_S3"),
-                                      aws_variable("AWS_ENDPOINT_URL"), profile["endpoint_url"]});
+  const std::string given = first_of({std::string(trim(options.endpoint)), variable("AWS_ENDPOINT_URL_S3"),
+                                      variable("AWS_ENDPOINT_URL"), profile["endpoint_url"]});
   std::string rest =
       first_of({given, fmt::format("s3.{}.amazonaws.com{}", region, region.starts_with("cn-") ? ".cn" : "")});
   const size_t after_scheme = rest.find("://");

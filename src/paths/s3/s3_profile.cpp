@@ -3,7 +3,6 @@
 #include <fcntl.h>
 
 #include <array>
-#include <cstdlib>
 
 #include "base/descriptor.h"
 #include "base/limits.h"
@@ -13,9 +12,9 @@
 namespace tensorferry::detail {
 namespace {
 
-std::string aws_file(const char* variable, const char* usual_name) {
-  const std::string path = first_of({aws_variable(variable), fmt::format("~/.aws/{}", usual_name)});
-  return path.starts_with("~/") ? aws_variable("HOME") + path.substr(1) : path;
+std::string aws_file(const char* variable_name, const char* usual_name) {
+  const std::string path = first_of({variable(variable_name), fmt::format("~/.aws/{}", usual_name)});
+  return path.starts_with("~/") ? variable("HOME") + path.substr(1) : path;
 }
 
 // False if the section is not there.
@@ -52,11 +51,6 @@ std::string first_of(std::initializer_list<std::string> values) {
   return found == values.end() ? "" : *found;
 }
 
-std::string aws_variable(const char* name) {
-  const char* value = std::getenv(name);
-  return value == nullptr ? "" : std::string(trim(value));
-}
-
 std::string read_text_file(const std::string& path, bool must_exist) {
   const UniqueFd file(open(path.c_str(), O_RDONLY | O_CLOEXEC));
   if (!file && !must_exist && (errno == ENOENT || errno == ENOTDIR)) return "";
@@ -73,7 +67,7 @@ std::string read_text_file(const std::string& path, bool must_exist) {
 }
 
 AwsProfile::AwsProfile(const std::string& name)
-    : name_(first_of({name, aws_variable("AWS_PROFILE"), aws_variable("AWS_DEFAULT_PROFILE"), "default"})),
+    : name_(first_of({name, variable("AWS_PROFILE"), variable("AWS_DEFAULT_PROFILE"), "default"})),
       credentials_file_(aws_file("AWS_SHARED_CREDENTIALS_FILE", "credentials")),
       config_file_(aws_file("AWS_CONFIG_FILE", "config")) {}
 

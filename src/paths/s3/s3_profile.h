@@ -9,9 +9,6 @@ namespace tensorferry::detail {
 // The first that is not empty.
 std::string first_of(std::initializer_list<std::string> values);
 
-// Without blanks around it; empty if it is not set.
-std::string aws_variable(const char* name);
-
 // Throws if it is there but cannot be read. Text in UTF-16, as Windows saves it, is taken too.
 std::string read_text_file(const std::string& path, bool must_exist);
 
