@@ -207,19 +207,35 @@ def test_the_alerts_use_only_metrics_that_exist():
     assert [name for name in used if f'"{name}"' not in sources] == []
 
 
-TRACED = """
+TRANSFER = """
 import numpy as np, tensorferry
 agent = tensorferry.Agent()
 lists = [agent.prepare(agent.register(np.ones(1000, np.uint8))) for _ in range(2)]
 agent.write(*lists).wait()
 """
+EXCHANGE = """
+import numpy as np
+from tensorferry import moe
+shape = moe.Shape(ranks=1, experts_per_rank=2, hidden=128, top_k=1, max_tokens=4)
+with moe.StoreServer() as store, moe.Exchange(0, shape, store=store.address, device="cpu") as exchange:
+    exchange.connect()
+    arrivals = exchange.dispatch(np.ones((4, 128), np.uint16), np.zeros((4, 1), np.int64), np.ones((4, 1), np.float32))
+    exchange.combine(arrivals.rows, arrivals.handle)
+"""
 
 
-def test_a_profiler_sees_each_transfer_as_a_range():
+def ranges_of(source):
     folders = os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep)
     profiler = next((each for folder in folders if (each := Path(folder, "libfake_profiler.so")).exists()), None)
     if not profiler:
         pytest.skip("needs the fake profiler, which is built with the fake driver")
     environment = os.environ | {"NVTX_INJECTION64_PATH": str(profiler)}
-    lines = subprocess.check_output([sys.executable, "-c", TRACED], env=environment, text=True).splitlines()
-    assert sorted(lines) == ["end 1", "pop", "push post", "start 1 write 1000"]
+    return subprocess.check_output([sys.executable, "-c", source], env=environment, text=True).splitlines()
+
+
+def test_a_profiler_sees_each_transfer_as_a_range():
+    assert sorted(ranges_of(TRANSFER)) == ["end 1", "pop", "push post", "start 1 write 1000"]
+
+
+def test_a_profiler_sees_each_call_of_an_exchange_as_a_range():
+    assert ranges_of(EXCHANGE) == ["push dispatch", "pop", "push combine", "pop"]
