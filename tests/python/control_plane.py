@@ -11,7 +11,7 @@ import urllib.request
 
 import yaml
 
-from etcd_server import free_port
+from ports import free_port
 from recipes import program
 
 _PATIENCE = 120

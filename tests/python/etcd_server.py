@@ -11,18 +11,14 @@ import urllib.request
 import pytest
 
 from harness import eventually
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+from ports import free_port
 
 
 class Etcd:
     def __init__(self, folder, *flags, scheme="http"):
         if not shutil.which("etcd"):
             pytest.skip("needs etcd (etcd-server on Debian)")
-        self._data, self.port = folder / "etcd", free_port()
+        self._data, self._log, self.port = folder / "etcd", folder / "etcd.log", free_port()
         self.url, peer = f"{scheme}://127.0.0.1:{self.port}", f"http://127.0.0.1:{free_port()}"
         self._command = [
             *f"etcd --data-dir {self._data} --heartbeat-interval 20 --election-timeout 100".split(),
@@ -40,15 +36,19 @@ class Etcd:
 
     def start(self):
         environment = {key: value for key, value in os.environ.items() if not key.startswith("ETCD")}
-        self._process = subprocess.Popen(self._command, env=environment, stderr=subprocess.DEVNULL)
-        eventually(self._is_listening)
-        if self.url.startswith("http:"):
-            self.contents()  # It answers once it has elected itself.
+        with self._log.open("w") as log:
+            self._process = subprocess.Popen(self._command, env=environment, stderr=log)
+        eventually(self._is_ready)
 
-    def _is_listening(self):
-        assert self._process.poll() is None, "etcd did not start"
-        with socket.socket() as probe:
-            return probe.connect_ex(("127.0.0.1", self.port)) == 0
+    def _is_ready(self):
+        assert self._process.poll() is None, f"etcd did not start: {self._log.read_text()[-3000:]}"
+        try:
+            socket.create_connection(("127.0.0.1", self.port)).close()
+            if self.url.startswith("http:"):
+                self.contents()  # It answers once it has elected itself.
+        except OSError:
+            return False
+        return True
 
     def kill(self, lose_data=False):
         self._process.kill()

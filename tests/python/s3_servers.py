@@ -15,8 +15,8 @@ from typing import NamedTuple
 
 import pytest
 
-from etcd_server import free_port
 from harness import PATIENCE, eventually
+from ports import free_port
 
 KEYS = {"access_key": "tester", "secret_key": "a secret/of+the=test"}
 

@@ -8,8 +8,9 @@ import pytest
 from nixl import _api, _bindings
 
 from buffers import KIB, noise
-from etcd_server import Etcd, free_port
+from etcd_server import Etcd
 from harness import PATIENCE, Node, eventually, frozen, raises
+from ports import free_port
 from s3_servers import make_certificate
 from tensorferry.cli.worker import Worker
 from tensorferry.moe._store import AnyStore

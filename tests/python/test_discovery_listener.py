@@ -11,8 +11,8 @@ from nixl import _api, _bindings
 
 import tensorferry
 from buffers import KIB, noise
-from etcd_server import free_port
 from harness import PATIENCE, eventually, open_descriptors, raises
+from ports import free_port
 
 TOKEN = "a token for the tests"
 

@@ -12,7 +12,7 @@ import pytest
 import yaml
 
 from control_plane import Cluster, ControlPlane
-from etcd_server import free_port
+from ports import free_port
 from recipes import A4, OVERLAYS, expanded, overlay_text, pod_templates, recipe, recipe_text, role_of, workers
 
 A4_LABELS = {"cloud.google.com/gke-accelerator": "nvidia-b200"}

@@ -18,9 +18,9 @@ import yaml
 
 import tensorferry
 from buffers import KIB, require_gpu
-from etcd_server import free_port
 from harness import PATIENCE, Node, ending, eventually, frozen, raises
 from moe_harness import new_group, small_shape
+from ports import free_port
 from storing import whole
 from tensorferry.cli.moe.devices import Cpu
 from tensorferry.cli.moe.player import Game

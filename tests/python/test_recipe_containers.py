@@ -13,8 +13,8 @@ import pytest
 
 from buffers import MIB, noise, require_gpu
 from doctor_harness import NO_GPU
-from etcd_server import free_port
 from harness import Node, ending, require_ucx
+from ports import free_port
 from recipes import A4, OVERLAYS, containers, environment, expanded, flag, options_of, pod_templates, recipe, workers
 from tensorferry.cli.run import STANDINS
 from tensorferry.cli.worker import Worker

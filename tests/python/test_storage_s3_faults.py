@@ -10,8 +10,8 @@ import pytest
 
 import tensorferry
 from buffers import KIB, MIB, noise
-from etcd_server import free_port
 from harness import PATIENCE, ending, eventually, raises
+from ports import free_port
 from s3_servers import KEYS, Reply, error
 from storing import add, codes, each_its_own, move_pieces, whole
 
