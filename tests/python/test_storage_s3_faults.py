@@ -39,6 +39,21 @@ def failing(action, reply, times=1 << 30):
     return fault
 
 
+@pytest.mark.parametrize(
+    ("lacks", "code", "cause"),
+    [("NoSuchBucket", "NOT_FOUND", "NoSuchBucket"), ("NoSuchKey", "UNAVAILABLE", "connection to .* failed")],
+)
+def test_an_upload_that_the_store_hangs_up_on_names_a_missing_bucket(node, bucket, mock_s3, lacks, code, cause):
+    def fault(request, honest):
+        if request.action == "put":
+            raise ConnectionError
+        return error(404, lacks)
+
+    mock_s3.fault = fault
+    with raises(code, cause):
+        each_its_own(node.agent, "write", node.add("dram", KIB), [bucket.register_object("kv")]).wait(PATIENCE)
+
+
 def test_only_transient_errors_are_retried_and_each_object_has_its_status(node, bucket, mock_s3):
     replies = {
         "denied": (error(403, "AccessDenied"), "DENIED", 1),

@@ -86,10 +86,19 @@ S3Reply S3Client::call(const S3Call& call) {
     const bool may_pass = code == ErrorCode::Unavailable || (code == ErrorCode::Timeout && ++stalls < kMostStalls) ||
                           (code == ErrorCode::Denied && keys && credentials_.renew(*keys));
     if (!may_pass || tries == kMostTries) {
+      if (code == ErrorCode::Unavailable && call.source && keys) throw_if_bucket_is_missing(call, *keys, longest_stall);
       throw tries == 1 ? *failure : make_error(code, "{}, at the last of {} tries", failure->what(), tries);
     }
     pause_before_try(tries, call.stop);
   }
+}
+
+// A store may notice that only after it has asked for the body, and its hanging up can then destroy its reply.
+void S3Client::throw_if_bucket_is_missing(const S3Call& upload, const AwsKeys& keys, Seconds longest_stall) const {
+  const S3Call probe{.method = "GET", .key = upload.key, .headers = {{"range", "bytes=0-0"}}, .stop = upload.stop};
+  const Outcome failure = attempt([&] { try_once(probe, keys, longest_stall); });
+  if (failure && std::string_view(failure->what()).find("NoSuchBucket") != std::string_view::npos)
+    throw Error(*failure);
 }
 
 S3Reply S3Client::try_once(const S3Call& call, const AwsKeys& keys, Seconds longest_stall) const {

@@ -45,6 +45,7 @@ class S3Client {
  private:
   S3Client(const std::string& bucket, const BucketOptions& options, Seconds timeout, const AwsProfile& profile);
 
+  void throw_if_bucket_is_missing(const S3Call& upload, const AwsKeys& keys, Seconds longest_stall) const;
   S3Reply try_once(const S3Call& call, const AwsKeys& keys, Seconds longest_stall) const;
 
   const S3Endpoint endpoint_;
