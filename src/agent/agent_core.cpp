@@ -24,7 +24,13 @@ Contact make_contact(std::string name, const Config& config) {
   if (name.empty() || name.size() > kMaxNameBytes) {
     fail(ErrorCode::InvalidArgument, "an agent's name must have 1 to {} bytes, not {}", kMaxNameBytes, name.size());
   }
-  return {std::move(name), random_value<Credentials>(), HostIdentity::current(), allowed_paths(config), {}, {}};
+  Contact contact;
+  contact.name = std::move(name);
+  contact.credentials = random_value<Credentials>();
+  contact.host = HostIdentity::current();
+  contact.started = StartTime::now();
+  contact.paths = allowed_paths(config);
+  return contact;
 }
 
 }  // namespace

@@ -6,7 +6,7 @@
 namespace tensorferry::detail {
 namespace {
 
-constexpr Envelope kEnvelope{"TFMD", 1, "metadata"};
+constexpr Envelope kEnvelope{"TFMD", 2, "metadata"};
 constexpr size_t kMaxAddressBytes = 128;
 
 enum RegionFlag : uint8_t { Vram = 1, Pinned = 2, Shared = 4, ReadOnly = 8 };
@@ -52,6 +52,7 @@ Metadata parse(WireReader& reader) {
   contact.name = reader.get_string(kMaxNameBytes);
   contact.credentials = reader.get<Credentials>();
   contact.host = reader.get<HostIdentity>();
+  contact.started = reader.get<StartTime>();
   contact.paths = reader.get<PathSet>();
   contact.loopback = get_endpoint(reader);
   contact.outward = get_endpoint(reader);
@@ -68,7 +69,7 @@ std::string Contact::socket_name() const { return fmt::format("tensorferry-{:016
 
 std::string Metadata::encode() const {
   WireWriter writer = kEnvelope.begin();
-  writer.put_string(contact.name).put(contact.credentials).put(contact.host).put(contact.paths);
+  writer.put_string(contact.name).put(contact.credentials).put(contact.host).put(contact.started).put(contact.paths);
   put_endpoint(writer, contact.loopback);
   put_endpoint(writer, contact.outward);
   writer.put_flag(complete_up_to.has_value());

@@ -18,6 +18,7 @@ struct Contact {
   std::string name;
   Credentials credentials;
   HostIdentity host;
+  StartTime started;
   PathSet paths;
   Endpoint loopback;  // For peers in its network namespace. An empty address means none.
   Endpoint outward;   // For all others.

@@ -15,7 +15,7 @@
 //   hello (version, incarnation, nonce) -> challenge (nonce, proof) -> greeting (proof, ...) -> welcome (...)
 namespace tensorferry::detail {
 
-inline constexpr uint32_t kWireVersion = 1;
+inline constexpr uint32_t kWireVersion = 2;
 
 struct Credentials {
   uint64_t incarnation = 0;

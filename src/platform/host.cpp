@@ -10,6 +10,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <chrono>
 #include <fstream>
 #include <string>
 
@@ -50,6 +51,11 @@ HostIdentity HostIdentity::current() {
   stat("/proc/thread-self/ns/net", &status);
   // Adding the PID makes a forked child differ from its parent.
   return {boot, status.st_ino, process + static_cast<uint64_t>(getpid())};
+}
+
+StartTime StartTime::now() {
+  const auto nanoseconds = [](auto time) { return std::chrono::nanoseconds(time.time_since_epoch()).count(); };
+  return {nanoseconds(std::chrono::steady_clock::now()), nanoseconds(std::chrono::system_clock::now())};
 }
 
 UniqueFd open_own_process() { return UniqueFd(static_cast<int>(syscall(SYS_pidfd_open, getpid(), 0))); }

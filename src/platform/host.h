@@ -24,6 +24,14 @@ struct HostIdentity {
   bool same_process(const HostIdentity& other) const { return same_host(other) && process == other.process; }
 };
 
+// Puts two starts of an agent in order. Both are in nanoseconds.
+struct StartTime {
+  int64_t since_boot = 0;  // Comparable on one host, and never set back.
+  int64_t wall_clock = 0;  // Between hosts, as good as their clocks agree.
+
+  static StartTime now();
+};
+
 // Tells that a process has ended even when a forked child keeps its sockets open, and whatever its PID namespace.
 class ProcessHandle {
  public:
