@@ -44,6 +44,9 @@ struct TENSORFERRY_API Config {
 
   std::optional<uint16_t> metrics_port;  // Serves Prometheus metrics.
 
+  // A list of the addresses that other hosts dial, each with a port if it is not ours; empty advertises our own.
+  std::string advertise;
+
   // The defaults above, overridden by the TENSORFERRY_* variables.
   static Config from_environment();
 

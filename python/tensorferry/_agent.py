@@ -53,7 +53,7 @@ def _close_forgotten(native: _core.Agent, owners: dict[int, object]) -> None:
 def spell_settings(settings: Mapping[str, Any]) -> dict[str, str]:
     """As their TENSORFERRY_* variables would hold them."""
     return {
-        key: ",".join(value) if key in ("paths", "etcd") and not isinstance(value, str) else str(value)
+        key: ",".join(value) if key in ("paths", "etcd", "advertise") and not isinstance(value, str) else str(value)
         for key, value in settings.items()
         if value is not None
     }
@@ -77,7 +77,7 @@ class Agent:
         bind: str | None = None,
         port: int | None = None,
         strict: bool | None = None,
-        timeout: float | None = None,
+        timeout: float | str | None = None,
         sm_budget: int | Literal["all"] | None = None,
         copy_threads: int | None = None,
         log: str | None = None,
@@ -90,8 +90,9 @@ class Agent:
         open_listener: bool | None = None,
         etcd: str | Iterable[str] | None = None,
         etcd_prefix: str | None = None,
-        etcd_ttl: float | None = None,
+        etcd_ttl: float | str | None = None,
         metrics_port: int | Literal["off"] | None = None,
+        advertise: str | Iterable[str] | None = None,
     ) -> None:
         settings = {key: value for key, value in locals().items() if key not in ("self", "name")}
         self._name = f"agent-{os.urandom(6).hex()}" if name is None else name

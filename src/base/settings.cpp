@@ -131,6 +131,7 @@ constexpr std::array kSettings{
     Setting{"etcd_prefix", "any text", parse_text<&Config::etcd_prefix>},
     Setting{"etcd_ttl", "a number of seconds from 1 to 3600", parse_etcd_ttl},
     Setting{"metrics_port", "off, or a number from 1 to 65535", parse_metrics_port},
+    Setting{"advertise", "a list of IP addresses, host names or interface names", parse_text<&Config::advertise>},
 };
 
 const Setting* find_setting(std::string_view name) {
