@@ -24,18 +24,45 @@ RegionRef RegionIndex::find(uint64_t generation) const {
   return found == by_generation_.end() ? nullptr : found->second;
 }
 
-RegionRef RegionIndex::covering(uint64_t address, uint64_t length) const {
-  const RegionRef* newest = nullptr;
+template <class Visit>
+bool RegionIndex::search(uint64_t first, uint64_t last, Visit visit) const {
   for (const auto& [bits, regions] : by_size_class_) {
-    for (auto entry = std::reverse_iterator(regions.upper_bound({address, UINT64_MAX})); entry != regions.rend();
+    for (auto entry = std::reverse_iterator(regions.upper_bound({last, UINT64_MAX})); entry != regions.rend();
          ++entry) {
       const RegionRef& region = entry->second;
-      if (std::cmp_greater(std::bit_width(address - region->address), bits)) break;
-      if (!region->holds(address, length)) continue;
-      if (newest == nullptr || region->generation > (*newest)->generation) newest = &region;
+      if (region->address < first && std::cmp_greater(std::bit_width(first - region->address), bits)) break;
+      if (visit(region)) return true;
     }
   }
+  return false;
+}
+
+RegionRef RegionIndex::covering(uint64_t address, uint64_t length) const {
+  const RegionRef* newest = nullptr;
+  search(address, address, [&](const RegionRef& region) {
+    const bool is_newer = newest == nullptr || region->generation > (*newest)->generation;
+    if (is_newer && region->holds(address, length)) newest = &region;
+    return false;
+  });
   return newest == nullptr ? nullptr : *newest;
+}
+
+RegionRef RegionIndex::oldest_covering(uint64_t address, uint64_t length, const Filter& accepts) const {
+  const RegionRef* oldest = nullptr;
+  search(address, address, [&](const RegionRef& region) {
+    const bool is_older = oldest == nullptr || region->generation < (*oldest)->generation;
+    if (is_older && region->holds(address, length) && accepts(*region)) oldest = &region;
+    return false;
+  });
+  return oldest == nullptr ? nullptr : *oldest;
+}
+
+bool RegionIndex::overlaps_another(const RegionInfo& region) const {
+  if (region.length == 0) return false;
+  return search(region.address, region.address + region.length - 1, [&](const RegionRef& other) {
+    return other->generation != region.generation && other->length > 0 &&
+           other->address + other->length > region.address;
+  });
 }
 
 std::vector<RegionRef> RegionIndex::oldest_first() const {

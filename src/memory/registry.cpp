@@ -11,6 +11,8 @@ namespace {
 // Shared by all agents, so that one agent never mistakes another's Region for its own.
 std::atomic<uint64_t> last_generation{0};
 
+constexpr size_t kMostRememberedOverlaps = size_t{1} << 17;
+
 bool matches(const RegionInfo& known, const Region& region) {
   return !known.is_lease && known.address == region.address && known.length == region.length;
 }
@@ -100,6 +102,11 @@ void Registry::revoke_locked(const RegionRef& region) {
   if (region->revoked.exchange(true)) return;
   generations_.revoke(*region);
   live_.erase(*region);
+  if (!closed_ && region->generation < newest_generation_ && live_.overlaps_another(*region)) {
+    if (last_contemporaries_.size() == kMostRememberedOverlaps)
+      last_contemporaries_.erase(last_contemporaries_.begin());
+    last_contemporaries_.emplace(region->generation, newest_generation_);
+  }
   const bool counted = region->place.is_vram() && region->gpu != nullptr;
   if (counted && --vram_regions_[region->gpu] == 0) vram_regions_.erase(region->gpu);
 }
@@ -144,6 +151,18 @@ RegionRef Registry::require_lease(uint64_t generation) const {
 RegionRef Registry::covering(uint64_t address, uint64_t length) const {
   const std::shared_lock lock(mutex_);
   return live_.covering(address, length);
+}
+
+RegionRef Registry::oldest_covering(uint64_t address, uint64_t length, const RegionIndex::Filter& accepts) const {
+  const std::shared_lock lock(mutex_);
+  return live_.oldest_covering(address, length, accepts);
+}
+
+uint64_t Registry::last_contemporary(uint64_t generation) const {
+  const std::shared_lock lock(mutex_);
+  if (live_.find(generation)) return 0;
+  const auto found = last_contemporaries_.find(generation);
+  return found == last_contemporaries_.end() ? generation : found->second;
 }
 
 Registry::Snapshot Registry::snapshot() const {

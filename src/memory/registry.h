@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <optional>
 #include <shared_mutex>
 #include <unordered_map>
@@ -39,6 +40,11 @@ class Registry {
 
   // Null if no one region holds the range.
   RegionRef covering(uint64_t address, uint64_t length) const;
+  RegionRef oldest_covering(uint64_t address, uint64_t length, const RegionIndex::Filter& accepts) const;
+
+  // 0 while the region is registered. Afterwards, a live region up to the generation that this gives was registered
+  // at the same time as it, so where the two overlap they are the same memory. A later one may reuse the address.
+  uint64_t last_contemporary(uint64_t generation) const;
 
   Snapshot snapshot() const;
   PreparedList prepare(std::span<const Run> runs, std::optional<MemoryType> type) const;
@@ -59,6 +65,7 @@ class Registry {
   RegionIndex live_;
   std::unordered_map<uint64_t, RegionRef> unforgotten_;
   std::unordered_map<Gpu*, size_t> vram_regions_;
+  std::map<uint64_t, uint64_t> last_contemporaries_;  // Of the latest revoked regions that overlapped another.
   std::vector<uint32_t> free_slots_;
   uint64_t newest_generation_ = 0;
   bool closed_ = false;
