@@ -45,11 +45,15 @@ struct BucketOptions {
   bool instance_metadata = false;
 };
 
+struct StoredRun;
+
 // A registered file or object. It belongs to one agent, and peers cannot reach it.
 class TENSORFERRY_API Stored {
  public:
   // The absolute path, or "s3://bucket/key".
   const std::string& name() const;
+  // `count` adjacent pieces of `block_length` bytes, from `offset` on.
+  StoredRun blocks(uint64_t block_length, uint64_t count = 1, uint64_t offset = 0) const;
   bool operator==(const Stored&) const = default;
 
  private:

@@ -7,6 +7,10 @@ namespace tensorferry {
 
 const std::string& Stored::name() const { return item_->name; }
 
+StoredRun Stored::blocks(uint64_t block_length, uint64_t count, uint64_t offset) const {
+  return {*this, {offset, block_length, block_length, count}};
+}
+
 const std::string& Bucket::name() const { return bucket_->name(); }
 
 Stored Bucket::register_object(const std::string& key) const {
@@ -16,12 +20,12 @@ Stored Bucket::register_object(const std::string& key) const {
 
 std::vector<std::optional<StoredInfo>> Bucket::query(std::span<const std::string> keys) const {
   core_->require_open();
-  return bucket_->query(core_->storage.object_pool(), keys);
+  return bucket_->query(keys);
 }
 
 void Bucket::remove(std::span<const std::string> keys) const {
   core_->require_open();
-  bucket_->remove(core_->storage.object_pool(), keys);
+  bucket_->remove(keys);
 }
 
 Stored Agent::register_file(const std::string& path, const FileOptions& options) {

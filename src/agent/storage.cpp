@@ -1,6 +1,5 @@
 #include "agent/storage.h"
 
-#include "paths/file/stored_file.h"
 #include "platform/host.h"
 
 namespace tensorferry::detail {
@@ -11,27 +10,27 @@ Storage::Storage(const Services& services, uint64_t incarnation)
       policy_{allowed_storage_paths(services.config), usable_cores(), std::bind_front(&Storage::note_fall, this)} {}
 
 StoredRef Storage::add_file(const std::string& path, const FileOptions& options) {
-  start_files();
-  return adopt(StoredFile::by_path(files_, path, options));
+  return adopt_file([&] { return StoredFile::by_path(files_, path, options); });
 }
 
 StoredRef Storage::add_file(int descriptor, const FileOptions& options) {
-  start_files();
-  return adopt(StoredFile::by_descriptor(files_, descriptor, options));
+  return adopt_file([&] { return StoredFile::by_descriptor(files_, descriptor, options); });
 }
 
-void Storage::start_files() {
+StoredRef Storage::adopt_file(const std::function<std::shared_ptr<StoredFile>()>& open) {
   if (!policy_.allowed.contains(Path::File) && !policy_.allowed.contains(Path::Gds)) {
     fail(ErrorCode::NoPath, "the paths setting allows neither file nor gds");
   }
-  pool(file_pool_, "tf-file");
+  StoragePool& threads = pool(file_pool_, "tf-file");
+  const std::shared_ptr<StoredFile> file = open();
+  file->lane = &threads.lane(std::to_string(file->first_identity().device));
+  return adopt(file);
 }
 
 std::shared_ptr<StoredBucket> Storage::open_bucket(const std::string& name, const BucketOptions& options) {
   if (!policy_.allowed.contains(Path::S3)) fail(ErrorCode::NoPath, "the paths setting does not allow s3");
-  auto bucket = open_s3_bucket(name, options, services_.config.timeout, closed_);
-  object_pool();
-  return bucket;
+  return open_s3_bucket(name, options, services_.config.timeout, closed_,
+                        [this]() -> StoragePool& { return pool(object_pool_, "tf-s3"); });
 }
 
 StoredRef Storage::adopt(StoredRef item) const {
@@ -48,7 +47,12 @@ StoragePool& Storage::pool(std::optional<StoragePool>& slot, const char* name) {
   const std::lock_guard lock(mutex_);
   if (closed_) fail(ErrorCode::Released, "the agent is closed");
   // Engines pin their own thread after making the agent, and threads started from it would inherit that.
-  if (!slot) services_.chores.call([&] { slot.emplace(name, services_.config.storage_threads); });
+  if (!slot) {
+    services_.chores.call([&] {
+      if (&slot == &file_pool_) files_->start();
+      slot.emplace(name, services_.config.storage_threads, services_.config.timeout);
+    });
+  }
   return *slot;
 }
 
@@ -73,7 +77,7 @@ void Storage::close() {
   }
   if (file_pool_) file_pool_->stop();
   if (object_pool_) object_pool_->stop();
-  files_->clear();
+  files_->stop();
 }
 
 void Storage::note_fall(std::string_view faster, const std::string& reason) {

@@ -3,7 +3,7 @@
 #include <set>
 
 #include "paths/file/file_job.h"
-#include "paths/file/open_file.h"
+#include "paths/file/stored_file.h"
 #include "paths/s3/bucket.h"
 
 namespace tensorferry::detail {
@@ -19,8 +19,6 @@ class Storage {
   StoredRef add_object(StoredBucket& bucket, const std::string& key) const { return adopt(bucket.object(key)); }
   void require_own(const StoredItem& item) const;
 
-  StoragePool& object_pool() { return pool(object_pool_, "tf-s3"); }
-
   // Which path a job of files really takes shows only when it has run.
   Path first_path(StoredItem::Kind kind) const;
 
@@ -32,7 +30,7 @@ class Storage {
 
  private:
   StoredRef adopt(StoredRef item) const;
-  void start_files();
+  StoredRef adopt_file(const std::function<std::shared_ptr<StoredFile>()>& open);
   StoragePool& pool(std::optional<StoragePool>& slot, const char* name);
   void note_fall(std::string_view faster, const std::string& reason);
 

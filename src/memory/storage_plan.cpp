@@ -67,6 +67,7 @@ class StoragePlanBuilder {
     item_->pieces.push_back({place.address_of(stored_index), memory.address_of(local_index), memory.length,
                              region->place.is_vram() ? region->gpu : nullptr});
     item_->bytes += memory.length;
+    item_->end = std::max(item_->end, item_->pieces.back().end());
     plan_.bytes += memory.length;
     ++plan_.piece_count;
   }

@@ -30,6 +30,7 @@ struct StoragePlan {
     StoredRef stored;
     StoredPieces pieces = {};
     uint64_t bytes = 0;
+    uint64_t end = 0;  // Of the piece that reaches furthest.
   };
 
   std::vector<Item> items;

@@ -10,6 +10,8 @@
 
 namespace tensorferry::detail {
 
+class StorageLane;
+
 // A registered file or object. Its path knows how to reach it.
 class StoredItem {
  public:
@@ -31,6 +33,7 @@ class StoredItem {
   const std::string name;
   // Set before it is handed out.
   uint64_t agent_incarnation = 0;
+  StorageLane* lane = nullptr;
   bool read_only = false;
   // A job counts itself and then reads the flag; deregistration sets the flag and then reads the count.
   std::atomic<bool> revoked{false};

@@ -4,9 +4,10 @@
 #include <unistd.h>
 
 #include <array>
+#include <mutex>
 #include <string>
 
-#include "base/error.h"
+#include "base/retried.h"
 
 namespace tensorferry::detail {
 namespace {
@@ -108,12 +109,16 @@ std::string_view to_string(CuFileMode mode) {
 void load_cufile() { cufile(); }
 
 CuFileMode start_cufile(Gpu& gpu) {
-  static CuFileMode mode = CuFileMode::Compatibility;
+  struct Driver {
+    std::mutex mutex;
+    Retried opening;
+    CuFileMode mode = CuFileMode::Compatibility;
+  };
   // Never closed: the application may be using it too.
-  static const auto* const failure =
-      new Outcome(attempt([&gpu] { gpu.within_context([] { mode = open_cufile_driver(); }); }));
-  if (*failure) throw Error(**failure);
-  return mode;
+  static auto* const driver = new Driver;
+  const std::lock_guard lock(driver->mutex);
+  driver->opening.ensure([&gpu] { gpu.within_context([] { driver->mode = open_cufile_driver(); }); });
+  return driver->mode;
 }
 
 CuFileHandle::CuFileHandle(Gpu& gpu, int descriptor) {

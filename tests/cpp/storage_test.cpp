@@ -32,7 +32,7 @@ void churn_storage(Agent& agent, size_t length, const std::function<Stored(const
         const Region from = agent.register_memory(source.data(), source.size() * 4);
         const Region to = agent.register_memory(target->data(), source.size() * 4);
         const Stored stored = place(std::to_string(thread * 10 + round));
-        const PieceList blocks = agent.prepare_stored(std::array{StoredRun{stored, {0, piece, piece, kPieces}}});
+        const PieceList blocks = agent.prepare_stored(std::array{stored.blocks(piece, kPieces)});
         const Transfer write =
             agent.make_transfer(Direction::Write, agent.prepare(std::array{from.blocks(piece)}), blocks);
         const Transfer read = agent.make_transfer(Direction::Read, agent.prepare(std::array{to.blocks(piece)}), blocks);

@@ -27,7 +27,11 @@ int descriptor_of(void* handle) { return static_cast<int>(reinterpret_cast<intpt
 
 extern "C" {
 
-Status cuFileDriverOpen() { return {mode() == "broken" ? 5001 : 0, 0}; }
+Status cuFileDriverOpen() {
+  const int device = open("/dev/null", O_RDONLY);  // Like the real one, it needs a descriptor.
+  close(device);
+  return {mode() == "broken" || device < 0 ? 5001 : 0, 0};
+}
 
 Status cuFileDriverGetProperties(unsigned* words) {
   words[0] = mode() == "compatibility" ? 0 : 2;  // The version of nvidia-fs.
@@ -40,7 +44,9 @@ Status cuFileHandleRegister(void** handle, const int* source) {
   std::array<char, 4096> path{};
   if (readlink(link.c_str(), path.data(), path.size() - 1) < 0) return {5022, 0};
   if (std::string(path.data()).find("refused.") != std::string::npos) return {5027, 0};
-  *handle = reinterpret_cast<void*>(open(link.c_str(), fcntl(source[2], F_GETFL) & O_ACCMODE));  // Not direct.
+  const int own = open(link.c_str(), fcntl(source[2], F_GETFL) & O_ACCMODE);  // Not direct.
+  if (own < 0) return {5030, 0};
+  *handle = reinterpret_cast<void*>(own);
   return {};
 }
 

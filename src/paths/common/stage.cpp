@@ -6,21 +6,26 @@
 #include <cstring>
 
 #include "memory/entry_writer.h"
+#include "paths/common/storage_pool.h"
 
 namespace tensorferry::detail {
 namespace {
 
 // A huge page, where the kernel gives one: disks then get one stretch of memory in place of 256.
-std::byte* own_block() {
-  constexpr size_t kHugePage = 2 * kMiB;
-  thread_local std::unique_ptr<void, decltype(&std::free)> block(nullptr, std::free);
-  if (!block) {
-    block.reset(std::aligned_alloc(kHugePage, kHugePage));
-    if (!block) fail(ErrorCode::System, "there is no memory for a staging block");
-    madvise(block.get(), kHugePage, MADV_HUGEPAGE);
+struct OwnBlock {
+  static constexpr size_t kHugePage = 2 * kMiB;
+
+  OwnBlock() {
+    if (!bytes) fail(ErrorCode::System, "there is no memory for a staging block");
+    madvise(bytes.get(), kHugePage, MADV_HUGEPAGE);
   }
-  return static_cast<std::byte*>(block.get());
-}
+
+  std::unique_ptr<void, decltype(&std::free)> bytes{std::aligned_alloc(kHugePage, kHugePage), std::free};
+};
+
+struct BlockHolder {
+  std::shared_ptr<BlockCounts> counts = std::make_shared<BlockCounts>();
+};
 
 }  // namespace
 
@@ -29,12 +34,12 @@ void require_running(const Job& job) {
 }
 
 Stage::Stage(const GpuQueue& queue, Gpu* gpu, const Job& job) : queue_(queue), gpu_(gpu) {
-  thread_local const auto holder = std::make_shared<BlockCounts>();
+  const auto& holder = StoragePool::threads_own<BlockHolder>().counts;
   while (gpu != nullptr && !(pinned_ = borrow_block(gpu, BlockUse::Storage, holder))) {
     require_running(job);
     std::this_thread::sleep_for(200us);
   }
-  data_ = gpu != nullptr ? pinned_.get() : own_block();
+  data_ = gpu != nullptr ? pinned_.get() : static_cast<std::byte*>(StoragePool::threads_own<OwnBlock>().bytes.get());
 }
 
 void Stage::copy(bool gathering) {

@@ -25,36 +25,43 @@ void StorageJob::start_on(StoragePool& pool) {
   pool.start(shared_from_this());
 }
 
-Task StorageJob::next_step() {
+StorageWork::Step StorageJob::next_step() {
   const size_t item = next_item_;
   if (!cursor_) cursor_.emplace(plan_.items[item].pieces);
   const std::lock_guard lock(mutex_);
   Progress& progress = progress_[item];
-  const bool is_skipped = job_->stopping || !progress.is_whole;
-  StoredPieces pieces = is_skipped ? StoredPieces() : cut(item, *cursor_);
+  Step step{.item = item, .is_skipped = job_->stopping || !progress.is_whole};
+  if (const Outcome failure = step.is_skipped ? std::nullopt : attempt([&] { step.pieces = cut(item, *cursor_); })) {
+    report_.items[item].failure = failure;
+    step.is_skipped = true;
+  }
   ++progress.running;
-  if (is_skipped || cursor_->done()) {
+  if (step.is_skipped || cursor_->done()) {
     progress.all_handed_out = true;
     cursor_.reset();
     next_item_ = job_->stopping ? plan_.items.size() : item + 1;
   }
-  return [this, item, pieces = std::move(pieces), is_skipped] { run_step(item, pieces, is_skipped); };
+  return step;
 }
 
 void StorageJob::drop_steps() {
   if (!cursor_) next_item_ = plan_.items.size();
 }
 
-void StorageJob::run_step(size_t item, const StoredPieces& pieces, bool is_skipped) {
-  const Outcome failure = is_skipped ? std::nullopt : attempt([&] { move(item, pieces); });
-  note_failure(item, failure);
-  bool is_whole = false;
-  {
-    const std::lock_guard lock(mutex_);
-    Progress& progress = progress_[item];
-    is_whole = progress.is_whole = progress.is_whole && !is_skipped && !failure;
-    if (--progress.running > 0 || !progress.all_handed_out) return;
-  }
+bool StorageJob::run(const Step& step) {
+  const Outcome failure = step.is_skipped ? std::nullopt : attempt([&] { move(step.item, step.pieces); });
+  note_failure(step.item, failure);
+  const bool has_moved = !step.is_skipped && !failure;
+  std::unique_lock lock(mutex_);
+  Progress& progress = progress_[step.item];
+  const bool is_whole = progress.is_whole = progress.is_whole && has_moved;
+  const bool is_last = --progress.running == 0 && progress.all_handed_out;
+  lock.unlock();
+  if (is_last) end_item(step.item, is_whole);
+  return has_moved;
+}
+
+void StorageJob::end_item(size_t item, bool is_whole) {
   if (is_whole) {
     const Outcome incomplete = attempt([&] { complete(item); });
     note_failure(item, incomplete);
@@ -64,8 +71,10 @@ void StorageJob::run_step(size_t item, const StoredPieces& pieces, bool is_skipp
   if (is_whole) {
     ++job_->bytes_moved;  // Items without bytes are progress too.
   } else if (const Outcome left = attempt([&] { abandon(item); })) {
-    services_.log(LogLevel::Warning, "cannot clean up after {}: {}", plan_.items[item].stored->describe(),
-                  left->what());
+    attempt([&] {
+      services_.log(LogLevel::Warning, "cannot clean up after {}: {}", plan_.items[item].stored->describe(),
+                    left->what());
+    });
   }
 }
 
@@ -76,13 +85,18 @@ void StorageJob::note_failure(size_t item, const Outcome& failure) {
 }
 
 void StorageJob::finish() {
-  add_to(report_);
   let_go();
   const auto unfinished = std::find_if(report_.items.begin(), report_.items.end(),
                                        [](const StorageReport::Item& item) { return !item.is_done; });
-  Outcome outcome;
-  if (unfinished != report_.items.end()) outcome = unfinished->failure.value_or(Error(ErrorCode::Cancelled, "stopped"));
-  services_.loop.run([job = job_, outcome] { job->end(outcome); });
+  const auto tell_end = [&] {
+    add_to(report_);
+    Outcome outcome;
+    if (unfinished != report_.items.end())
+      outcome = unfinished->failure.value_or(Error(ErrorCode::Cancelled, "stopped"));
+    services_.loop.run([job = job_, outcome] { job->end(outcome); });
+  };
+  // It fails only for lack of memory, and nothing else can end the transfer.
+  while (attempt(tell_end)) std::this_thread::sleep_for(1ms);
 }
 
 void StorageJob::let_go() {

@@ -33,8 +33,12 @@ class StorageJob : public StorageWork, public std::enable_shared_from_this<Stora
   void start_on(StoragePool& pool);
 
   bool has_steps() const final { return next_item_ < plan_.items.size(); }
-  Task next_step() final;
+  StorageLane& next_lane() const final { return *plan_.items[next_item_].stored->lane; }
+  Step next_step() final;
+  bool is_midway() const final { return cursor_.has_value(); }
   void drop_steps() final;
+  void note_progress_ahead() final { ++job_->bytes_moved; }
+  bool run(const Step& step) final;
   void finish() final;
 
  protected:
@@ -60,7 +64,7 @@ class StorageJob : public StorageWork, public std::enable_shared_from_this<Stora
     bool is_whole = true;
   };
 
-  void run_step(size_t item, const StoredPieces& pieces, bool is_skipped);
+  void end_item(size_t item, bool is_whole);
   void note_failure(size_t item, const Outcome& failure);
   void let_go();
 

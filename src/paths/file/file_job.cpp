@@ -13,7 +13,7 @@ constexpr size_t kWritersTakingTurns = 3;
 class FileJob final : public StorageJob {
  public:
   FileJob(const Services& services, const FilePolicy& policy, JobRef job, StorageReport& report)
-      : StorageJob(services, std::move(job), report), policy_(policy), seen_(plan_.items.size()) {
+      : StorageJob(services, std::move(job), report), policy_(policy), held_(plan_.items.size()) {
     const bool is_vram = job_->plan->local_place().is_vram();
     const size_t files = plan_.items.size();
     if (file_of(0).wants_direct()) {
@@ -26,16 +26,19 @@ class FileJob final : public StorageJob {
       stages_writes_ = job_->plan->bytes > kSegmentBytes && files * kWritersTakingTurns < policy.cores;
       most_at_once = files * (is_vram || stages_writes_ ? kWritersTakingTurns : 1);
     }
+    most_midway = file_of(0).open_files().capacity();  // Each has a file open.
     // Large steps keep the disk's queue deep, and small ones spread a small transfer over the threads.
     const uint64_t share = job_->plan->bytes / std::min(most_at_once, services.config.storage_threads);
     step_bytes_ = std::clamp<uint64_t>(share / kSegmentBytes, 1, 4) * kSegmentBytes;
   }
 
  private:
-  // A file as the job first found it.
-  struct Seen {
-    FileIdentity identity;
-    uint64_t failed_flushes;
+  // A file from its first step to its last. Holding it open is what keeps all steps on one version.
+  struct Held {
+    std::shared_ptr<OpenFile> file;
+    uint64_t failed_flushes = 0;
+    bool had_name = false;
+    uint64_t least_size = 0;  // As far as the pieces reach. Anything less means that it was truncated.
   };
 
   StoredFile& file_of(size_t item) const { return static_cast<StoredFile&>(*plan_.items[item].stored); }
@@ -57,11 +60,21 @@ class FileJob final : public StorageJob {
   }
 
   void move(size_t item, const StoredPieces& pieces) override {
-    const std::shared_ptr<OpenFile> file = open(item);
+    const std::shared_ptr<OpenFile> file = hold(item);
     if (pieces.empty()) return;
     const uint64_t bytes = total_length(pieces);
-    if (!try_gds(item, *file, pieces)) move_on_file_path(item, *file, pieces, bytes);
+    const auto move_pieces = [&] {
+      if (!try_gds(item, *file, pieces)) move_on_file_path(item, *file, pieces, bytes);
+    };
+    if (const Outcome failure = attempt(move_pieces)) {
+      require_intact(item);
+      if (failure->code() != ErrorCode::NoSpace) throw Error(*failure);
+      file_of(item).open_files().clear();  // Some of them may have been deleted to make room.
+      move_pieces();
+    }
     job_->bytes_moved += bytes;
+    const std::lock_guard lock(held_mutex_);
+    if (!is_read_) held_[item].least_size = std::max(held_[item].least_size, pieces.back().end());
   }
 
   void move_on_file_path(size_t item, OpenFile& file, const StoredPieces& pieces, uint64_t bytes) {
@@ -122,22 +135,51 @@ class FileJob final : public StorageJob {
   }
 
   void complete(size_t item) override {
-    if (is_read_) return;
-    // Also finds out that the bytes went to a file that was deleted meanwhile.
-    const std::shared_ptr<OpenFile> file = open(item);
-    if (file_of(item).is_durable()) file_of(item).flush(*file, seen_[item]->failed_flushes);
+    StoredFile& stored = file_of(item);
+    const Held& held = held_[item];
+    if (!is_read_ && stored.is_durable()) stored.flush(*held.file, held.failed_flushes);
+    require_intact(item);
+    if (!is_read_) stored.require_at_path(*held.file);
+    held_[item].file.reset();
   }
 
-  std::shared_ptr<OpenFile> open(size_t item) {
-    std::unique_lock lock(seen_mutex_);
-    const bool is_first = !seen_[item];
+  void abandon(size_t item) override {
+    held_[item].file.reset();
+    file_of(item).release();  // It may have been deleted.
+  }
+
+  std::shared_ptr<OpenFile> hold(size_t item) {
+    Held& held = held_[item];
+    std::unique_lock lock(held_mutex_);
+    if (held.file) {
+      lock.unlock();
+      require_intact(item);
+      return held.file;
+    }
     lock.unlock();
     StoredFile& stored = file_of(item);
-    std::shared_ptr<OpenFile> file = stored.open(is_first && !is_read_);
+    const uint64_t failed_flushes = stored.failed_flushes();
+    const auto [file, status] = stored.open(!is_read_);
     lock.lock();
-    if (!seen_[item]) seen_[item] = Seen{file->identity(), stored.failed_flushes()};
-    if (seen_[item]->identity != file->identity()) fail(ErrorCode::Stale, "it was replaced during the transfer");
+    if (held.file) return held.file;
+    if (held_.size() > 1 && stored.is_path() &&
+        found_at_.try_emplace(stored.name, file->identity()).first->second != file->identity()) {
+      throw replaced_file_error();
+    }
+    held = {file, failed_flushes, status.has_name, std::min(status.size, plan_.items[item].end)};
     return file;
+  }
+
+  // A read goes on with a file that has lost its name, but nobody would find the bytes of a write there.
+  void require_intact(size_t item) {
+    std::unique_lock lock(held_mutex_);
+    const Held before = held_[item];
+    lock.unlock();
+    const FileStatus status = file_of(item).status_of(*before.file);
+    if (!is_read_ && before.had_name && !status.has_name) throw replaced_file_error();
+    if (S_ISREG(status.mode) && status.size < before.least_size) {
+      fail(ErrorCode::Stale, "it was truncated during the transfer");
+    }
   }
 
   void add_to(StorageReport& report) const override {
@@ -155,8 +197,10 @@ class FileJob final : public StorageJob {
   const FilePolicy& policy_;
   uint64_t step_bytes_;
   bool stages_writes_ = false;
-  std::mutex seen_mutex_;
-  std::vector<std::optional<Seen>> seen_;
+  std::mutex held_mutex_;
+  std::vector<Held> held_;
+  // By path, since NIXL programs register a file once for each range.
+  std::unordered_map<std::string_view, FileIdentity> found_at_;
   std::atomic<bool> used_file_path_{false};
   std::atomic<bool> has_fallen_{false};
   std::atomic<bool> used_uring_{false};

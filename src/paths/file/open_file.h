@@ -3,29 +3,49 @@
 #include <fcntl.h>
 #include <sys/stat.h>
 
+#include <atomic>
+#include <condition_variable>
 #include <list>
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <thread>
 #include <unordered_map>
 
 #include "base/descriptor.h"
+#include "base/retried.h"
 #include "platform/cufile.h"
+#include "platform/host.h"
 
 namespace tensorferry::detail {
 
 // With the code that suits the errno.
 Error file_error(int number);
 
+inline Error replaced_file_error() { return {ErrorCode::Stale, "it was replaced or deleted during the transfer"}; }
+
 // A path that opens the descriptor's file anew, even if that has no name.
 inline std::string descriptor_link(int descriptor) { return fmt::format("/proc/self/fd/{}", descriptor); }
 
+// The number of a deleted file passes to the next, but not while the file is open. Where a file cannot be held open,
+// the time of birth tells the two apart, if the file system keeps it.
 struct FileIdentity {
-  explicit FileIdentity(const struct stat& status) : device(status.st_dev), inode(status.st_ino) {}
   bool operator==(const FileIdentity&) const = default;
 
   dev_t device;
-  ino_t inode;
+  uint64_t inode;
+  std::pair<int64_t, uint32_t> birth;
+};
+
+struct FileStatus {
+  // Both are empty, with errno set, if that fails.
+  static std::optional<FileStatus> at(const std::string& path);
+  static std::optional<FileStatus> behind(int descriptor);
+
+  FileIdentity identity;
+  uint64_t size;
+  mode_t mode;
+  bool has_name;
 };
 
 class OpenFiles;
@@ -43,8 +63,10 @@ class OpenFile {
 
   // The same file through the page cache.
   int cached_fd();
-  // Throws cuFile's refusal, each time.
+  // Throws cuFile's refusal.
   const CuFileHandle& cufile(Gpu& gpu);
+
+  std::atomic<bool> name_is_flushed{false};
 
  private:
   OpenFiles& files_;
@@ -56,32 +78,55 @@ class OpenFile {
   std::mutex mutex_;
   UniqueFd cached_;
   std::optional<CuFileHandle> cufile_;
-  Outcome cufile_refusal_;
+  Retried cufile_registration_;
 };
 
-// Keeps the files that were used last open, within a small share of the process's descriptors. Thread-safe.
+// Keeps the files that were used last open, within a small share of the process's descriptors, and only for a moment:
+// a deleted file keeps its space while it is open. Thread-safe.
 class OpenFiles {
  public:
   using Key = const void*;
 
-  // As open(2), but it gives up idle files when descriptors run out.
+  ~OpenFiles() { stop(); }
+
+  // The thread that closes idle files. Starting it again does nothing, and stopping it closes them all.
+  void start();
+  void stop();
+
+  // As open(2), but it gives up idle files when descriptors or space run out.
   int open(const char* path, int flags);
 
-  // Null if it is not there.
-  std::shared_ptr<OpenFile> find(Key key);
-  void keep(Key key, std::shared_ptr<OpenFile> file);
+  void keep(Key key, const std::shared_ptr<OpenFile>& file);
   void forget(Key key);
+  // Returns when the idle files are closed, also those that another thread is closing.
   void clear();
 
- private:
-  using Entries = std::list<std::pair<Key, std::shared_ptr<OpenFile>>>;
+  // How many it keeps.
+  size_t capacity() const { return capacity_; }
 
+ private:
+  struct Entry {
+    Key key;
+    std::shared_ptr<OpenFile> file;
+    TimePoint used_at;
+  };
+  using Entries = std::list<Entry>;
+
+  void close_idle_files();
+  void close_unused_since(TimePoint time);
   // The caller closes them, outside the lock: closing can take long.
   void move_out(Key key, Entries& removed);
 
+  const uint64_t forks_at_start_ = fork_count();
+  std::atomic<size_t> capacity_{1};
+  std::mutex closing_mutex_;
+
   std::mutex mutex_;
+  std::condition_variable changed_;
   Entries newest_first_;
   std::unordered_map<Key, Entries::iterator> places_;
+  bool stopping_ = false;
+  std::thread closer_;
 };
 
 }  // namespace tensorferry::detail

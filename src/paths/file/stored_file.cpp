@@ -57,9 +57,7 @@ std::shared_ptr<StoredFile> StoredFile::by_descriptor(std::shared_ptr<OpenFiles>
                                                       const FileOptions& options) {
   if (descriptor < 0) fail(ErrorCode::InvalidArgument, "{} is not a file descriptor", descriptor);
   auto file = std::make_shared<StoredFile>(std::move(files), name_behind(descriptor), descriptor, options);
-  const auto opened = file->open_first();
-  file->behind_descriptor_ = opened->identity();
-  file->options_.direct |= opened->is_direct();
+  file->options_.direct |= file->open_first()->is_direct();
   return file;
 }
 
@@ -74,32 +72,63 @@ StoredFile::StoredFile(std::shared_ptr<OpenFiles> files, std::string file_name, 
 
 std::shared_ptr<OpenFile> StoredFile::open_first() {
   std::shared_ptr<OpenFile> file;
-  if (const Outcome failure = attempt([&] { file = open(true); })) {
-    fail(failure->code(), "cannot register {}: {}", describe(), failure->what());
-  }
+  const Outcome failure = attempt([&] {
+    if (!is_path()) read_only |= !OpenFile(*files_, descriptor_, UniqueFd()).is_writable();
+    file = open_anew(true);
+  });
+  if (failure) fail(failure->code(), "cannot register {}: {}", describe(), failure->what());
+  first_identity_ = file->identity();
   return file;
 }
 
-std::shared_ptr<OpenFile> StoredFile::open(bool may_create) {
-  struct stat status {};
-  const bool exists = (descriptor_ < 0 ? stat(name.c_str(), &status) : fstat(descriptor_, &status)) == 0;
-  if (behind_descriptor_ && (!exists || FileIdentity(status) != *behind_descriptor_)) {
-    fail(ErrorCode::Stale, "its descriptor {} was closed while it was registered", descriptor_);
+std::pair<std::shared_ptr<OpenFile>, FileStatus> StoredFile::open(bool may_create) {
+  const std::optional<FileStatus> status = is_path() ? FileStatus::at(name) : status_behind_descriptor();
+  std::unique_lock lock(latest_mutex_);
+  std::shared_ptr<OpenFile> file = latest_.lock();
+  lock.unlock();
+  if (file && status && file->identity() == status->identity) {
+    files_->keep(this, file);
+    return {file, *status};
   }
-  std::shared_ptr<OpenFile> file = files_->find(this);
-  if (file && exists && file->identity() == FileIdentity(status)) return file;
+  file.reset();
+  files_->forget(this);  // Or a deleted file would keep its space.
+  file = open_anew(may_create);
+  return {file, status_of(*file)};
+}
 
-  if (descriptor_ < 0) {
-    files_->forget(this);  // Or a deleted file would keep its space.
-    name_is_flushed_ = false;
-    file = open_path(name, may_create && options_.create);
-  } else {
-    file = std::make_shared<OpenFile>(*files_, descriptor_, UniqueFd());
-    if (!behind_descriptor_) read_only |= !file->is_writable();
-    if (options_.direct && !file->is_direct()) file = open_path(descriptor_link(descriptor_), false);
+std::shared_ptr<OpenFile> StoredFile::open_anew(bool may_create) {
+  std::shared_ptr<OpenFile> file = is_path() ? open_path(name, may_create && options_.create)
+                                             : std::make_shared<OpenFile>(*files_, descriptor_, UniqueFd());
+  if (!is_path() && options_.direct && !file->is_direct()) file = open_path(descriptor_link(descriptor_), false);
+  std::shared_ptr<OpenFile> rival;
+  {
+    const std::lock_guard lock(latest_mutex_);
+    rival = latest_.lock();
+    if (rival && rival->identity() == file->identity()) file.swap(rival);
+    latest_ = file;
   }
   files_->keep(this, file);
   return file;
+}
+
+FileStatus StoredFile::status_behind_descriptor() const {
+  const std::optional<FileStatus> status = FileStatus::behind(descriptor_);
+  if (!status && errno != EBADF) throw file_error(errno);
+  if (status && status->identity == first_identity_) return *status;
+  fail(ErrorCode::Stale, "its descriptor {} was closed while it was registered", descriptor_);
+}
+
+FileStatus StoredFile::status_of(const OpenFile& file) const {
+  if (!is_path()) return status_behind_descriptor();
+  if (const std::optional<FileStatus> status = FileStatus::behind(file.fd())) return *status;
+  throw file_error(errno);
+}
+
+void StoredFile::require_at_path(const OpenFile& file) const {
+  if (!is_path()) return;
+  const std::optional<FileStatus> status = FileStatus::at(name);
+  if (!status && errno != ENOENT && errno != ENOTDIR) throw file_error(errno);
+  if (!status || status->identity != file.identity()) throw replaced_file_error();
 }
 
 std::shared_ptr<OpenFile> StoredFile::open_path(const std::string& path, bool create) {
@@ -113,23 +142,23 @@ std::shared_ptr<OpenFile> StoredFile::open_path(const std::string& path, bool cr
   return std::make_shared<OpenFile>(*files_, descriptor, std::move(own));
 }
 
-void StoredFile::flush(const OpenFile& file, uint64_t failures_before) {
+void StoredFile::flush(OpenFile& file, uint64_t failures_before) {
   const std::lock_guard lock(flush_mutex_);
   if (fdatasync(file.fd()) != 0) {
     ++failed_flushes_;
     throw file_error(errno);
   }
   if (failed_flushes_ != failures_before) fail(ErrorCode::System, "another flush of it failed meanwhile");
-  if (name_is_flushed_) return;
+  if (file.name_is_flushed) return;
   flush_folder();
-  name_is_flushed_ = true;
+  file.name_is_flushed = true;
 }
 
 void StoredFile::flush_folder() const {
   std::array<char, PATH_MAX> real{};
-  if (realpath((descriptor_ < 0 ? name : descriptor_link(descriptor_)).c_str(), real.data()) == nullptr) {
-    if (descriptor_ >= 0) return;  // It has no name.
-    throw file_error(errno);
+  if (realpath((is_path() ? name : descriptor_link(descriptor_)).c_str(), real.data()) == nullptr) {
+    if (!is_path()) return;  // It has no name.
+    throw errno == ENOENT ? replaced_file_error() : file_error(errno);
   }
   const std::string_view path = real.data();
   const UniqueFd folder(files_->open(std::string(path.substr(0, path.rfind('/') + 1)).c_str(), O_RDONLY | O_DIRECTORY));

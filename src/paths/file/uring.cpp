@@ -1,5 +1,7 @@
 #include "paths/file/uring.h"
 
+#include "paths/common/storage_pool.h"
+
 #ifdef TENSORFERRY_HAS_URING
 #include <liburing.h>
 #endif
@@ -11,7 +13,7 @@ namespace {
 
 class Uring {
  public:
-  Uring() : error_(-io_uring_queue_init(kDepth, &ring_, 0)) {}
+  Uring() { start(); }
   Uring(const Uring&) = delete;
   Uring& operator=(const Uring&) = delete;
   ~Uring() { give_up(ECANCELED); }
@@ -19,6 +21,8 @@ class Uring {
   int error() const { return error_; }
 
   void run(bool is_read, std::span<FileRequest> requests) {
+    // A shortage passes, unlike a refusal.
+    if (error_ == EMFILE || error_ == ENFILE || error_ == ENOMEM || error_ == EAGAIN) start();
     for (size_t first = 0; first < requests.size() && error_ == 0; first += kDepth) {
       run_batch(is_read, requests.subspan(first, std::min<size_t>(kDepth, requests.size() - first)));
     }
@@ -26,6 +30,8 @@ class Uring {
 
  private:
   static constexpr unsigned kDepth = 64;
+
+  void start() { error_ = -io_uring_queue_init(kDepth, &ring_, 0); }
 
   void run_batch(bool is_read, std::span<FileRequest> batch) {
     for (FileRequest& request : batch) {
@@ -44,7 +50,7 @@ class Uring {
       --left;
     }
     // What is still queued must never start.
-    if (submitted != static_cast<int>(batch.size())) give_up(EAGAIN);
+    if (submitted != static_cast<int>(batch.size())) give_up(submitted < 0 ? -submitted : EAGAIN);
   }
 
   void give_up(int error) {
@@ -52,7 +58,7 @@ class Uring {
   }
 
   io_uring ring_{};
-  int error_;
+  int error_ = 0;
 };
 
 }  // namespace
@@ -65,7 +71,7 @@ Outcome uring_objection() {
 }
 
 bool try_on_uring(bool is_read, std::span<FileRequest> requests) {
-  thread_local Uring ring;
+  auto& ring = StoragePool::threads_own<Uring>();
   ring.run(is_read, requests);
   return ring.error() == 0;
 }

@@ -7,7 +7,8 @@ Outcome s3_objection() {
 }
 
 std::shared_ptr<StoredBucket> open_s3_bucket(const std::string& /*name*/, const BucketOptions& /*options*/,
-                                             Seconds /*timeout*/, const std::atomic<bool>& /*closing*/) {
+                                             Seconds /*timeout*/, const std::atomic<bool>& /*closing*/,
+                                             const std::function<StoragePool&()>& /*pool*/) {
   throw Error(*s3_objection());
 }
 

@@ -14,13 +14,15 @@ class StoredBucket {
 
   virtual const std::string& name() const = 0;
   virtual StoredRef object(const std::string& key) = 0;
-  virtual std::vector<std::optional<StoredInfo>> query(StoragePool& pool, std::span<const std::string> keys) = 0;
-  virtual void remove(StoragePool& pool, std::span<const std::string> keys) = 0;
+  virtual std::vector<std::optional<StoredInfo>> query(std::span<const std::string> keys) = 0;
+  virtual void remove(std::span<const std::string> keys) = 0;
 };
 
-// `closing` ends its queries early, and must outlive them.
+// `closing` ends its queries early, and must outlive them. `pool` is called last, so that a bad option starts no
+// thread.
 std::shared_ptr<StoredBucket> open_s3_bucket(const std::string& name, const BucketOptions& options, Seconds timeout,
-                                             const std::atomic<bool>& closing);
+                                             const std::atomic<bool>& closing,
+                                             const std::function<StoragePool&()>& pool);
 
 std::shared_ptr<StorageJob> make_s3_job(const Services& services, JobRef job, StorageReport& report);
 

@@ -11,9 +11,10 @@ namespace {
 // An action for each index, until the first fails.
 class ForEachKey final : public StorageWork {
  public:
-  static void run(StoragePool& pool, size_t count, std::function<void(size_t)> action) {
+  static void run_all(StoragePool& pool, StorageLane& lane, size_t count, std::function<void(size_t)> action) {
     if (count == 0) return;
     const auto work = std::make_shared<ForEachKey>();
+    work->lane_ = &lane;
     work->count_ = count;
     work->action_ = std::move(action);
     auto finished = work->finished_.get_future();
@@ -23,18 +24,20 @@ class ForEachKey final : public StorageWork {
   }
 
   bool has_steps() const override { return next_ < count_; }
+  StorageLane& next_lane() const override { return *lane_; }
+  Step next_step() override { return {next_++}; }
   void drop_steps() override { next_ = count_; }
   void finish() override { finished_.set_value(); }
 
-  Task next_step() override {
-    return [this, index = next_++] {
-      if (has_failed_) return;
-      Outcome failure = attempt([&] { action_(index); });
-      if (failure && !has_failed_.exchange(true)) failure_ = std::move(failure);
-    };
+  bool run(const Step& step) override {
+    if (has_failed_) return false;
+    const Outcome failure = attempt([&] { action_(step.item); });
+    if (failure && !has_failed_.exchange(true)) failure_ = failure;
+    return !failure;
   }
 
  private:
+  StorageLane* lane_ = nullptr;
   size_t count_ = 0;
   size_t next_ = 0;
   std::function<void(size_t)> action_;
@@ -66,20 +69,27 @@ void require_key(const std::string& key) {
 
 class S3Bucket final : public StoredBucket {
  public:
-  S3Bucket(std::string name, const BucketOptions& options, Seconds timeout, const std::atomic<bool>& closing)
-      : name_(std::move(name)), client_(std::make_shared<S3Client>(name_, options, timeout)), closing_(closing) {}
+  S3Bucket(std::string name, const BucketOptions& options, Seconds timeout, const std::atomic<bool>& closing,
+           const std::function<StoragePool&()>& pool)
+      : name_(std::move(name)),
+        client_(std::make_shared<S3Client>(name_, options, timeout)),
+        closing_(closing),
+        pool_(pool()),
+        lane_(pool_.lane(client_->address())) {}
 
   const std::string& name() const override { return name_; }
 
   StoredRef object(const std::string& key) override {
     require_key(key);
-    return std::make_shared<S3Object>(client_, name_, key);
+    auto object = std::make_shared<S3Object>(client_, name_, key);
+    object->lane = &lane_;
+    return object;
   }
 
-  std::vector<std::optional<StoredInfo>> query(StoragePool& pool, std::span<const std::string> keys) override {
+  std::vector<std::optional<StoredInfo>> query(std::span<const std::string> keys) override {
     std::vector<std::optional<StoredInfo>> found(keys.size());
     std::atomic<bool> has_checked_bucket{false};
-    for_each(pool, keys, "look for", [&](size_t index) {
+    for_each(keys, "look for", [&](size_t index) {
       const Outcome failure = attempt([&] { found[index] = look_for(keys[index]); });
       if (failure && (failure->code() == ErrorCode::Denied || failure->code() == ErrorCode::Refused)) {
         ask_for_cause(keys[index]);
@@ -90,17 +100,16 @@ class S3Bucket final : public StoredBucket {
     return found;
   }
 
-  void remove(StoragePool& pool, std::span<const std::string> keys) override {
-    for_each(pool, keys, "remove", [&](size_t index) {
+  void remove(std::span<const std::string> keys) override {
+    for_each(keys, "remove", [&](size_t index) {
       client_->call({.method = "DELETE", .key = keys[index], .may_be_missing = true, .stop = &closing_});
     });
   }
 
  private:
-  void for_each(StoragePool& pool, std::span<const std::string> keys, const char* verb,
-                const std::function<void(size_t)>& action) {
+  void for_each(std::span<const std::string> keys, const char* verb, const std::function<void(size_t)>& action) {
     std::for_each(keys.begin(), keys.end(), require_key);
-    ForEachKey::run(pool, keys.size(), [&](size_t index) {
+    ForEachKey::run_all(pool_, lane_, keys.size(), [&](size_t index) {
       const Outcome failure = attempt([&] { action(index); });
       if (failure) fail(failure->code(), "cannot {} {}: {}", verb, object(keys[index])->describe(), failure->what());
     });
@@ -127,6 +136,8 @@ class S3Bucket final : public StoredBucket {
   const std::string name_;
   const std::shared_ptr<S3Client> client_;
   const std::atomic<bool>& closing_;
+  StoragePool& pool_;
+  StorageLane& lane_;
 };
 
 }  // namespace
@@ -136,9 +147,10 @@ Outcome s3_objection() {
 }
 
 std::shared_ptr<StoredBucket> open_s3_bucket(const std::string& name, const BucketOptions& options, Seconds timeout,
-                                             const std::atomic<bool>& closing) {
+                                             const std::atomic<bool>& closing,
+                                             const std::function<StoragePool&()>& pool) {
   if (const Outcome objection = s3_objection()) throw Error(*objection);
-  return std::make_shared<S3Bucket>(name, options, timeout, closing);
+  return std::make_shared<S3Bucket>(name, options, timeout, closing, pool);
 }
 
 }  // namespace tensorferry::detail

@@ -6,6 +6,7 @@
 #include "base/crypto.h"
 #include "base/limits.h"
 #include "base/log.h"
+#include "paths/common/storage_pool.h"
 
 namespace tensorferry::detail {
 namespace {
@@ -102,7 +103,7 @@ void S3Client::throw_if_bucket_is_missing(const S3Call& upload, const AwsKeys& k
 }
 
 S3Reply S3Client::try_once(const S3Call& call, const AwsKeys& keys, Seconds longest_stall) const {
-  thread_local HttpClient http;
+  auto& http = StoragePool::threads_own<HttpClient>();
   const std::string path = endpoint_.prefix + percent_encoded(call.key, true);
   const std::string query = canonical_query(call.query);
   SignedParts parts{call.method, path, query, call.headers};

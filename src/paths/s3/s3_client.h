@@ -39,7 +39,9 @@ class S3Client {
  public:
   S3Client(const std::string& bucket, const BucketOptions& options, Seconds timeout);
 
-  // Errors name the store's cause, but not the key.
+  std::string address() const { return endpoint_.host + endpoint_.prefix; }
+
+  // On a thread of the storage pool. Errors name the store's cause, but not the key.
   S3Reply call(const S3Call& call);
 
  private:

@@ -30,7 +30,7 @@ class Download final : public S3Job {
       : S3Job(services, std::move(job), report),
         // A small transfer is spread over the connections too.
         range_bytes_(std::clamp<uint64_t>(job_->plan->bytes / services.config.storage_threads, 4 * kMiB, kPartBytes)),
-        versions_(plan_.items.size()) {}
+        has_begun_(plan_.items.size()) {}
 
  private:
   StoredPieces cut(size_t /*item*/, StoredCursor& cursor) override {
@@ -47,13 +47,25 @@ class Download final : public S3Job {
 
   void move(size_t item, const StoredPieces& pieces) override {
     if (pieces.empty()) return void(call(item, {.method = "HEAD"}));
+    const Outcome failure = attempt([&] { fetch(item, pieces); });
+    if (!failure) return;
+    const std::lock_guard lock(mutex_);
+    if (failure->code() != ErrorCode::NotFound || !has_begun_[item]) throw Error(*failure);
+    // The version that it began with had every piece.
+    fail(ErrorCode::Stale, "it was replaced or deleted during the transfer: {}", failure->what());
+  }
+
+  void fetch(size_t item, const StoredPieces& pieces) {
     const uint64_t first = pieces.front().offset;
     const uint64_t end = pieces.back().end();
     std::optional<PieceStream> stream;
     bool is_checked = false;
     const auto check_once = [&](const S3Reply& reply) {
       if (std::exchange(is_checked, true)) return;
-      require_range(reply, first, end);
+      require_range(reply, first, end, plan_.items[item].end);
+      if (reply.header("etag").empty() && total_length(pieces) < plan_.items[item].bytes) {
+        fail(ErrorCode::Refused, "the store sends no ETag, so the ranges of a read could be of different versions");
+      }
       require_one_version(item, reply.header("etag"));
     };
     call(item, {.method = "GET",
@@ -77,27 +89,35 @@ class Download final : public S3Job {
                     }});
   }
 
-  static void require_range(const S3Reply& reply, uint64_t first, uint64_t end) {
+  static void require_range(const S3Reply& reply, uint64_t first, uint64_t end, uint64_t least_size) {
     const std::string_view range = reply.header("content-range");
     const bool is_whole = reply.status == 200 && range.empty();
     uint64_t size = 0;
     if (parse_number(is_whole ? reply.header("content-length") : range.substr(range.find('/') + 1), size) &&
-        size < end) {
-      fail(ErrorCode::NotFound, "it has {} bytes, but a piece ends at {}", size, end);
+        size < least_size) {
+      fail(ErrorCode::NotFound, "it has {} bytes, but a piece ends at {}", size, least_size);
     }
     if (is_whole ? first == 0 : range.starts_with(fmt::format("bytes {}-{}/", first, end - 1))) return;
     fail(ErrorCode::Refused, "the store was asked for bytes {}-{} and sent {}", first, end - 1,
          is_whole ? "the whole object" : quote(range));
   }
 
+  std::pair<const StorageLane*, std::string_view> object_name(size_t item) const {
+    return {plan_.items[item].stored->lane, plan_.items[item].stored->name};
+  }
+
   void require_one_version(size_t item, std::string_view version) {
     const std::lock_guard lock(mutex_);
-    if (!versions_[item]) versions_[item] = version;
-    if (versions_[item] != version) fail(ErrorCode::Stale, "it was replaced during the transfer");
+    if (versions_.try_emplace(object_name(item), version).first->second != version) {
+      fail(ErrorCode::Stale, "it was replaced during the transfer");
+    }
+    has_begun_[item] = true;
   }
 
   const uint64_t range_bytes_;
-  std::vector<std::optional<std::string>> versions_;
+  std::vector<bool> has_begun_;
+  // By bucket and name, since NIXL programs register an object once for each range.
+  std::map<std::pair<const StorageLane*, std::string_view>, std::string> versions_;
 };
 
 class Upload final : public S3Job {
