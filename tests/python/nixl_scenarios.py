@@ -11,6 +11,7 @@ import inspect
 import os
 import pickle
 import random
+from unittest import mock
 
 import nixl
 import numpy as np
@@ -60,6 +61,17 @@ def names(t):
             t(f"{kind.__name__}.{name}", list, [(p.name, p.kind.name, p.default is p.empty) for p in parameters])
 
 
+def handed_down(config):
+    """What reaches the bindings, as a program that wraps them sees it."""
+    with mock.patch.object(_bindings, "nixlAgent") as made:
+        made.return_value.getAvailPlugins.return_value = ["UCX", "POSIX", "GDS_MT", "OBJ"]
+        made.return_value.getBackendParams.return_value = {}, []
+        nixl.nixl_agent("wrapped", nixl.nixl_agent_config(**config))
+    lower = made.call_args.args[1]
+    backends = [call.args for call in made.return_value.createBackend.call_args_list]
+    return {name: getattr(lower, name) for name in public(lower)}, backends
+
+
 @scenario
 def configuration(t):
     t("defaults", vars, nixl.nixl_agent_config())
@@ -71,6 +83,11 @@ def configuration(t):
         nixl.nixlAgentConfig(True, False, 7, nixl.NIXL_THREAD_SYNC_RW, 1, 2, 3, True),
     ):
         t("low level", dict, {name: getattr(config, name) for name in public(config)})
+    for config in ({}, {"enable_prog_thread": False, "capture_telemetry": True, "listen_port": 7}):
+        t(f"handed down from {config}", handed_down, config)
+    for mode in (None, *nixl.nixl_thread_sync_t):
+        t(f"handed down with a listener and {mode}", handed_down, {"enable_listen_thread": True, "sync_mode": mode})
+    t("threads", handed_down, {"num_threads": 3, "backends": ["UCX", "POSIX", "GDS_MT", "OBJ"]})
     t("empty telemetry", fields, nixl.nixlXferTelemetry())
     for name in ("", None, 5, b"bytes", "with blanks/ü"):
         t(f"name {name!r}", lambda name: nixl.nixl_agent(name, nixl.nixl_agent_config(backends=[])).name, name)
@@ -81,6 +98,7 @@ def back_ends(t):
     side = t.side("near", backends=["NONESUCH"])
     agent = side.agent
     t("attributes", public, agent)
+    t("no list", lambda: agent.deserialize_descs(agent.get_serialized_descs(None)))
     t("tables", lambda: (agent.nixl_mems, agent.nixl_ops, agent.backends, agent.notifs))
     t("UCX is offered", lambda: "UCX" in agent.get_plugin_list())
     t("register without", side.register)

@@ -55,7 +55,7 @@ DELIBERATE = {
 }
 
 
-def transcripts(search_path, output):
+def run_python(search_path, *arguments):
     # Without the fake CUDA driver, which NIXL's UCX would take for a real one.
     libraries = [each for each in os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep) if "fake_cuda" not in each]
     environment = os.environ | {
@@ -68,11 +68,39 @@ def transcripts(search_path, output):
     run = functools.partial(subprocess.run, env=environment, capture_output=True, text=True, errors="replace")
     if search_path != SEARCH_PATH and (tried := run([sys.executable, "-c", "import nixl"])).returncode:
         pytest.skip(f"the real NIXL does not load here: {tried.stderr.strip().splitlines()[-1:]}")
-    result = run([sys.executable, "-X", "faulthandler", HERE / "nixl_transcript.py", output])
+    result = run([sys.executable, "-X", "faulthandler", *arguments])
     assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def transcripts(search_path, output):
+    run_python(search_path, HERE / "nixl_transcript.py", output)
     written = json.loads(output.read_text())
     assert Path(written["package"]).is_relative_to(search_path[0])
     return written["transcripts"]
+
+
+# Prints an import statement for each module in the wheels, and for each name in it that NIXL itself defines.
+LIST_IMPORTS = """
+import importlib, importlib.metadata
+files = [file for wheel in ("nixl", "nixl-cu13") for file in importlib.metadata.files(wheel)]
+paths = {str(file).split(".")[0] for file in files if file.suffix == ".py" or file.match("*.cpython-*.so")}
+modules = {path.removesuffix("/__init__").replace("/", ".") for path in paths if not path.startswith("nixl_ep")}
+for module in sorted({*modules, *(name.replace("_cu13", "") for name in modules)}):
+    print("import", module)
+    for name, value in vars(importlib.import_module(module)).items():
+        is_constant = name.isupper() and name != "TYPE_CHECKING"
+        is_own = name.startswith("nixl") or name == "logger" or str(getattr(value, "__module__", "")).startswith("nixl")
+        if not name.startswith("_") and (is_constant or is_own):
+            print("from", module, "import", name)
+"""
+
+
+@needs_peer
+def test_every_public_module_and_name_imports():
+    statements = run_python([str(PEER)], "-c", LIST_IMPORTS)
+    assert {"import nixl_meta_utils", "from nixl._bindings import DRAM_SEG"} < set(statements.splitlines())
+    assert str(SEARCH_PATH[0]) in run_python(SEARCH_PATH, "-c", statements + "print(nixl_meta_utils.__file__)")
 
 
 @needs_peer

@@ -2,14 +2,16 @@
 
 import os
 import pickle
+import re
 import subprocess
 import sys
 import threading
+from unittest import mock
 
 import nixl
 import numpy as np
 import pytest
-from nixl import _api, _bindings, _utils
+from nixl import _api, _backend_params, _bindings, _utils
 
 from buffers import MIB, noise
 from harness import Node, eventually, frozen
@@ -98,8 +100,26 @@ def test_sglangs_device_list_chooses_the_cards_unless_the_variable_does(monkeypa
         assert os.environ["UCX_NET_DEVICES"] == "mlx5_0:1,mlx5_3:2"
 
 
+def test_only_an_engine_config_that_the_user_set_is_warned_of(monkeypatch):
+    monkeypatch.setattr(_backend_params, "logger", logger := mock.Mock())
+    for settings in ("RCACHE_ENABLE=n,TLS=^cuda_ipc", "TLS=^cuda_ipc, RNDV_THRESH=0"):
+        nixl.nixl_agent("a", nixl.nixl_agent_config(backends=[])).create_backend("UCX", {"engine_config": settings})
+    assert [call.args[1] for call in logger.warning.call_args_list] == ["RNDV_THRESH=0"]
+
+
+def test_the_logging_config_gives_the_same_lines():
+    program = "import nixl, logging.config; {}; nixl.logger.warning('word')"
+    usual, configured = (
+        subprocess.check_output(
+            [sys.executable, "-m", "tensorferry", "run", sys.executable, "-c", program.format(step)]
+        )
+        for step in ("pass", "logging.config.dictConfig(nixl.LOGGING_CONFIG)")
+    )
+    assert usual.split()[2:] == configured.split()[2:] == [b"NIXL", b"WARNING", b"word"]
+
+
 def test_a_finalizer_may_deregister_in_the_middle_of_a_call(near):
-    with near.agent.agent._lock:  # As when the collector starts there.
+    with near.agent.agent._regions._lock:  # As when the collector starts there.
         near.agent.deregister_memory(near.registered)
     with pytest.raises(nixl.nixlNotFoundError):
         near.agent.prep_xfer_dlist("", near.tuples, "DRAM")
@@ -218,6 +238,37 @@ def test_removed_peers_and_regions(near, far):
     far.agent.deregister_memory(far.registered)
     with pytest.raises(nixl.nixlNotFoundError, match="deregistered"):
         near.finish(handle)
+
+
+@pytest.mark.parametrize("cause", ["peer removed", "peer restarted", "deregistered", "long message", "no message"])
+def test_a_poll_after_a_refused_post_gives_the_refusal(near, far, cause):
+    handle, message = near.make("WRITE", far, [0], [0]), b""
+    near.finish(handle)
+    if cause == "peer removed":
+        near.agent.remove_remote_agent("far")
+    elif cause == "peer restarted":
+        near.agent.add_remote_agent(Side("far", 3).agent.get_agent_metadata())
+    elif cause == "deregistered":
+        near.agent.deregister_memory(near.registered)
+    else:
+        message = bytes(64 * MIB) if cause == "long message" else 17
+    with pytest.raises((nixl.nixlNotFoundError, nixl.nixlBackendError, TypeError)) as refusal:
+        near.finish(handle, message)
+    for ask in (near.agent.check_xfer_state, near.agent.check_xfer_state, near.agent.get_xfer_telemetry):
+        with pytest.raises(refusal.type, match=re.escape(str(refusal.value))):
+            ask(handle)
+    if message:
+        near.finish(handle)
+        assert near.agent.get_xfer_telemetry(handle).totalBytes == BLOCK
+    handle.release()
+
+
+def test_a_namesake_is_refused_and_leaves_no_trace(near):
+    namesake = Side("near", 3)
+    with pytest.raises(nixl.nixlInvalidParamError, match="own name"):
+        near.agent.add_remote_agent(namesake.agent.get_agent_metadata())
+    near.agent.send_notif("near", b"mine")
+    assert near.messages("near", 1) == [b"mine"]
 
 
 def test_a_running_handle_and_a_dead_peer(near, cleanup):

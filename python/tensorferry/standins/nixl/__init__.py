@@ -5,3 +5,4 @@ from nixl._bindings import *
 from nixl._utils import *
 from nixl.logging import *
 from nixl._api import *  # type: ignore[assignment]
+from nixl_meta_utils import detect_cuda_major as detect_cuda_major

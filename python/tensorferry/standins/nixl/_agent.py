@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import itertools
 import os
-import threading
 from collections.abc import Iterator, Mapping, Sequence
 from math import floor
 from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
@@ -15,9 +15,10 @@ import tensorferry
 from nixl import _types as types
 from nixl._backend_params import apply_ucx_params, checked_params
 from nixl._backends import PLUGINS, Backends, plugin
-from nixl._discovery import Errands, discovery_settings, listener_at
+from nixl._discovery import Errand, Errands, discovery_settings, listener_at
 from nixl._failures import failure, translated
 from nixl._lists import as_bytes, as_text, checked_table, nixlRegDList, nixlXferDList
+from nixl._regions import Regions
 from nixl._storage import STORED_TYPES, Storage
 from nixl._types import NIXL_IN_PROG, NIXL_SUCCESS, NIXL_WRITE, nixl_mem_t, nixl_status_t, nixl_xfer_op_t
 from tensorferry import _core
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
 _MEMORIES: dict[nixl_mem_t, Memory] = {types.DRAM_SEG: "dram", types.VRAM_SEG: "vram"}
 
 _handles = itertools.count(0x1000)
+_USUAL_STOP = 0.05
 
 
 # What an engine does for each transfer goes straight to the extension, through plain tuples and dictionaries: on a GPU,
@@ -69,13 +71,16 @@ class nixlAgent:
         self._telemetry = _telemetry_is_on(config)
         self._backends = Backends()
         self._storage = Storage(self._agent)
-        self._lock = threading.RLock()  # Dynamo deregisters in finalizers, which can run while it is held.
-        self._regions: dict[tuple[int, int], list[tensorferry.Region]] = {}
+        self._regions = Regions(self._agent)
         self._errands = Errands()
         self._fetch_timeout = config.etcdWatchTimeout.total_seconds()
         self._sides: dict[int, _Side] = {}
         self._requests: dict[int, _Request] = {}
         self._storage_backend_of: dict[int, int] = {}  # By request.
+        # Why a request's latest post was refused. The transfer itself still has the outcome of the post before.
+        self._refusals: dict[int, Exception] = {}
+        self._arrivals = itertools.starmap(self._native.notifications, itertools.repeat((0.0, tuple)))
+        self._unreturned: list[tuple[str, bytes]] = []  # Taken by a call that was interrupted.
 
     def _failure(self, error: tensorferry.Error, peer: tensorferry.Peer | None = None) -> Exception:
         # Engines repeat their handshake only if a lost peer's metadata has been dropped.
@@ -93,10 +98,20 @@ class nixlAgent:
     def _peer(self, name: str | bytes) -> tensorferry.Peer | None:
         """None stands for the agent itself."""
         name = as_text(name)
-        peer = None if name == self._name else self._agent.find_peer(name)
+        peer = None if name == self._name else self._find_peer(name)
         if peer is None and name != self._name:
             raise failure("NOT_FOUND", f"the metadata of {name!r} is not loaded")
         return peer
+
+    def _find_peer(self, name: str) -> tensorferry.Peer | None:
+        try:
+            return self._agent.find_peer(name)
+        except tensorferry.Error as error:
+            raise translated(error) from None
+
+    def _add_errand(self, listener: str, errand: Errand) -> None:
+        self._find_peer(self._name)  # It raises in a forked child, where no thread would run the errand.
+        self._errands.add(listener, errand)
 
     def getAvailPlugins(self) -> list[str]:
         return list(PLUGINS)
@@ -124,45 +139,21 @@ class nixlAgent:
         if descs.getType() in STORED_TYPES:
             self._storage.register(descs)
             return NIXL_SUCCESS
-        memory = _memory(descs.getType())
-        added: list[tensorferry.Region] = []
-        with self._translating(), contextlib.ExitStack() as rollback:
-            for address, length in rows:
-                added.append(self._agent.register_address(address, length, memory=memory))
-                rollback.callback(self._agent.deregister, added[-1])
-            rollback.pop_all()
-        with self._lock:
-            for region in added:
-                self._regions.setdefault((region.address, region.length), []).append(region)
+        with self._translating():
+            self._regions.register(rows, _memory(descs.getType()))
         return NIXL_SUCCESS
 
     def deregisterMem(self, descs: nixlRegDList, backends: Sequence[int] = ()) -> nixl_status_t:
-        if isinstance(descs, nixlRegDList) and descs.getType() in STORED_TYPES:
-            with self._translating():
+        rows = _rows(descs, nixlRegDList)
+        with self._translating():
+            if descs.getType() in STORED_TYPES:
                 self._storage.deregister(descs)
-            return NIXL_SUCCESS
-        self._registered(descs)
-        for key in map(tuple, _rows(descs, nixlRegDList).tolist()):
-            with self._lock:
-                region = self._copies(key).pop(0)  # Lists use the newest copy of a range, so it goes last.
-                if not self._regions[key]:
-                    del self._regions[key]
-            try:
-                self._agent.deregister(region)
-            except tensorferry.Error as error:
-                with self._lock:
-                    self._regions.setdefault(key, []).insert(0, region)
-                raise self._failure(error) from None
+            else:
+                self._regions.deregister(rows.tolist())
         return NIXL_SUCCESS
 
-    def _copies(self, key: tuple[int, int]) -> list[tensorferry.Region]:
-        if key not in self._regions:
-            raise failure("NOT_FOUND", f"the {key[1]} bytes at {key[0]:#x} were not registered as one descriptor")
-        return self._regions[key]
-
     def _registered(self, descs: nixlRegDList) -> list[tensorferry.Region]:
-        with self._lock:
-            return [self._copies(tuple(row))[-1] for row in _rows(descs, nixlRegDList).tolist()]
+        return self._regions.newest(_rows(descs, nixlRegDList).tolist())
 
     def queryMem(self, descs: nixlRegDList, backend: int) -> list[dict[str, str] | None]:
         _rows(descs, nixlRegDList)
@@ -183,13 +174,19 @@ class nixlAgent:
 
     def loadRemoteMD(self, metadata: bytes) -> bytes:
         with self._translating():
-            peer = self._agent.add_peer(as_bytes(metadata))
+            try:
+                peer = self._agent.add_peer(as_bytes(metadata))
+            except tensorferry.Error as error:
+                if error.code is tensorferry.ErrorCode.STALE:  # NOT_FOUND would say that the live peer is unknown.
+                    raise failure("NOT_ALLOWED", error) from None
+                raise
             if peer.name == self._name:
+                self._agent.remove_peer(peer)  # A namesake would get in the way of notifications to oneself.
                 raise failure("INVALID_PARAM", "an agent cannot load metadata with its own name")
         return peer.name.encode()
 
     def invalidateRemoteMD(self, remote_agent: str | bytes) -> nixl_status_t:
-        peer = self._agent.find_peer(as_text(remote_agent))
+        peer = self._find_peer(as_text(remote_agent))
         if peer is None or peer.name == self._name:
             return types.NIXL_ERR_NOT_FOUND
         self._agent.remove_peer(peer)
@@ -208,7 +205,9 @@ class nixlAgent:
 
     def sendLocalMD(self, ip_addr: str = "", port: int = 0) -> None:
         listener = listener_at(ip_addr, port)
-        self._errands.add(listener, "send the metadata", functools.partial(self._agent.publish, listener=listener))
+        self._add_errand(
+            listener, Errand("send the metadata", functools.partial(self._agent.publish, listener=listener))
+        )
 
     def sendLocalPartialMD(
         self,
@@ -223,18 +222,19 @@ class nixlAgent:
         if not listener and not label:
             raise failure("INVALID_PARAM", "partial metadata in etcd needs a label")
         publish = functools.partial(self._agent.publish, self._registered(descs), listener=listener, label=label)
-        self._errands.add(listener, "send partial metadata", publish)
+        self._add_errand(listener, Errand("send partial metadata", publish))
 
     def fetchRemoteMD(self, remote_agent: str | bytes, ip_addr: str = "", port: int = 0, label: str = "") -> None:
         name, listener, label = as_text(remote_agent), listener_at(ip_addr, port), label or "metadata"
         # As in NIXL, a listener's answer is loaded whatever name was asked for.
         where: dict[str, Any] = {"listener": listener} if listener else {"name": name, "label": label}
         fetch = functools.partial(self._agent.fetch_peer, timeout=self._fetch_timeout, **where)
-        self._errands.add(listener, f"fetch the {label} of {name!r}", fetch, subject=name)
+        self._add_errand(listener, Errand(f"fetch the {label} of {name!r}", fetch, subject=name))
 
     def invalidateLocalMD(self, ip_addr: str = "", port: int = 0) -> None:
         listener = listener_at(ip_addr, port)
-        self._errands.add(listener, "withdraw the metadata", functools.partial(self._agent.withdraw, listener=listener))
+        withdraw = functools.partial(self._agent.withdraw, listener=listener)
+        self._add_errand(listener, Errand("withdraw the metadata", withdraw, holds_up_exit=True))
 
     prepMemView = releaseMemView = _no_views
 
@@ -334,19 +334,29 @@ class nixlAgent:
 
     def postXferReq(self, reqh: int, notif_msg: str | bytes = "") -> nixl_status_t:
         transfer, peer, kept = self._requests.get(reqh) or _unknown_handle()
-        message = as_bytes(notif_msg) if notif_msg else kept
         try:
+            message = as_bytes(notif_msg) if notif_msg else kept
             transfer.post(message, None, None)
-            if message is not kept:
-                self._requests[reqh] = transfer, peer, message
-            if reqh in self._storage_backend_of:  # Engines expect the outcome of storage from a later poll.
-                return NIXL_IN_PROG
+        except Exception as error:
+            refusal = self._failure(error, peer) if isinstance(error, tensorferry.Error) else error
+            if not isinstance(refusal, types.nixlRepostActiveError):  # Then polls are about the post that is running.
+                self._refusals[reqh] = copy.copy(refusal)  # Without the traceback, which would keep its frames alive.
+            raise refusal from None
+        if reqh in self._refusals:
+            del self._refusals[reqh]
+        if message is not kept:
+            self._requests[reqh] = transfer, peer, message
+        if reqh in self._storage_backend_of:  # Engines expect the outcome of storage from a later poll.
+            return NIXL_IN_PROG
+        try:
             return NIXL_SUCCESS if transfer.poll() else NIXL_IN_PROG
         except tensorferry.Error as error:
             raise self._failure(error, peer) from None
 
     def getXferStatus(self, reqh: int) -> nixl_status_t:
         transfer, peer, _ = self._requests.get(reqh) or _unknown_handle()
+        if reqh in self._refusals:
+            raise copy.copy(self._refusals[reqh])
         try:
             return NIXL_SUCCESS if transfer.poll() else NIXL_IN_PROG
         except tensorferry.Error as error:
@@ -357,10 +367,14 @@ class nixlAgent:
     def releaseXferReq(self, reqh: int) -> nixl_status_t:
         transfer, _, _ = self._requests.get(reqh) or _unknown_handle()
         try:
-            transfer.release(_core.STOP_TIMEOUT)
+            transfer.release(_USUAL_STOP)
         except tensorferry.Error as error:
-            raise self._failure(error) from None
+            if error.code is not tensorferry.ErrorCode.NOT_STOPPED:
+                raise self._failure(error) from None
+            with self._translating():
+                tensorferry.Transfer(self._agent, transfer).release()  # Ctrl-C interrupts this one.
         self._requests.pop(reqh, None)
+        self._refusals.pop(reqh, None)
         self._storage_backend_of.pop(reqh, None)
         return NIXL_SUCCESS
 
@@ -368,6 +382,8 @@ class nixlAgent:
         if not self._telemetry:
             raise failure("NO_TELEMETRY", "capture_telemetry is off")
         transfer, peer, _ = self._requests.get(reqh) or _unknown_handle()
+        if reqh in self._refusals:
+            raise copy.copy(self._refusals[reqh])
         try:
             transfer.poll()
         except tensorferry.Error as error:
@@ -400,11 +416,20 @@ class nixlAgent:
         self, notif_map: Mapping[str, Sequence[bytes]], backends: Sequence[int] = ()
     ) -> dict[str, list[bytes]]:
         merged = {sender: list(messages) for sender, messages in notif_map.items()} if notif_map else {}
+        taken: list[tuple[str, bytes]] = []
         try:
-            for sender, message in self._native.notifications(0.0, tuple):
+            # Python runs signal handlers between a call and the assignment of its result, but not in a `for`.
+            for taken in self._arrivals:  # noqa: B007
+                break
+            if self._unreturned:
+                taken, self._unreturned = self._unreturned + taken, []
+            for sender, message in taken:
                 merged.setdefault(sender, []).append(message)
-        except tensorferry.Error as error:
-            raise self._failure(error) from None
+        except BaseException as error:
+            self._unreturned = taken + self._unreturned
+            if isinstance(error, tensorferry.Error):
+                raise self._failure(error) from None
+            raise
         return merged
 
 

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import enum
-import threading
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
 from nixl import _bindings as nixlBind
 from nixl._descriptors import build_list
+from nixl._forks import Locked
 from nixl._lists import as_bytes, as_text, deserialize, nixlRegDList, nixlRemoteDList, nixlXferDList, serialize
 from nixl._types import DEFAULT_COMM_PORT, NIXL_SUCCESS
 from nixl.logging import get_logger
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "DEFAULT_COMM_PORT",
+    "logger",
     "nixlBind",
     "nixl_agent",
     "nixl_agent_config",
@@ -32,6 +33,7 @@ logger = get_logger("api")
 
 nixl_backend_handle: TypeAlias = int
 _NOTHING: Mapping[str, list[bytes]] = {}
+_THREAD_PARAMS = {"UCX": "num_threads", "OBJ": "num_threads", "GDS_MT": "thread_count"}
 
 
 class nixl_thread_sync_t(enum.Enum):
@@ -61,6 +63,17 @@ class nixl_agent_config:
         self.num_threads = num_threads
         self.backends = list(backends)
         self.sync_mode = sync_mode
+
+
+def _binding_config(config: nixl_agent_config) -> nixlBind.nixlAgentConfig:
+    """Field by field and without arguments, since programs put their own nixlAgentConfig in the bindings."""
+    usual_mode = nixlBind.NIXL_THREAD_SYNC_STRICT if config.enable_listen else nixlBind.NIXL_THREAD_SYNC_NONE
+    lower = nixlBind.nixlAgentConfig()
+    lower.syncMode = config.sync_mode.value if config.sync_mode else usual_mode
+    lower.useProgThread, lower.pthrDelay = config.enable_pthread, 0
+    lower.useListenThread, lower.listenPort, lower.lthrDelay = config.enable_listen, config.port, 100_000
+    lower.captureTelemetry = config.capture_telemetry
+    return lower
 
 
 class _Handle:
@@ -102,18 +115,15 @@ class nixl_xfer_handle(_Handle):
             self._released = True
 
 
-class nixl_agent:
+class nixl_agent(Locked):
     def __init__(
         self, agent_name: str, nixl_conf: nixl_agent_config | None = None, instantiate_all: bool = False
     ) -> None:
+        super().__init__()
         config = nixl_conf or nixl_agent_config()
         self.name = agent_name
-        settings = nixlBind.nixlAgentConfig(
-            useListenThread=config.enable_listen, listenPort=config.port, captureTelemetry=config.capture_telemetry
-        )
-        self.agent = nixlBind.nixlAgent(agent_name, settings)
+        self.agent = nixlBind.nixlAgent(agent_name, _binding_config(config))
         self.notifs: dict[str, list[bytes]] = {}
-        self._notifs_lock = threading.RLock()
         self.nixl_mems = {
             "DRAM": nixlBind.DRAM_SEG,
             "VRAM": nixlBind.VRAM_SEG,
@@ -134,7 +144,8 @@ class nixl_agent:
         needs_no_params = [name for name in self.plugin_list if name != "OBJ"]
         for name in needs_no_params if instantiate_all and nixl_conf is None else config.backends:
             if name in self.plugin_list:
-                self.create_backend(name, {"num_threads": str(config.num_threads)} if config.num_threads > 0 else {})
+                has_threads = config.num_threads > 0 and name in _THREAD_PARAMS
+                self.create_backend(name, {_THREAD_PARAMS[name]: str(config.num_threads)} if has_threads else {})
             else:
                 logger.warning("The back end %s is left out; TensorFerry offers %s", name, ", ".join(self.plugin_list))
         logger.info("Agent %r runs on TensorFerry", agent_name)
@@ -176,10 +187,10 @@ class nixl_agent:
     def get_remote_descs(self, descs: Any, mem_type: str | None = None) -> Any:
         return build_list(nixlRemoteDList, descs, mem_type, self.nixl_mems)
 
-    def get_serialized_descs(self, descs: nixlXferDList | nixlRegDList) -> bytes:
+    def get_serialized_descs(self, descs: nixlXferDList | nixlRegDList | None) -> bytes:
         return serialize(descs)
 
-    def deserialize_descs(self, serialized_descs: bytes) -> nixlXferDList | nixlRegDList:
+    def deserialize_descs(self, serialized_descs: bytes) -> Any:
         return deserialize(serialized_descs)
 
     def register_memory(self, reg_list: Any, mem_type: str | None = None, backends: Sequence[str] = ()) -> nixlRegDList:
@@ -231,6 +242,7 @@ class nixl_agent:
             remote_indices,
             notif_msg,
             self._handles(backends) if backends else (),
+            skip_desc_merge,
         )
         return nixl_xfer_handle(self.agent, handle)
 
@@ -280,7 +292,7 @@ class nixl_agent:
         return self.agent.getNotifs(_NOTHING, self._handles(backends) if backends else ())
 
     def update_notifs(self, backends: Sequence[str] = ()) -> dict[str, list[bytes]]:
-        with self._notifs_lock:
+        with self._lock:
             self.notifs = self.agent.getNotifs(self.notifs, self._handles(backends))
             return self.notifs
 
@@ -288,7 +300,7 @@ class nixl_agent:
         self, remote_agent_name: str, lookup_tag: bytes, backends: Sequence[str] = (), tag_is_prefix: bool = True
     ) -> bool:
         tag = as_bytes(lookup_tag)
-        with self._notifs_lock:
+        with self._lock:
             messages = self.update_notifs(backends).get(as_text(remote_agent_name), [])
             for position, message in enumerate(messages):
                 if message.startswith(tag) if tag_is_prefix else tag in message:

@@ -11,6 +11,7 @@ _EXCEPTIONS: dict[str, type[Exception]] = {
     "BACKEND": types.nixlBackendError,
     "NOT_FOUND": types.nixlNotFoundError,
     "MISMATCH": types.nixlMismatchError,
+    "NOT_ALLOWED": types.nixlNotAllowedError,
     "REPOST_ACTIVE": types.nixlRepostActiveError,
     "NOT_SUPPORTED": types.nixlNotSupportedError,
     "REMOTE_DISCONNECT": types.nixlRemoteDisconnectError,

@@ -157,9 +157,15 @@ class nixlRemoteDList(_DescList):
         return as_text(label)
 
 
-def serialize(descs: _LocalList) -> bytes:
+# What the ranks with nothing to send give to a collective, in NIXL's kvbench.
+_NO_LIST = _LocalList._HEADER.pack(_LocalList._MAGIC, _LocalList._VERSION, 0, 0, 0, 0)
+
+
+def serialize(descs: _LocalList | None) -> bytes:
+    if descs is None:
+        return _NO_LIST
     if not isinstance(descs, _LocalList):
-        raise TypeError(f"only descriptor lists can be serialized, not a {type(descs).__name__}")
+        raise TypeError(f"only descriptor lists and None can be serialized, not a {type(descs).__name__}")
     header = descs._HEADER.pack(
         descs._MAGIC, descs._VERSION, descs._WIDTH, descs._type, descs._count, len(descs._labels)
     )
@@ -167,10 +173,10 @@ def serialize(descs: _LocalList) -> bytes:
     return b"".join((header, descs._table.tobytes(), *labels))
 
 
-def deserialize(blob: bytes) -> nixlXferDList | nixlRegDList:
+def deserialize(blob: bytes) -> nixlXferDList | nixlRegDList | None:
     """Never pickle: these bytes come from other processes."""
     try:
-        return _parse(memoryview(blob))
+        return None if memoryview(blob) == _NO_LIST else _parse(memoryview(blob))
     except (struct.error, ValueError, IndexError, KeyError, OverflowError) as error:
         raise failure("MISMATCH", f"the bytes are not a descriptor list serialized by TensorFerry ({error})") from None
 

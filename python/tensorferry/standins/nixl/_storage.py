@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import os
-import threading
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
 import tensorferry
 from nixl._failures import failure
+from nixl._forks import Locked
 from nixl._lists import nixlRegDList
 from nixl._types import FILE_SEG, OBJ_SEG, nixl_mem_t
 from tensorferry import _core
@@ -39,11 +39,11 @@ def _flag(params: Mapping[str, str], name: str) -> bool | None:
     return word == "true" if word else None
 
 
-class Storage:
+class Storage(Locked):
     def __init__(self, agent: tensorferry.Agent) -> None:
+        super().__init__()
         self._agent = agent
         self._bucket: tensorferry.Bucket
-        self._lock = threading.RLock()
         self._registered: dict[tuple[nixl_mem_t, int], list[_Registration]] = {}
 
     def open_bucket(self, params: Mapping[str, str]) -> None:
@@ -84,7 +84,8 @@ class Storage:
                     ):
                         raise failure("BACKEND", f"device {device} already stands for {others[-1].stored.name!r}")
                     others.append(new)
-                rollback.callback(self._drop, mem_type, device, new)
+                rollback.callback(self._forget, mem_type, device, new)
+                rollback.callback(self._agent.deregister, new.stored)
             rollback.pop_all()
 
     def _open(self, mem_type: nixl_mem_t, device: int, label: bytes) -> tuple[tensorferry.Stored, bool]:
@@ -102,16 +103,26 @@ class Storage:
         return self._agent.register_file(path, read_only=access == b"ro", **options), False
 
     def deregister(self, descs: nixlRegDList) -> None:
+        """None is forgotten before all have stopped, so the same call can be repeated after a failure or Ctrl-C."""
         mem_type = descs.getType()
-        for offset, length, device in descs._table.tolist():
-            with self._lock:
-                found = [each for each in self._registered.get((mem_type, device), ()) if each[:2] == (offset, length)]
-            if not found:
-                raise failure("NOT_FOUND", f"{length} bytes at offset {offset} of device {device} were not registered")
-            self._drop(mem_type, device, found[0])  # Lists use the newest copy, so it goes last.
+        chosen: dict[int, tuple[int, _Registration]] = {}
+        with self._lock:
+            for offset, length, device in descs._table.tolist():
+                # Lists use the newest copy, so it goes last.
+                for each in self._registered.get((mem_type, device), ()):
+                    if each[:2] == (offset, length) and id(each) not in chosen:
+                        chosen[id(each)] = device, each
+                        break
+                else:
+                    raise failure(
+                        "NOT_FOUND", f"{length} bytes at offset {offset} of device {device} were not registered"
+                    )
+        for _, registration in chosen.values():
+            self._agent.deregister(registration.stored)
+        for device, registration in chosen.values():
+            self._forget(mem_type, device, registration)
 
-    def _drop(self, mem_type: nixl_mem_t, device: int, registration: _Registration) -> None:
-        self._agent.deregister(registration.stored)
+    def _forget(self, mem_type: nixl_mem_t, device: int, registration: _Registration) -> None:
         with self._lock:
             others = [each for each in self._registered.pop((mem_type, device), ()) if each is not registration]
             if others:

@@ -6,7 +6,7 @@ import logging
 import os
 import sys
 
-__all__ = ["get_logger", "set_log_level_by_env", "setup_logging"]
+__all__ = ["LOGGING_CONFIG", "get_logger", "set_log_level_by_env", "setup_logging"]
 
 _LEVELS = {
     "TRACE": logging.DEBUG,
@@ -15,6 +15,24 @@ _LEVELS = {
     "WARN": logging.WARNING,
     "ERROR": logging.ERROR,
     "FATAL": logging.CRITICAL,
+}
+
+_FORMAT, _DATE_FORMAT = "%(asctime)s NIXL %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"
+
+# What setup_logging() does, for programs that adapt it. It is not applied as such, since logging.config.dictConfig()
+# would close the program's own handlers.
+LOGGING_CONFIG = {
+    "version": 1,
+    "disable_existing_loggers": False,
+    "loggers": {"nixl": {"handlers": ["consoleHandler"], "level": "INFO", "propagate": False}},
+    "handlers": {
+        "consoleHandler": {
+            "class": "logging.StreamHandler",
+            "formatter": "simpleFormatter",
+            "stream": "ext://sys.stdout",
+        }
+    },
+    "formatters": {"simpleFormatter": {"format": _FORMAT, "datefmt": _DATE_FORMAT}},
 }
 
 
@@ -30,7 +48,7 @@ def setup_logging() -> None:
         return
     detail = "%(filename)s:%(lineno)d " if os.environ.get("NIXL_DEBUG_LOGGING") else ""
     handler = logging.StreamHandler(sys.stdout)
-    handler.setFormatter(logging.Formatter(f"%(asctime)s NIXL %(levelname)s {detail}%(message)s", "%Y-%m-%d %H:%M:%S"))
+    handler.setFormatter(logging.Formatter(_FORMAT.replace("%(message)s", f"{detail}%(message)s"), _DATE_FORMAT))
     root.addHandler(handler)
     root.setLevel(logging.INFO)
     root.propagate = False
