@@ -1,6 +1,7 @@
 // The MoE exchange in plain values: arrays are addresses, with 0 for none.
 #include "tensorferry/moe.h"
 
+#include <cxxabi.h>
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
@@ -9,10 +10,12 @@
 #include <nanobind/stl/vector.h>
 
 #include "common.h"
+#include "moe/waiting.h"
 
 namespace tensorferry::python {
 namespace {
 
+using detail::moe::Interrupted;
 using moe::Exchange;
 using moe::Handle;
 using moe::Shape;
@@ -49,30 +52,109 @@ moe::Arrivals to_arrivals(const ArrivalFields& field) {
           at<float>(field[8])};
 }
 
-// Each call runs Python code, so Ctrl-C interrupts a connect.
+// At exit Python ends a daemon thread that asks for the GIL by unwinding it, which would run destructors that need the
+// GIL or abort in a noexcept frame. So `call` must be plain C, and the thread stays here until the process ends.
+template <class Call>
+auto unless_python_has_ended(Call call) {
+  try {
+    return call();
+  } catch (const abi::__forced_unwind&) {
+    for (;;) pause();
+  }
+}
+
+// For a thread that is within WithoutGil.
+class WithGil {
+ public:
+  WithGil() {
+    PyThreadState* state = PyGILState_GetThisThreadState();
+    while (state == nullptr) pause();  // The interpreter is gone.
+    unless_python_has_ended([state] { PyEval_RestoreThread(state); });
+  }
+  WithGil(const WithGil&) = delete;
+  WithGil& operator=(const WithGil&) = delete;
+  ~WithGil() { PyEval_SaveThread(); }
+};
+
+void run_signal_handlers() {
+  if (gettid() != getpid()) return;  // Python runs them on its main thread alone, so others need not queue for the GIL.
+  const WithGil held;
+  if (PyErr_CheckSignals() != 0) throw Interrupted{std::make_exception_ptr(nb::python_error())};
+}
+
+void raise_cause_of_interrupt(const std::exception_ptr& thrown, void* /*payload*/) {
+  try {
+    try {
+      std::rethrow_exception(thrown);
+    } catch (const Interrupted& interrupted) {
+      std::rethrow_exception(interrupted.cause);
+    }
+  } catch (nb::python_error& error) {
+    error.restore();
+  }
+}
+
 class PythonStore final : public moe::Store {
  public:
   explicit PythonStore(nb::object store) : store_(std::move(store)) {}
 
   void set(const std::string& key, const std::string& value) override {
-    const nb::gil_scoped_acquire held;
-    store_.attr("set")(key, to_bytes(value));
+    const WithGil held;
+    call("set", key, to_bytes(value));
   }
 
   std::optional<std::string> get(const std::string& key) override {
-    const nb::gil_scoped_acquire held;
-    const nb::object value = store_.attr("get")(key);
+    const WithGil held;
+    const nb::object value = call("get", key);
     if (value.is_none()) return std::nullopt;
     return std::string(view(nb::bytes(value)));
   }
 
   void remove(const std::string& key) override {
-    const nb::gil_scoped_acquire held;
-    store_.attr("remove")(key);
+    const WithGil held;
+    call("remove", key);
   }
 
  private:
+  nb::object call(const char* method, const std::string& key, nb::handle value = {}) const {
+    const nb::str name(method);
+    const nb::object text = nb::cast(key);
+    PyObject* result = unless_python_has_ended(
+        [&] { return PyObject_CallMethodObjArgs(store_.ptr(), name.ptr(), text.ptr(), value.ptr(), nullptr); });
+    if (result == nullptr) throw nb::python_error();
+    return nb::steal(result);
+  }
+
   nb::object store_;
+};
+
+// How far a dispatch or a combine has come. Python makes it beforehand, because Ctrl-C may strike as a call returns and
+// take its result.
+struct Progress {
+  std::optional<Handle> sent;
+  std::atomic<bool> is_sent{false};
+  std::atomic<bool> is_received{false};
+
+  void record_send(Handle handle) {
+    sent = std::move(handle);
+    is_sent = true;
+  }
+
+  const Handle& handle() const {
+    if (!is_sent || !sent) throw Error(ErrorCode::InvalidArgument, "the handle's call has sent nothing");
+    return *sent;
+  }
+
+  template <class Call>
+  void record_whole(Call call) {
+    try {
+      call();
+    } catch (const Interrupted& interrupted) {
+      if (interrupted.sent) record_send(*interrupted.sent);
+      throw;
+    }
+    is_sent = is_received = true;
+  }
 };
 
 void construct_shape(Shape* storage, uint32_t ranks, uint32_t experts_per_rank, uint32_t hidden, uint32_t top_k,
@@ -121,36 +203,42 @@ void set_timeout(Exchange& exchange, double timeout, Stream stream) { exchange.s
 
 void read_mask(Exchange& exchange, uint64_t mask, Stream stream) { exchange.read_mask(at<int32_t>(mask), stream); }
 
-Handle dispatch(Exchange& exchange, const Shape& shape, const TokenFields& tokens, uint64_t routing,
-                const ArrivalFields& arrivals, Stream stream) {
-  return exchange.dispatch(shape, to_tokens(tokens), at(routing), to_arrivals(arrivals), stream);
+void dispatch(Exchange& exchange, Progress& progress, const Shape& shape, const TokenFields& tokens, uint64_t routing,
+              const ArrivalFields& arrivals, Stream stream) {
+  progress.record_whole(
+      [&] { progress.sent = exchange.dispatch(shape, to_tokens(tokens), at(routing), to_arrivals(arrivals), stream); });
 }
 
-Handle send_dispatch(Exchange& exchange, const Shape& shape, const TokenFields& tokens, uint64_t routing, Stream stream,
-                     bool rows_stay) {
-  return exchange.send_dispatch(shape, to_tokens(tokens), at(routing), stream, rows_stay);
+void send_dispatch(Exchange& exchange, Progress& progress, const Shape& shape, const TokenFields& tokens,
+                   uint64_t routing, Stream stream, bool rows_stay) {
+  progress.record_send(exchange.send_dispatch(shape, to_tokens(tokens), at(routing), stream, rows_stay));
 }
 
-void count_dispatch(Exchange& exchange, const Handle& handle, uint64_t experts, uint64_t ranks, Stream stream) {
-  exchange.count_dispatch(handle, at<int32_t>(experts), at<int32_t>(ranks), stream);
+void count_dispatch(Exchange& exchange, const Progress& progress, uint64_t experts, uint64_t ranks, Stream stream) {
+  exchange.count_dispatch(progress.handle(), at<int32_t>(experts), at<int32_t>(ranks), stream);
 }
 
-void receive_dispatch(Exchange& exchange, const Handle& handle, const ArrivalFields& arrivals, Stream stream) {
-  exchange.receive_dispatch(handle, to_arrivals(arrivals), stream);
+void receive_dispatch(Exchange& exchange, Progress& progress, const ArrivalFields& arrivals, Stream stream) {
+  exchange.receive_dispatch(progress.handle(), to_arrivals(arrivals), stream);
+  progress.is_received = true;
 }
 
-void combine(Exchange& exchange, const Handle& handle, uint64_t rows, uint32_t hidden, uint64_t out, uint64_t weights,
-             Stream stream) {
-  exchange.combine(handle, {at(rows), hidden}, {at(out), at<float>(weights)}, stream);
+void combine(Exchange& exchange, Progress& progress, const Progress& dispatch, uint64_t rows, uint32_t hidden,
+             uint64_t out, uint64_t weights, Stream stream) {
+  progress.record_whole([&] {
+    exchange.combine(dispatch.handle(), {at(rows), hidden}, {at(out), at<float>(weights)}, stream);
+  });
 }
 
-Handle send_combine(Exchange& exchange, const Handle& handle, uint64_t rows, uint32_t hidden, Stream stream,
-                    bool rows_stay) {
-  return exchange.send_combine(handle, {at(rows), hidden}, stream, rows_stay);
+void send_combine(Exchange& exchange, Progress& progress, const Progress& dispatch, uint64_t rows, uint32_t hidden,
+                  uint64_t weights, Stream stream, bool rows_stay) {
+  progress.record_send(
+      exchange.send_combine(dispatch.handle(), {at(rows), hidden}, stream, rows_stay, at<float>(weights)));
 }
 
-void receive_combine(Exchange& exchange, const Handle& handle, uint64_t out, uint64_t weights, Stream stream) {
-  exchange.receive_combine(handle, {at(out), at<float>(weights)}, stream);
+void receive_combine(Exchange& exchange, Progress& progress, uint64_t out, uint64_t weights, Stream stream) {
+  exchange.receive_combine(progress.handle(), {at(out), at<float>(weights)}, stream);
+  progress.is_received = true;
 }
 
 void store_set(moe::Store& store, const std::string& key, const nb::bytes& value) {
@@ -165,13 +253,18 @@ nb::object store_get(moe::Store& store, const std::string& key) {
 }  // namespace
 
 void bind_moe(nb::module_& module) {
+  detail::moe::set_interrupt_check(run_signal_handlers);
+  nb::register_exception_translator(raise_cause_of_interrupt);
   nb::class_<Shape>(module, "MoeShape")
       .def("__init__", construct_shape)
       .def("max_rows", &Shape::max_rows)
       .def("routing_bytes", &Shape::routing_bytes)
       .def("message_bytes", &Shape::message_bytes)
       .def("buffer_bytes", buffer_bytes);
-  const nb::class_<Handle> handle(module, "MoeHandle");
+  nb::class_<Progress>(module, "MoeProgress")
+      .def(nb::init<>())
+      .def("is_sent", [](const Progress& self) { return self.is_sent.load(); })
+      .def("is_received", [](const Progress& self) { return self.is_received.load(); });
 
   nb::class_<moe::Store>(module, "Store")
       .def("set", store_set)
@@ -181,6 +274,7 @@ void bind_moe(nb::module_& module) {
       .def(nb::init<const std::string&, uint16_t, const std::string&>(), ReleaseGil())
       .def("address", &moe::StoreServer::address);
   module.def("open_store", moe::open_store);
+  module.def("drain_stream", detail::moe::drain_stream, ReleaseGil());
 
   nb::class_<Exchange>(module, "Exchange")
       .def("__init__", construct_exchange, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg(),

@@ -51,6 +51,8 @@ class Backend {
 
   // Waits for the calls so far.
   virtual void wait() = 0;
+  // Waits for what is on the stream, and can be interrupted.
+  virtual void drain(Stream stream) = 0;
 };
 
 std::unique_ptr<Backend> make_cpu_backend(unsigned threads);

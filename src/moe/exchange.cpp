@@ -15,6 +15,17 @@ bool overlap(const void* input, uint64_t input_rows, const void* output, uint64_
   return read < written + output_rows * row_bytes && written < read + input_rows * row_bytes;
 }
 
+// An interrupted caller needs the handle, since the peers have the first half.
+template <class Receive>
+void finish_whole_call(const Handle& sent, Receive receive) {
+  try {
+    receive();
+  } catch (detail::moe::Interrupted& interrupted) {
+    interrupted.sent = sent;
+    throw;
+  }
+}
+
 }  // namespace
 
 uint64_t ExchangeOptions::buffer_bytes() const { return detail::moe::buffer_bytes(*this); }
@@ -63,8 +74,9 @@ Handle Exchange::dispatch(const Shape& shape, const Tokens& tokens, void* routin
       operation->dispatch->bypass = second_half.bypass = false;
     }
     rank_->send(operation, stream);
-    rank_->receive(*operation, second_half, stream);
-    return Handle(std::move(operation));
+    Handle sent(operation);
+    finish_whole_call(sent, [&] { rank_->receive(*operation, second_half, stream); });
+    return sent;
   });
 }
 
@@ -78,7 +90,7 @@ void Exchange::combine(const Handle& dispatch, const Results& results, const Sum
       operation->combine->bypass = second_half.bypass = false;
     }
     rank_->send(operation, stream);
-    rank_->receive(*operation, second_half, stream);
+    finish_whole_call(Handle(operation), [&] { rank_->receive(*operation, second_half, stream); });
   });
 }
 
@@ -107,9 +119,14 @@ void Exchange::receive_dispatch(const Handle& dispatch, const Arrivals& arrivals
 }
 
 Handle Exchange::send_combine(const Handle& dispatch, const Results& results, Stream stream, bool rows_stay) {
+  return send_combine(dispatch, results, stream, rows_stay, nullptr);
+}
+
+Handle Exchange::send_combine(const Handle& dispatch, const Results& results, Stream stream, bool rows_stay,
+                              const float* weights) {
   const detail::TraceScope trace("send_combine");
   return rank_->exclusively([&](const Sequencer& sequencer) {
-    auto operation = sequencer.plan_combine(*dispatch.operation_, results, rows_stay);
+    auto operation = sequencer.plan_combine(*dispatch.operation_, results, rows_stay, weights);
     rank_->send(operation, stream);
     return Handle(std::move(operation));
   });

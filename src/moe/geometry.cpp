@@ -48,9 +48,15 @@ Geometry common_geometry(const Shape& shape, Format format, bool is_dispatch) {
   };
 }
 
+uint64_t most_choices(const Geometry& geometry) { return uint64_t{geometry.max_tokens} * geometry.top_k; }
+
+uint64_t weights_offset(const Geometry& geometry) {
+  return sizeof(RoutingHeader) + sizeof(Home) * most_choices(geometry);
+}
+
 uint64_t origins_offset(const Geometry& geometry) {
-  return round_up<uint64_t>(sizeof(RoutingHeader) + sizeof(Home) * geometry.max_tokens * geometry.top_k,
-                            alignof(Origin));
+  const uint64_t weights = geometry.layout == Layout::ExpertMajor ? 2 * most_choices(geometry) : 0;
+  return round_up<uint64_t>(weights_offset(geometry) + sizeof(float) * weights, alignof(Origin));
 }
 
 }  // namespace
@@ -108,8 +114,13 @@ uint64_t most_combine_bytes(const Geometry& geometry) { return geometry.offset_o
 
 Routing routing_in(void* memory, const Geometry& geometry) {
   auto* bytes = static_cast<std::byte*>(memory);
-  return {static_cast<RoutingHeader*>(memory), reinterpret_cast<Home*>(bytes + sizeof(RoutingHeader)),
-          reinterpret_cast<Origin*>(bytes + origins_offset(geometry))};
+  Routing routing{static_cast<RoutingHeader*>(memory), reinterpret_cast<Home*>(bytes + sizeof(RoutingHeader)),
+                  reinterpret_cast<Origin*>(bytes + origins_offset(geometry))};
+  if (geometry.layout == Layout::ExpertMajor) {
+    routing.dispatch_weights = reinterpret_cast<float*>(bytes + weights_offset(geometry));
+    routing.combine_weights = routing.dispatch_weights + most_choices(geometry);
+  }
+  return routing;
 }
 
 }  // namespace tensorferry::detail::moe

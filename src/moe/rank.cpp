@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <limits>
-#include <list>
 
 #include "base/limits.h"
 #include "base/settings.h"
@@ -17,8 +16,6 @@ using tensorferry::moe::kCpu;
 constexpr uint64_t kMostMessageBytes = uint64_t{1} << 37;
 constexpr uint64_t kControlBytes = round_up(sizeof(Control), alignof(InboxHeader));
 
-uint64_t bit(uint32_t rank) { return uint64_t{1} << rank; }
-
 uint64_t timeout_in_ns(Seconds timeout) {
   if (!(timeout.count() > 0)) fail(ErrorCode::InvalidArgument, "a timeout of {} s is not above 0", timeout.count());
   return std::chrono::nanoseconds(time_after(timeout, {}).time_since_epoch()).count();
@@ -31,9 +28,9 @@ std::unique_ptr<Backend> make_backend(const ExchangeOptions& options, int device
   return make_cpu_backend(options.config.copy_threads != 0 ? options.config.copy_threads : share_of_cores);
 }
 
-std::string name_of(const ExchangeOptions& options) { return fmt::format("{} rank {}", options.name, options.rank); }
-
 }  // namespace
+
+std::string name_of(const ExchangeOptions& options) { return fmt::format("{} rank {}", options.name, options.rank); }
 
 Group group_for(const ExchangeOptions& options) {
   const uint64_t message_bytes = std::max(options.shape.message_bytes(), options.message_bytes);
@@ -73,7 +70,8 @@ Rank::Rank(const ExchangeOptions& options)
       report_(backend_->allocate_on_host(sizeof(Report))),
       own_memory_(backend_->allocate(round_up(kControlBytes + group_.inbox_bytes(), kBufferGranularity))),
       spare_inboxes_(group_.ranks),
-      links_(group_.ranks) {
+      links_(group_.ranks),
+      ended_links_(group_.ranks) {
   group_.report = new (report_->data()) Report;
   group_.report->states[group_.rank] = static_cast<uint32_t>(RankState::Active);
   group_.control = reinterpret_cast<Control*>(own_memory_->data());
@@ -87,7 +85,23 @@ Rank::Rank(const ExchangeOptions& options)
 }
 
 Rank::~Rank() {
+  const NoInterrupts scope;
+  // Whoever interrupted close() has given up on its wait.
+  if (has_left_) attempt([this] { release_ended_links(Clock::now()); });
   if (const Outcome failure = attempt([this] { close(); })) log_(LogLevel::Error, "{}", failure->what());
+}
+
+Rank::Call::Call(Rank& rank, CallMutex& mutex) : rank_(rank) {
+  rank.require_open();
+  lock_ = std::unique_lock(mutex);
+  rank.require_open();
+}
+
+Rank::Call::~Call() {
+  lock_.unlock();
+  if (!rank_.close_is_due_) return;
+  const NoInterrupts scope;
+  if (const Outcome failure = attempt([this] { rank_.close(); })) rank_.log_(LogLevel::Error, "{}", failure->what());
 }
 
 void Rank::require_open() const {
@@ -139,121 +153,6 @@ void Rank::receive(Operation& operation, const Combine& half, Stream stream) {
   wake_proxy();
 }
 
-std::unique_ptr<ShareableBuffer> Rank::new_inbox() {
-  auto inbox = backend_->allocate(round_up(group_.inbox_bytes(), kBufferGranularity));
-  const InboxHeader header = fresh_inbox_header(group_);
-  backend_->initialize(inbox->data(), &header, sizeof header);
-  return inbox;
-}
-
-std::unique_ptr<ShareableBuffer> Rank::take_inbox(uint32_t peer) {
-  return spare_inboxes_[peer] ? std::move(spare_inboxes_[peer]) : new_inbox();
-}
-
-void Rank::reserve_inboxes() {
-  for (uint32_t peer = 0; peer < group_.ranks && options_.link != Link::Proxy; ++peer) {
-    if (links_[peer]) spare_inboxes_[peer].reset();
-    if (peer != group_.rank && !links_[peer] && !spare_inboxes_[peer]) spare_inboxes_[peer] = new_inbox();
-  }
-}
-
-Proxy& Rank::proxy() {
-  if (!proxy_) proxy_ = std::make_unique<Proxy>(name_of(options_), options_.config, group_, *backend_, log_);
-  return *(running_proxy_ = proxy_.get());
-}
-
-void Rank::connect(std::span<const uint32_t> ranks, Stream stream, bool active, Seconds timeout) {
-  require_open();
-  const std::lock_guard lock(membership_mutex_);
-  require_open();
-  const uint64_t peers = peers_among(ranks);
-  const TimePoint deadline = time_after(timeout);
-  if (peers == 0) return;
-  if (!options_.store) fail(ErrorCode::InvalidArgument, "the exchange needs a store to connect to other ranks");
-  require_eager(stream, "connect");
-  remove(peers, stream);
-
-  const LinkMaker maker{options_,
-                        group_,
-                        *backend_,
-                        device_ != kCpu,
-                        [this](uint32_t peer) { return take_inbox(peer); },
-                        [this]() -> Proxy& { return proxy(); }};
-  std::list<Handshake> handshakes;
-  for (uint32_t peer = 0; peer < group_.ranks; ++peer) {
-    if ((peers & bit(peer)) != 0) handshakes.emplace_back(maker, peer);
-  }
-  Outcome failure;
-  const auto note_failure = [&](uint32_t peer, ErrorCode code, const std::string& cause) {
-    const std::string sentence = fmt::format("cannot connect to rank {}: {}", peer, cause);
-    failure = failure ? Error(failure->code(), failure->what() + ("; " + sentence)) : Error(code, sentence);
-  };
-  for (TimePoint began = Clock::now(); !handshakes.empty();) {
-    const bool is_late = Clock::now() > deadline;
-    handshakes.remove_if([&](Handshake& handshake) {
-      try {
-        if (handshake.advance()) {
-          install(handshake.peer(), handshake.take_link(), active, stream);
-          return true;
-        }
-        if (is_late) note_failure(handshake.peer(), ErrorCode::Timeout, handshake.what_is_missing());
-        return is_late;
-      } catch (const Error& error) {
-        note_failure(handshake.peer(), error.code(), error.what());
-        return true;
-      }
-    });
-    std::this_thread::sleep_for(std::clamp<Clock::duration>((Clock::now() - began) / 16, 200us, 20ms));
-  }
-  exclusively([this](Sequencer&) { backend_->wait(); });
-  attempt([this] { reserve_inboxes(); });
-  if (failure) throw Error(*failure);
-}
-
-void Rank::install(uint32_t peer, LinkMemory memory, bool active, Stream stream) {
-  if (memory.channel && options_.link != Link::Proxy) {
-    const std::string fall = fmt::format("the proxy is slower than a mapped link, but {}", memory.why_proxy);
-    if (options_.config.strict) fail(ErrorCode::SlowPath, "{}", fall);
-    log_(LogLevel::Warning, "rank {}: {}", peer, fall);
-  }
-  const LinkState link{memory.channel ? memory.channel->inbox() : memory.inbox->data(),
-                       memory.channel ? memory.channel->outbox() : memory.outbox->data(),
-                       ++generations_,
-                       kFirstSequence,
-                       0,
-                       active ? RankState::Active : RankState::Masked};
-  run({.group = group_, .action = Command::Action::Install, .peers = bit(peer), .link = link}, stream);
-  const std::lock_guard lock(reports_mutex_);
-  links_[peer] = std::move(memory);
-}
-
-void Rank::disconnect(std::span<const uint32_t> ranks, Stream stream) {
-  require_open();
-  const std::lock_guard lock(membership_mutex_);
-  require_open();
-  require_eager(stream, "disconnect");
-  remove(peers_among(ranks), stream);
-  attempt([this] { reserve_inboxes(); });  // A frozen peer may still hold the old one; connect then tries again.
-}
-
-void Rank::remove(uint64_t peers, Stream stream) {
-  exclusively([&](Sequencer&) {
-    // A graph on this stream may yet drop one of the peers, which must be seen before its state is reset.
-    backend_->run({.group = group_, .action = Command::Action::Mask, .peers = peers}, stream);
-    backend_->wait();
-    watch_.look();
-    backend_->run({.group = group_, .action = Command::Action::Remove, .peers = peers}, stream);
-    backend_->wait();
-  });
-  for (uint32_t peer = 0; peer < group_.ranks; ++peer) {
-    if ((peers & bit(peer)) == 0) continue;
-    watch_.forget(peer);
-    std::unique_lock lock(reports_mutex_);
-    const std::optional<LinkMemory> ended = std::exchange(links_[peer], std::nullopt);
-    lock.unlock();
-  }
-}
-
 void Rank::set_masked(std::span<const uint32_t> ranks, bool masked, Stream stream) {
   const uint64_t peers = peers_among(ranks);
   const std::vector<RankReport> reports = this->ranks();
@@ -271,6 +170,7 @@ void Rank::set_masked(std::span<const uint32_t> ranks, bool masked, Stream strea
 
 void Rank::set_timeout(Seconds timeout, Stream stream) {
   run({.group = group_, .action = Command::Action::SetTimeout, .timeout_ns = timeout_in_ns(timeout)}, stream);
+  timeout_ = timeout;
 }
 
 void Rank::read_mask(int32_t* mask, Stream stream) {
@@ -297,27 +197,6 @@ void Rank::check() {
   const std::lock_guard lock(reports_mutex_);
   require_open();
   watch_.check();
-}
-
-void Rank::close() {
-  if (is_forked()) return;
-  const std::scoped_lock lock(membership_mutex_, call_mutex_, reports_mutex_);
-  if (closed_.exchange(true)) return;
-  metrics_.reset();
-  const Outcome failure = attempt([this] {
-    backend_->wait();  // First, so that the library's stream never queues behind a half that waits.
-    backend_->run({.group = group_, .action = Command::Action::Remove, .peers = ~bit(group_.rank)},
-                  backend_->own_stream());
-    backend_->wait();
-  });
-  links_.clear();
-  running_proxy_ = nullptr;
-  proxy_.reset();
-  spare_inboxes_.clear();
-  own_memory_.reset();
-  report_.reset();
-  backend_.reset();
-  if (failure) throw Error(*failure);
 }
 
 }  // namespace tensorferry::detail::moe

@@ -5,17 +5,21 @@
 #include "base/clock.h"
 #include "moe/links/handshake.h"
 #include "moe/sequencer.h"
+#include "moe/waiting.h"
 #include "moe/watch.h"
 
 namespace tensorferry::detail::moe {
 
 using tensorferry::moe::RankReport;
 
+inline uint64_t bit(uint32_t rank) { return uint64_t{1} << rank; }
+
 // Checks the options, and gives the Group that they describe, without its pointers.
 Group group_for(const ExchangeOptions& options);
 uint64_t buffer_bytes(const ExchangeOptions& options);
+std::string name_of(const ExchangeOptions& options);
 
-// What is behind an Exchange: its memory, its links and its locks.
+// What is behind an Exchange: its memory, its links and its locks. Links are made and ended in membership.cpp.
 class Rank {
  public:
   explicit Rank(const ExchangeOptions& options);
@@ -36,9 +40,7 @@ class Rank {
   // Calls `action(sequencer)` while no other call runs.
   template <class Action>
   auto exclusively(Action action) {
-    require_open();
-    const std::lock_guard lock(call_mutex_);
-    require_open();
+    const Call call(*this, call_mutex_);
     watch_.look();
     return action(sequencer_);
   }
@@ -49,6 +51,26 @@ class Rank {
   void receive(Operation& operation, const Combine& half, Stream stream);
 
  private:
+  // Holds one of the two mutexes of an open exchange.
+  class Call {
+   public:
+    Call(Rank& rank, CallMutex& mutex);
+    Call(const Call&) = delete;
+    Call& operator=(const Call&) = delete;
+    ~Call();
+
+   private:
+    Rank& rank_;
+    std::unique_lock<CallMutex> lock_;
+  };
+
+  // A link that has ended here, while the proxy may still be forwarding what was sent on it.
+  struct EndedLink {
+    LinkMemory memory;
+    TimePoint deliver_by;
+    TimePoint answer_by;
+  };
+
   void require_open() const;
   uint64_t peers_among(std::span<const uint32_t> ranks) const;
   void require_eager(Stream stream, const char* call) const;
@@ -59,7 +81,10 @@ class Rank {
   std::unique_ptr<ShareableBuffer> take_inbox(uint32_t peer);
   Proxy& proxy();
   void install(uint32_t peer, LinkMemory memory, bool active, Stream stream);
+  Outcome shake_hands(uint64_t peers, Stream stream, bool active, TimePoint deadline);
   void remove(uint64_t peers, Stream stream);
+  void end_links(uint64_t peers, Stream stream);
+  void release_ended_links(TimePoint deadline = TimePoint::max());
   void reserve_inboxes();
 
   const ExchangeOptions options_;
@@ -74,17 +99,24 @@ class Rank {
   Sequencer sequencer_{group_, *backend_};
 
   // In the order they are taken. Calls go on while a connect waits for its peers.
-  std::mutex membership_mutex_;
-  std::mutex call_mutex_;
+  CallMutex membership_mutex_;
+  CallMutex call_mutex_;
   std::mutex reports_mutex_;
 
   std::atomic<bool> closed_{false};
+  std::atomic<bool> close_is_due_{false};  // A signal handler asked for it within another call.
+  bool has_left_ = false;
+  Outcome failure_to_leave_;
+  std::atomic<Seconds> timeout_{options_.timeout};
   uint32_t generations_ = 1;
+  HostHeartbeat heartbeat_;
+  std::unique_ptr<PeerMonitor> monitor_;
   std::unique_ptr<Proxy> proxy_;
   std::atomic<Proxy*> running_proxy_{nullptr};
   // Made in advance, so that a rank can still join when the application has taken the rest of the memory.
   std::vector<std::unique_ptr<ShareableBuffer>> spare_inboxes_;
   std::vector<std::optional<LinkMemory>> links_;
+  std::vector<std::optional<EndedLink>> ended_links_;
   std::shared_ptr<void> metrics_;
 };
 

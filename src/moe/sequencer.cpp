@@ -26,6 +26,13 @@ void Sequencer::check_array(const void* array, const char* name, size_t alignmen
   check_optional(array, name, alignment);
 }
 
+void Sequencer::check_weights(const float* weights, const Shape& shape) const {
+  if (weights != nullptr && shape.layout != Layout::ExpertMajor) {
+    fail(ErrorCode::InvalidArgument, "only an expert-major combine takes weights; the others get them from dispatch");
+  }
+  check_optional(weights, "weights", sizeof(float));
+}
+
 void Sequencer::check_room(uint64_t bytes, const Shape& shape) const {
   if (bytes > group_.message_bytes) {
     fail(ErrorCode::LimitExceeded, "{} needs messages of {} bytes, but the exchange was made for {}", to_string(shape),
@@ -78,8 +85,9 @@ std::shared_ptr<Operation> Sequencer::plan_dispatch(const Shape& shape, const To
   half.ids = tokens.ids;
   half.wide_ids = tokens.wide_ids;
   half.bypass = rows_stay && !half.quantizes();  // Quantising them later would hold up the few blocks that get them.
-  half.weights = shape.layout == Layout::ExpertMajor ? nullptr : tokens.weights;
-  return std::make_shared<Operation>(Operation{.owner = id_, .shape = shape, .dispatch = half});
+  half.weights = tokens.weights;
+  const float* kept = tokens.weights == nullptr ? nullptr : half.routing.dispatch_weights;
+  return std::make_shared<Operation>(Operation{.owner = id_, .shape = shape, .dispatch = half, .kept_weights = kept});
 }
 
 Dispatch Sequencer::plan_count(const Operation& dispatch, int32_t* expert_counts, int32_t* rank_counts) const {
@@ -122,7 +130,8 @@ Dispatch Sequencer::plan_receive(const Operation& dispatch, const Arrivals& arri
   return half;
 }
 
-std::shared_ptr<Operation> Sequencer::plan_combine(Operation& dispatch, const Results& results, bool rows_stay) const {
+std::shared_ptr<Operation> Sequencer::plan_combine(Operation& dispatch, const Results& results, bool rows_stay,
+                                                   const float* weights) const {
   check_handle(dispatch, true);
   if (!dispatch.received) fail(ErrorCode::Busy, "the handle's dispatch has not been received yet");
   if (const auto last = dispatch.last_combine.lock(); last && !last->received) {
@@ -133,12 +142,16 @@ std::shared_ptr<Operation> Sequencer::plan_combine(Operation& dispatch, const Re
   const Geometry geometry = combine_geometry(shape);
   check_room(most_combine_bytes(geometry), shape);
   check_array(results.rows, "experts' results", kVectorAlignment, dispatch.dispatch->capacity > 0);
+  check_weights(weights, shape);
 
   // Packed rows are summed for each rank first, this one included, so that the bits never depend on `rows_stay`.
   const bool bypass = rows_stay && shape.layout != Layout::Packed;
   Combine half{{group_, geometry, dispatch.dispatch->routing, dispatch.dispatch->tokens, bypass}};
   half.rows = static_cast<const std::byte*>(results.rows);
-  auto combine = std::make_shared<Operation>(Operation{.owner = id_, .shape = shape, .combine = half});
+  half.weights = weights;
+  const float* kept = weights == nullptr ? dispatch.kept_weights : half.routing.combine_weights;
+  auto combine =
+      std::make_shared<Operation>(Operation{.owner = id_, .shape = shape, .combine = half, .kept_weights = kept});
   dispatch.last_combine = combine;
   return combine;
 }
@@ -146,14 +159,13 @@ std::shared_ptr<Operation> Sequencer::plan_combine(Operation& dispatch, const Re
 Combine Sequencer::plan_receive(const Operation& combine, const Sums& sums) const {
   check_unreceived(combine, false);
   Combine half = *combine.combine;
-  const bool takes_weights = combine.shape.layout == Layout::ExpertMajor;
-  if (!takes_weights && sums.weights != nullptr) {
-    fail(ErrorCode::InvalidArgument, "only an expert-major combine takes weights; the others get them from dispatch");
-  }
+  check_weights(sums.weights, combine.shape);
   check_array(sums.rows, "sums", kVectorAlignment, half.tokens > 0);
-  check_array(sums.weights, "weights", sizeof(float), half.tokens > 0 && takes_weights);
   half.out_rows = static_cast<std::byte*>(sums.rows);
-  half.weights = sums.weights;
+  half.weights = sums.weights == nullptr ? combine.kept_weights : sums.weights;
+  if (half.weights == nullptr && half.tokens > 0 && combine.shape.layout == Layout::ExpertMajor) {
+    fail(ErrorCode::InvalidArgument, "the weights are missing");
+  }
   return half;
 }
 

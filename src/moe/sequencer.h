@@ -18,6 +18,7 @@ struct Operation {
   Shape shape;
   std::optional<Dispatch> dispatch = {};
   std::optional<Combine> combine = {};
+  const float* kept_weights = nullptr;  // In the routing. An expert-major combine applies them unless it gets others.
   bool received = false;
   std::weak_ptr<Operation> last_combine = {};
 };
@@ -30,7 +31,8 @@ class Sequencer {
 
   std::shared_ptr<Operation> plan_dispatch(const Shape& shape, const Tokens& tokens, void* routing,
                                            bool rows_stay) const;
-  std::shared_ptr<Operation> plan_combine(Operation& dispatch, const Results& results, bool rows_stay) const;
+  std::shared_ptr<Operation> plan_combine(Operation& dispatch, const Results& results, bool rows_stay,
+                                          const float* weights = nullptr) const;
 
   Dispatch plan_count(const Operation& dispatch, int32_t* expert_counts, int32_t* rank_counts) const;
   Dispatch plan_receive(const Operation& dispatch, const Arrivals& arrivals) const;
@@ -43,6 +45,7 @@ class Sequencer {
 
  private:
   void check_array(const void* array, const char* name, size_t alignment, bool needed) const;
+  void check_weights(const float* weights, const Shape& shape) const;
   void check_room(uint64_t bytes, const Shape& shape) const;
   void check_handle(const Operation& operation, bool wants_dispatch) const;
   void check_unreceived(const Operation& operation, bool wants_dispatch) const;

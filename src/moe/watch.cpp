@@ -25,6 +25,11 @@ ErrorCode code_for(RankState state) {
   return state == RankState::Mismatched ? ErrorCode::InvalidArgument : ErrorCode::PeerLost;
 }
 
+std::string describe_loss(uint32_t peer, RankState state) {
+  return fmt::format("rank {} is masked: {}", peer,
+                     is_dropped(state) ? why_dropped(state) : "connect has not replaced its link");
+}
+
 }  // namespace
 
 bool is_dropped(RankState state) { return state > RankState::Masked; }
@@ -45,19 +50,20 @@ void Watch::look() {
   for (uint32_t peer = 0; peer < group_.ranks; ++peer) {
     const RankState state = state_of(peer);
     if (!is_dropped(state) || (noted_peers_ >> peer & 1) != 0) continue;
+    const std::string sentence = describe_loss(peer, state);
+    note(code_for(state), sentence);
     noted_peers_ |= uint64_t{1} << peer;
+    missed_[peer] = state;
     ++masks_;
     if (state == RankState::TimedOut) ++timeouts_;
-    const std::string sentence = fmt::format("rank {} is masked: {}", peer, why_dropped(state));
     log_(LogLevel::Warning, "{}", sentence);
-    note(code_for(state), sentence);
   }
   for (size_t fault = 0; fault < kComplaints.size(); ++fault) {
     if (Host::load(&group_.report->faults[fault]) == 0) continue;
+    note(kComplaints[fault].code, kComplaints[fault].sentence);
     Host::store(&group_.report->faults[fault], 0U);
     if ((warned_faults_ >> fault & 1) == 0) log_(LogLevel::Warning, "{}", kComplaints[fault].sentence);
     warned_faults_ |= 1U << fault;
-    note(kComplaints[fault].code, kComplaints[fault].sentence);
   }
 }
 
@@ -69,10 +75,21 @@ void Watch::note(ErrorCode code, const std::string& sentence) {
 void Watch::check() {
   look();
   const std::lock_guard lock(mutex_);
+  bool lasts = false;
+  for (uint32_t peer = 0; peer < group_.ranks; ++peer) {
+    const std::optional<RankState> state = missed_[peer];
+    if (!state || Host::load(&group_.report->masked_by_caller[peer]) != 0) continue;
+    note(code_for(*state), describe_loss(peer, *state));
+    lasts = true;
+  }
   if (!first_code_) return;
   std::string message;
-  for (const std::string& sentence : std::exchange(unchecked_, {})) message += (message.empty() ? "" : "; ") + sentence;
-  throw Error(*std::exchange(first_code_, std::nullopt), message);
+  for (const std::string& sentence : unchecked_) message += (message.empty() ? "" : "; ") + sentence;
+  if (lasts) message += "; to go on without a rank, mask or disconnect it";
+  const Error error(*first_code_, message);
+  unchecked_.clear();
+  first_code_.reset();
+  throw Error(error);
 }
 
 void Watch::report(Samples& samples, const std::string& labels) {
@@ -87,9 +104,15 @@ void Watch::report(Samples& samples, const std::string& labels) {
               static_cast<double>(timeouts_));
 }
 
-void Watch::forget(uint32_t peer) {
+void Watch::unlink(uint32_t peer, bool was_active) {
   const std::lock_guard lock(mutex_);
   noted_peers_ &= ~(uint64_t{1} << peer);
+  if (was_active && !missed_[peer]) missed_[peer] = RankState::Unconnected;
+}
+
+void Watch::forget(uint32_t peer) {
+  const std::lock_guard lock(mutex_);
+  missed_[peer].reset();
 }
 
 }  // namespace tensorferry::detail::moe

@@ -26,7 +26,9 @@ class Watch {
   // Looks too, since graph replays never do.
   void report(Samples& samples, const std::string& labels);
 
-  // Call when the peer's link has been replaced.
+  // Call when the peer's link has been removed. check() throws for one that was active, until forget().
+  void unlink(uint32_t peer, bool was_active);
+  // Call when the peer has a new link, or the caller has disconnected it.
   void forget(uint32_t peer);
 
  private:
@@ -36,6 +38,8 @@ class Watch {
   const Log& log_;
   std::mutex mutex_;
   uint64_t noted_peers_ = 0;
+  // For each rank that operations leave out although the caller expects it: the state in which it was lost.
+  std::array<std::optional<RankState>, kMaxRanks> missed_;
   uint64_t masks_ = 0;
   uint64_t timeouts_ = 0;
   uint32_t warned_faults_ = 0;

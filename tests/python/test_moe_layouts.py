@@ -93,15 +93,55 @@ def test_two_exchanges_in_flight(lockstep, layout):
         group.check_sums(group.receive(returned[1]), first)
 
 
-def test_the_input_may_change_after_a_send_half(lockstep):
-    group = lockstep(small_shape(), in_flight=1)
-    batches = group.new_batches()
-    inputs = [group.upload(batch) for batch in batches]
-    sent = group.keep([rank.send_dispatch(*own) for rank, own in zip(group.ranks, inputs, strict=True)])
-    for x, ids, _ in inputs:
-        group.device.write(x, np.zeros(x.shape, np.uint16))
-        group.device.write(ids, np.zeros(ids.shape, np.int64))
-    group.finish(group.receive(sent), batches)
+def spoil(device, arrays):
+    for array in arrays:
+        device.write(array, np.ones_like(device.read(array)))
+
+
+@pytest.mark.parametrize("form", ["bf16", "quantised here", "fp8 already"])
+@every_layout
+def test_every_input_may_change_after_its_send(lockstep, layout, form):
+    group = lockstep(small_shape(layout), in_flight=1)
+    format = "bf16" if form == "bf16" else "fp8"
+    batches, sent = group.new_batches(ragged=True), []
+    for rank, (x, ids, weights) in zip(group.ranks, batches, strict=True):
+        x, *scales = reference.quantize(x, format) if form == "fp8 already" else [x]
+        inputs = group.upload([x, ids, weights, *scales])
+        sent.append(rank.send_dispatch(*inputs[:3], format=format, scales=inputs[3] if scales else None))
+        spoil(group.device, inputs)
+    arrivals = group.receive(group.keep(sent))
+    answers = group.check_arrivals(arrivals, batches, format)
+    returned = group.send_combine(answers, arrivals)
+    spoil(group.device, answers)
+    group.check_sums(group.receive(returned), batches)
+
+
+@pytest.mark.parametrize(("tokens", "rows_stay"), [(9, False), (700, True)])
+def test_the_weights_of_a_combine_may_change_after_its_send_and_hold_for_it_alone(lockstep, tokens, rows_stay):
+    group = lockstep(small_shape(hidden=8, max_tokens=tokens))
+    batches = group.new_batches(ragged=True)
+    arrivals = group.dispatch(batches)
+    answers = group.check_arrivals(arrivals, batches)
+    reweighted = [batch._replace(weights=1 - batch.weights) for batch in batches]
+    weights = group.upload([batch.weights for batch in reweighted])
+    calls = zip(group.ranks, answers, arrivals, weights, strict=True)
+    sent = group.keep([rank.send_combine(y, got.handle, own, rows_stay=rows_stay) for rank, y, got, own in calls])
+    spoil(group.device, weights)
+    group.check_sums(group.receive(sent), reweighted)
+    group.finish(arrivals, batches)
+
+
+@every_layout
+def test_counts_agree_with_what_is_delivered_when_an_expert_is_named_twice(lockstep, layout):
+    group = lockstep(small_shape(layout))
+    batches = [batch._replace(ids=np.tile([1, 1, 1], (9, 1))) for batch in group.new_batches()]
+    arrivals = group.dispatch(batches)
+    counts = group.device.read(arrivals[0].expert_counts).tolist()
+    if arrivals[0].ids is None:
+        assert counts == [0, 18, 0]
+    else:
+        assert counts == [0, (group.device.read(arrivals[0].ids) == 1).sum(), 0] == [0, 54, 0]
+    group.finish(arrivals, batches)
 
 
 @pytest.mark.parametrize("format", FORMATS[1:])

@@ -60,7 +60,7 @@ struct Tokens {
   const void* scales = nullptr;  // [count, scale words], for rows that are FP8 already.
   const void* ids = nullptr;     // [count, top_k] experts, or -1.
   bool wide_ids = false;         // 64 bits instead of 32.
-  // [count, top_k]. Delivered in the layouts with a row for each token, and applied by a packed combine.
+  // [count, top_k]. Delivered in the layouts with a row for each token, and applied by the combine in the others.
   const float* weights = nullptr;
   Format format = Format::Bf16;
 };
@@ -70,7 +70,7 @@ struct Arrivals {
   uint64_t capacity = 0;  // In rows. Flat and packed outputs may have fewer than Shape::max_rows(), at their own risk.
   void* rows = nullptr;
   void* scales = nullptr;            // [capacity, words], but [experts_per_rank, words, rows] if expert-major.
-  int32_t* expert_counts = nullptr;  // [experts_per_rank]
+  int32_t* expert_counts = nullptr;  // [experts_per_rank]: each one's rows, or else the `ids` that name it.
   int32_t* rank_counts = nullptr;    // [ranks]: the tokens that came from each.
   int32_t* source_tokens = nullptr;  // [capacity]: each row's index at its source.
   // With a row for each token and expert. [experts_per_rank, ranks]: first row in the expert << 32 | rows.
@@ -89,7 +89,7 @@ struct Results {
 // Where a combine delivers.
 struct Sums {
   void* rows = nullptr;            // [tokens, hidden] in BF16.
-  const float* weights = nullptr;  // [tokens, top_k], for the expert-major layout.
+  const float* weights = nullptr;  // [tokens, top_k], for the expert-major layout. Null takes those that were sent.
 };
 
 // One dispatch or combine.
@@ -131,7 +131,8 @@ class TENSORFERRY_API Exchange {
 
   // These two speak of the operations that have finished, and do not wait for others.
   std::vector<RankReport> ranks() const;
-  // Throws for the ranks that were dropped, and the bad input that the device met, since the last call.
+  // Throws for the ranks that were dropped, and the bad input that the device met, since the last call. It goes on
+  // throwing for a dropped rank until the caller has masked it, disconnected it or connected to it again.
   void check();
 
   // `routing` is Shape::routing_bytes() of device memory, which must last until the dispatch's last combine.
@@ -145,9 +146,13 @@ class TENSORFERRY_API Exchange {
   void count_dispatch(const Handle& dispatch, int32_t* expert_counts, int32_t* rank_counts, Stream stream);
   void receive_dispatch(const Handle& dispatch, const Arrivals& arrivals, Stream stream);
   Handle send_combine(const Handle& dispatch, const Results& results, Stream stream, bool rows_stay = false);
+  // With expert-major weights that replace those of the dispatch.
+  Handle send_combine(const Handle& dispatch, const Results& results, Stream stream, bool rows_stay,
+                      const float* weights);
   void receive_combine(const Handle& combine, const Sums& sums, Stream stream);
 
-  // Leaves the group and frees the buffers. No graph that uses the exchange may run, now or later.
+  // Delivers what was sent, within the timeout, leaves the group and frees the buffers. No graph that uses the exchange
+  // may run, now or later.
   void close();
 
  private:

@@ -19,10 +19,10 @@ class Handle:
     _library: Library
     _shape: Shape
     _tokens: int
-    _weights: Any
+    _has_weights: bool
     _routing: Any
     _leading_sizes: tuple[int, ...] = ()
-    _native: _core.MoeHandle | None = None
+    _progress: _core.MoeProgress = dataclasses.field(default_factory=_core.MoeProgress)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -64,7 +64,7 @@ def make_arrivals(handle: Handle, format: str, rows: int | None, reused: Arrival
     words, scale_kind = scale_layout(shape.hidden, format)
     is_transposed = shape.layout == "expert_major"
     scale_sizes = (leading[0], words, leading[1]) if is_transposed else (*leading, words)
-    has_weights = not has_expert_rows and handle._weights is not None
+    has_weights = not has_expert_rows and handle._has_weights
     wanted = {
         "rows": ((*leading, shape.hidden), "bfloat16" if format == "bf16" else "float8_e4m3fn"),
         "scales": None if format == "bf16" else (scale_sizes, scale_kind),

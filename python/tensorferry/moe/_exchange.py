@@ -40,16 +40,67 @@ class RankReport(NamedTuple):
 class Pending(Generic[_Output]):
     """An operation between its halves. `output` is what receive() fills and returns."""
 
-    def __init__(self, exchange: Exchange, output: _Output, receive_half: Callable[[int], None], read: object) -> None:
+    def __init__(
+        self,
+        exchange: Exchange,
+        progress: _core.MoeProgress,
+        output: _Output,
+        receive_half: Callable[..., None],
+        read: object,
+    ) -> None:
         self.output = output
-        self._exchange, self._receive_half, self._kept_alive = exchange, receive_half, read
-        exchange._pending.append(self)
+        self._exchange, self._progress, self._receive_half, self._kept_alive = exchange, progress, receive_half, read
 
     def receive(self) -> _Output:
-        self._receive_half(self._exchange._stream())
-        self._exchange._pending.remove(self)
+        """After Ctrl-C it may be called again."""
+        unfinished = self._exchange._pending
+        if not (self._progress.is_received() and self._progress in unfinished):
+            self._receive()
         self._kept_alive = None
+        unfinished.pop(self._progress, None)
         return self.output
+
+    def _receive(self) -> None:
+        self._receive_half(self._exchange._stream())
+
+    def _send(self, send_half: Callable[..., None], *arguments: object) -> Pending[_Output]:
+        try:
+            send_half(self._progress, *arguments)
+        finally:
+            self._keep_if_sent()
+        return self
+
+    def _keep_if_sent(self) -> None:
+        if self._progress.is_sent():
+            self._exchange._pending[self._progress] = self
+
+
+class _ExactDispatch(Pending[Any]):
+    """Its output is made once the counts have come."""
+
+    def __init__(self, exchange: Exchange, handle: Handle, format: str, read: object) -> None:
+        receive = functools.partial(exchange._native.receive_dispatch, handle._progress)
+        super().__init__(exchange, handle._progress, None, receive, read)
+        self._handle, self._format = handle, format
+        self._counts = handle._library.empty((handle._shape.experts_per_rank + handle._shape.ranks,), "int32")
+
+    def _receive(self) -> None:
+        exchange, library, shape = self._exchange, self._handle._library, self._handle._shape
+        experts, counts, stream = shape.experts_per_rank, self._counts, exchange._stream()
+        addresses = library.address(counts), library.address(counts[experts:])
+        exchange._native.count_dispatch(self._progress, *addresses, stream)
+        exchange._synchronize()
+        found = counts.tolist()
+        padded = sum(count + -count % shape.alignment for count in found[:experts])
+        rows = sum(found[experts:]) if shape.layout == "flat" else padded
+        try:
+            self.output, fields = make_arrivals(self._handle, self._format, rows, None)
+        except Exception:
+            # If the output cannot be made, a receive into nothing keeps the ranks in step.
+            self._receive_half([0] * 9, stream)
+            exchange._pending.pop(self._progress, None)
+            raise
+        self._receive_half(fields, stream)
 
 
 def _device_number(device: object) -> int | None:
@@ -97,7 +148,7 @@ class Exchange:
         self.shape = shape
         self._fixed_stream = None if stream is None else stream_handle(stream, "stream")
         self._library: Library | None = None
-        self._pending: list[Pending[Any]] = []
+        self._pending: dict[_core.MoeProgress, Pending[Any]] = {}
         self._native = _core.Exchange(
             self.rank,
             shape._native,
@@ -125,7 +176,10 @@ class Exchange:
         self.close()
 
     def close(self) -> None:
-        """Leaves the group and frees the buffers. No graph that uses the exchange may run, now or later."""
+        """Delivers what was sent, within the timeout, leaves the group and frees the buffers.
+
+        No graph that uses the exchange may run, now or later.
+        """
         self._native.close()
         self._pending.clear()
 
@@ -161,7 +215,10 @@ class Exchange:
         ]
 
     def check(self) -> None:
-        """Raises for the ranks that were dropped, and the bad input that the device met, since the last call."""
+        """Raises for the ranks that were dropped, and the bad input that the device met, since the last call.
+
+        It goes on raising for a dropped rank until that is masked, disconnected or connected again.
+        """
         self._native.check()
 
     def dispatch(
@@ -179,9 +236,13 @@ class Exchange:
         """Sends each token to the ranks of its experts, and returns the tokens for this rank's."""
         handle, tokens, routing = self._describe(x, ids, weights, format, scales, shape)
         if rows == "exact":
-            return self._dispatch_exactly(handle, tokens, routing, format, out)
+            return self._dispatch_exactly(handle, tokens, routing, format, out, (x, scales))
         arrivals, fields = make_arrivals(handle, format, _row_count(handle, rows), out)
-        handle._native = self._native.dispatch(handle._shape._native, tokens, routing, fields, self._stream())
+        try:
+            self._native.dispatch(handle._progress, handle._shape._native, tokens, routing, fields, self._stream())
+        except BaseException:
+            self._pending_dispatch(arrivals, fields, (x, scales))._keep_if_sent()
+            raise
         return arrivals
 
     def send_dispatch(
@@ -203,33 +264,60 @@ class Exchange:
         """
         handle, tokens, routing = self._describe(x, ids, weights, format, scales, shape)
         arrivals, fields = make_arrivals(handle, format, _row_count(handle, rows), out)
-        sent = self._native.send_dispatch(handle._shape._native, tokens, routing, self._stream(), bool(rows_stay))
-        handle._native = sent
-        receive = functools.partial(self._native.receive_dispatch, sent, fields)
-        return Pending(self, arrivals, receive, (x, scales) if rows_stay else ())
+        pending = self._pending_dispatch(arrivals, fields, (x, scales) if rows_stay else ())
+        return pending._send(
+            self._native.send_dispatch, handle._shape._native, tokens, routing, self._stream(), bool(rows_stay)
+        )
 
     def combine(self, y: Any, handle: Handle, weights: Any = None, *, out: Any = None) -> Any:
         """Sends the experts' results back, and returns the sum for each of this rank's tokens."""
-        call = _describe_combine(y, handle, weights, out)
-        stream = self._stream()
-        self._native.combine(call.dispatch, call.rows, y.shape[-1], call.sums_address, call.weights_address, stream)
-        return call.sums
+        dispatch, rows, sums, sums_address, weights_address = _describe_combine(y, handle, weights, out)
+        progress = _core.MoeProgress()
+        try:
+            self._native.combine(progress, dispatch, rows, y.shape[-1], sums_address, weights_address, self._stream())
+        except BaseException:
+            receive = functools.partial(self._native.receive_combine, progress, sums_address, weights_address)
+            Pending(self, progress, sums, receive, (handle, y, weights))._keep_if_sent()
+            raise
+        return sums
 
     def send_combine(
         self, y: Any, handle: Handle, weights: Any = None, *, out: Any = None, rows_stay: bool = False
     ) -> Pending[Any]:
-        """The first half of combine(), after which `y` may be reused unless `rows_stay`. The second reads weights."""
-        call = _describe_combine(y, handle, weights, out)
-        overwrites_y = call.rows < call.sums_address + call.sums.nbytes and call.sums_address < call.rows + y.nbytes
-        stays = bool(rows_stay) and not overwrites_y
-        sent = self._native.send_combine(call.dispatch, call.rows, y.shape[-1], self._stream(), stays)
-        receive = functools.partial(self._native.receive_combine, sent, call.sums_address, call.weights_address)
-        return Pending(self, call.sums, receive, (handle, weights, y if stays else None))
+        """The first half of combine(), after which its input may be reused.
 
-    def receive_all(self) -> None:
-        """Receives whatever is in flight, as after an exception between two halves."""
-        for pending in list(self._pending):
-            pending.receive()
+        `rows_stay` promises to leave `y` alone until the second half, which saves a copy of own rows.
+        """
+        dispatch, rows, sums, sums_address, weights_address = _describe_combine(y, handle, weights, out)
+        overwrites_y = rows < sums_address + sums.nbytes and sums_address < rows + y.nbytes
+        stays = bool(rows_stay) and not overwrites_y
+        progress = _core.MoeProgress()
+        receive = functools.partial(self._native.receive_combine, progress, sums_address, 0)
+        pending = Pending(self, progress, sums, receive, (handle, y if stays else None))
+        return pending._send(
+            self._native.send_combine, dispatch, rows, y.shape[-1], weights_address, self._stream(), stays
+        )
+
+    def receive_all(self) -> list[Any]:
+        """Receives whatever is in flight, as after an exception between two halves, and gives the outputs in order.
+
+        That includes a whole call that Ctrl-C ended after it had sent. Leave its input alone until then.
+        """
+        unfinished = list(self._pending.values())
+        for pending in unfinished:
+            if not pending._progress.is_received():
+                pending._receive()
+        return [pending.receive() for pending in unfinished]  # Only now, so that another Ctrl-C loses no output.
+
+    def _pending_dispatch(self, arrivals: Arrivals, fields: list[int], read: object) -> Pending[Arrivals]:
+        progress = arrivals.handle._progress
+        receive = functools.partial(self._native.receive_dispatch, progress, fields)
+        return Pending(self, progress, arrivals, receive, read)
+
+    def _synchronize(self) -> None:
+        """Waits for the stream. The array libraries' own waits do not end at Ctrl-C."""
+        if self._device != _CPU:
+            _core.drain_stream(self._device, self._stream())
 
     def _stream(self, library: Library | None = None) -> int:
         if self._device == _CPU or self._fixed_stream is not None:
@@ -258,28 +346,19 @@ class Exchange:
         ]
         routing = library.empty((shape._native.routing_bytes(),), "uint8")
         self._library = library
-        return Handle(library, shape, len(x), weights, routing), tokens, library.address(routing)
+        return Handle(library, shape, len(x), weights is not None, routing), tokens, library.address(routing)
 
     def _dispatch_exactly(
-        self, handle: Handle, tokens: list[int], routing: int, format: str, out: Arrivals | None
+        self, handle: Handle, tokens: list[int], routing: int, format: str, out: Arrivals | None, read: object
     ) -> Arrivals:
         library, shape, stream = handle._library, handle._shape, self._stream()
         _row_count(handle, 0)
         if out is not None or library.is_capturing() or stream != library.stream():
             raise invalid("rows='exact' waits for the current stream: it goes with no graph, `out` or other stream")
-        experts = shape.experts_per_rank
-        counts = library.empty((experts + shape.ranks,), "int32")
-        sent = handle._native = self._native.send_dispatch(shape._native, tokens, routing, stream, True)
-        fields = [0] * 9  # If the output cannot be made, a receive into nothing keeps the ranks in step.
-        try:
-            self._native.count_dispatch(sent, library.address(counts), library.address(counts[experts:]), stream)
-            found = counts.tolist()
-            padded = sum(count + -count % shape.alignment for count in found[:experts])
-            arrivals, fields = make_arrivals(
-                handle, format, sum(found[experts:]) if shape.layout == "flat" else padded, None
-            )
-        finally:
-            self._native.receive_dispatch(sent, fields, stream)
+        pending = _ExactDispatch(self, handle, format, read)
+        arrivals: Arrivals = pending._send(
+            self._native.send_dispatch, shape._native, tokens, routing, stream, True
+        ).receive()
         return arrivals
 
 
@@ -290,7 +369,7 @@ def _row_count(handle: Handle, rows: int | None) -> int | None:
 
 
 class _Combine(NamedTuple):
-    dispatch: _core.MoeHandle
+    dispatch: _core.MoeProgress
     rows: int
     sums: Any
     sums_address: int
@@ -298,7 +377,7 @@ class _Combine(NamedTuple):
 
 
 def _describe_combine(y: Any, handle: Handle, weights: Any, out: Any) -> _Combine:
-    if not isinstance(handle, Handle) or handle._native is None:
+    if not isinstance(handle, Handle) or not handle._progress.is_sent():
         raise TypeError(f"handle must be the `handle` of a dispatch's arrivals, not {type(handle).__name__}")
     library, shape = handle._library, handle._shape
     rows = library.check("y", y, ("bfloat16",), (*handle._leading_sizes, None))
@@ -306,9 +385,10 @@ def _describe_combine(y: Any, handle: Handle, weights: Any, out: Any) -> _Combin
         raise invalid("y has no channels")
     weights_address = 0
     if shape.layout == "expert_major":
-        if weights is None and (weights := handle._weights) is None:
+        if weights is None and not handle._has_weights:
             raise invalid("an expert-major combine needs weights, here or in its dispatch")
-        weights_address = library.check("weights", weights, ("float32",), (handle._tokens, shape.top_k))
+        if weights is not None:
+            weights_address = library.check("weights", weights, ("float32",), (handle._tokens, shape.top_k))
     elif weights is not None:
         raise invalid("only an expert-major combine takes weights; the others get them from dispatch")
     sizes = (handle._tokens, y.shape[-1])
@@ -317,4 +397,4 @@ def _describe_combine(y: Any, handle: Handle, weights: Any, out: Any) -> _Combin
     address = library.check("out", out, ("bfloat16",), sizes, written=True)
     if address % ROW_ALIGNMENT and handle._tokens:
         raise invalid(f"out does not start at a multiple of {ROW_ALIGNMENT} bytes")
-    return _Combine(handle._native, rows, out, address, weights_address)
+    return _Combine(handle._progress, rows, out, address, weights_address)

@@ -51,6 +51,7 @@ class CpuBackend final : public Backend {
     for (uint32_t peer = 0; peer < command.group.ranks; ++peer) apply<Host>(command, peer);
   }
   void wait() override {}
+  void drain(Stream /*stream*/) override {}
 
  private:
   bool is_vram(const void* address) const {

@@ -7,30 +7,56 @@
 #include "moe/cpu/rows.h"
 #include "moe/protocol/combine.h"
 #include "moe/protocol/dispatch.h"
+#include "moe/waiting.h"
 
 namespace tensorferry::detail::moe {
 namespace {
 
-using Turns = std::vector<Turn<Host>>;
 using Messages = std::array<std::byte*, kMaxRanks>;
 using RankCounts = std::array<uint32_t, kMaxRanks + 1>;
 
-// Ranks may share cores, so a wait yields at once and then sleeps for a sixteenth of what it has lasted.
-template <class MakeTurn>
-Turns await_all(const Group& group, MakeTurn make_turn) {
-  Turns turns(group.ranks);
-  for (uint32_t peer = 0; peer < group.ranks; ++peer) turns[peer] = make_turn(peer);
-  for (const TimePoint began = Clock::now();;) {
-    bool all_over = true;
-    for (Turn<Host>& turn : turns) all_over &= turn.poll(group);
-    if (all_over) return turns;
-    if (const auto waited = Clock::now() - began; waited < 1ms) {
-      std::this_thread::yield();
-    } else {
-      std::this_thread::sleep_for(std::min<Clock::duration>(waited / 16, 5ms));
+// A half's turns with all ranks, once their waits are over. Until it has recorded them a half has had no effect, so one
+// that throws can be made again.
+class Turns {
+ public:
+  template <class MakeTurn>
+  Turns(const Group& group, MakeTurn make_turn) : Turns(group) {
+    for (uint32_t peer = 0; peer < group.ranks; ++peer) turns_[peer] = make_turn(peer);
+    await_all();
+  }
+  Turns(const Turns&) = delete;
+  Turns& operator=(const Turns&) = delete;
+
+  // Also runs if await_all() throws, since the constructor delegates.
+  ~Turns() {
+    for (uint32_t peer = 0; peer < group_.ranks; ++peer) group_.control->links[peer].verdict = 0;
+  }
+
+  const Turn<Host>* begin() const { return turns_.data(); }
+  const Turn<Host>* end() const { return begin() + group_.ranks; }
+
+ private:
+  explicit Turns(const Group& group) : group_(group) {}
+
+  // Ranks may share cores, so a wait yields at once and then sleeps for a sixteenth of what it has lasted.
+  void await_all() {
+    const TimePoint began = Clock::now();
+    for (Interrupts interrupts(began);;) {
+      bool all_over = true;
+      for (Turn<Host>& turn : std::span(turns_).first(group_.ranks)) all_over &= turn.poll(group_);
+      if (all_over) return;
+      if (const auto waited = Clock::now() - began; waited < 1ms) {
+        std::this_thread::yield();
+      } else {
+        std::this_thread::sleep_for(std::min<Clock::duration>(waited / 16, 5ms));
+        interrupts.check();
+      }
     }
   }
-}
+
+  const Group& group_;
+  std::array<Turn<Host>, kMaxRanks> turns_;
+};
 
 Messages messages_of(const Turns& turns) {
   Messages messages{};
@@ -38,8 +64,7 @@ Messages messages_of(const Turns& turns) {
   return messages;
 }
 
-template <class Counts>
-void sum_before_each(Counts& counts) {
+void sum_before_each(std::span<uint32_t> counts) {
   std::exclusive_scan(counts.begin(), counts.end(), counts.begin(), 0U);
 }
 
@@ -104,6 +129,7 @@ class Router {
         std::find_if(earlier.begin(), earlier.end(), [&](const Pick& e) { return e.expert == pick.expert; });
     if (twin != earlier.end()) {
       pick.choice = twin->choice;
+      if (!geometry_.has_expert_rows()) ++expert_rows_[pick.expert];
     } else {
       const uint32_t expert_row = rank_rows_[pick.rank]++;
       pick.choice = {static_cast<int16_t>(pick.expert), static_cast<uint16_t>(expert_rows_[pick.expert]++), token,
@@ -122,10 +148,9 @@ class Router {
   std::array<Pick, kMaxTopK> picks_;
 };
 
-// What came from all ranks, and where it goes.
+// What came from all ranks, and where it goes. It allocates nothing, so that a whole call that has sent also receives.
 struct Census {
-  Census(const Dispatch& half, const Messages& messages)
-      : expert_firsts(half.geometry.experts_per_rank + 1), within_expert(half.geometry.experts()) {
+  Census(const Dispatch& half, const Messages& messages) {
     const Geometry& geometry = half.geometry;
     for (uint32_t rank = 0; rank < half.group.ranks; ++rank) {
       const MessageHeader header = read_header<Host>(half, rank, messages[rank]);
@@ -145,7 +170,8 @@ struct Census {
       expert_firsts[expert] = extent_of_expert(geometry, rows);
     }
     sum_before_each(rank_firsts);
-    sum_before_each(expert_firsts);
+    expert_firsts[geometry.experts_per_rank] = 0;
+    sum_before_each(std::span(expert_firsts).first(geometry.experts_per_rank + 1));
   }
 
   Placement placement() const { return {rank_firsts.data(), expert_firsts.data(), within_expert.data()}; }
@@ -158,8 +184,8 @@ struct Census {
 
   RankCounts rank_firsts{};
   RankCounts returns{};
-  std::vector<uint32_t> expert_firsts;
-  std::vector<uint32_t> within_expert;
+  std::array<uint32_t, kMaxExpertsPerRank + 1> expert_firsts;
+  std::array<uint32_t, kMaxExperts> within_expert;
 };
 
 void deliver(const Dispatch& half, const Messages& messages, const Census& census, Team& team) {
@@ -190,11 +216,14 @@ void send_on_cpu(const Dispatch& half, Team& team) {
   const auto targets_of = [&](size_t token) {
     return std::span(targets).subspan(token * geometry.top_k, geometry.top_k);
   };
-  const Turns turns = await_all(half.group, [&](uint32_t peer) { return turn_to_send<Host>(half, peer); });
+  const Turns turns(half.group, [&](uint32_t peer) { return turn_to_send<Host>(half, peer); });
   const Messages messages = messages_of(turns);
   Router router(half, messages);
   for (uint32_t token = 0; token < half.tokens; ++token) {
     if (router.route(token, targets_of(token))) sources[token] = source_in_input(half, token);
+  }
+  if (half.weights != nullptr && half.routing.dispatch_weights != nullptr) {
+    std::copy_n(half.weights, targets.size(), half.routing.dispatch_weights);
   }
   team.for_each(half.tokens, 2 * geometry.hidden,
                 [&](size_t token) { spread_row(geometry, sources[token], half.quantizes(), targets_of(token), 1); });
@@ -206,7 +235,7 @@ void send_on_cpu(const Dispatch& half, Team& team) {
 }
 
 void receive_on_cpu(const Dispatch& half, Team& team) {
-  const Turns turns = await_all(half.group, [&](uint32_t peer) { return turn_to_receive<Host>(half, peer); });
+  const Turns turns(half.group, [&](uint32_t peer) { return turn_to_receive<Host>(half, peer); });
   const Messages messages = messages_of(turns);
   Census census(half, messages);
   if (!half.counts_only) {
@@ -222,7 +251,7 @@ void receive_on_cpu(const Dispatch& half, Team& team) {
 void send_on_cpu(const Combine& half, Team& team) {
   const Geometry& geometry = half.geometry;
   const auto past = [&](uint32_t peer) { return past_with<Host>(half, peer); };
-  const Turns turns = await_all(half.group, [&](uint32_t peer) { return turn_to_send<Host>(half, peer, past(peer)); });
+  const Turns turns(half.group, [&](uint32_t peer) { return turn_to_send<Host>(half, peer, past(peer)); });
   const Messages messages = messages_of(turns);
   RankCounts firsts{};
   for (const Turn<Host>& turn : turns) {
@@ -230,6 +259,7 @@ void send_on_cpu(const Combine& half, Team& team) {
     firsts[turn.peer()] = (message_header(turn.message()) = combine_header(half, turn, past(turn.peer()))).rows;
   }
   sum_before_each(firsts);
+  std::copy_n(half.weights, half.weight_count(), half.routing.combine_weights);
   team.for_each(firsts.back(), geometry.channel_bytes, [&](size_t item) {
     const auto [rank, row] = locate(firsts, item);
     const Origin* origins = origins_of(geometry, half.routing, rank, row);
@@ -251,8 +281,7 @@ void send_on_cpu(const Combine& half, Team& team) {
 void receive_on_cpu(const Combine& half, Team& team) {
   const Geometry& geometry = half.geometry;
   const auto past = [&](uint32_t peer) { return past_with<Host>(half, peer); };
-  const Turns turns =
-      await_all(half.group, [&](uint32_t peer) { return turn_to_receive<Host>(half, peer, past(peer)); });
+  const Turns turns(half.group, [&](uint32_t peer) { return turn_to_receive<Host>(half, peer, past(peer)); });
   Messages messages{};
   for (const Turn<Host>& turn : turns) messages[turn.peer()] = with_expected_rows(half, turn, past(turn.peer()));
   team.for_each(half.tokens, geometry.channel_bytes * geometry.top_k, [&](size_t token) {

@@ -1,5 +1,6 @@
 #include "moe/cpu/team.h"
 
+#include "base/error.h"
 #include "base/limits.h"
 #include "base/thread.h"
 
@@ -13,10 +14,16 @@ constexpr size_t kLeastSharedBytes = 512 * kKiB;
 }  // namespace
 
 Team::Team(unsigned threads) {
-  while (helpers_.size() + 1 < threads) helpers_.push_back(start_thread("tf-moe", [this] { help(); }));
+  helpers_.reserve(threads);
+  const Outcome failure = attempt([&] {
+    while (helpers_.size() + 1 < threads) helpers_.push_back(start_thread("tf-moe", [this] { help(); }));
+  });
+  if (!failure) return;
+  stop();
+  throw Error(*failure);
 }
 
-Team::~Team() {
+void Team::stop() {
   {
     const std::lock_guard lock(mutex_);
     stopping_ = true;
@@ -25,7 +32,7 @@ Team::~Team() {
   for (std::thread& helper : helpers_) helper.join();
 }
 
-void Team::for_each(size_t count, size_t bytes_each, const std::function<void(size_t)>& body) {
+void Team::share(size_t count, size_t bytes_each, const std::function<void(size_t)>& body) {
   if (helpers_.empty() || count * bytes_each < kLeastSharedBytes) {
     for (size_t i = 0; i < count; ++i) body(i);
     return;

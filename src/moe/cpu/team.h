@@ -14,11 +14,17 @@ class Team {
  public:
   // `threads` counts the caller.
   explicit Team(unsigned threads);
-  ~Team();
+  ~Team() { stop(); }
 
-  void for_each(size_t count, size_t bytes_each, const std::function<void(size_t)>& body);
+  // Allocates nothing.
+  template <class Body>
+  void for_each(size_t count, size_t bytes_each, const Body& body) {
+    share(count, bytes_each, std::cref(body));
+  }
 
  private:
+  void share(size_t count, size_t bytes_each, const std::function<void(size_t)>& body);
+  void stop();
   void help();
   void take_items();
 

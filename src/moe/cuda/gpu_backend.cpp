@@ -5,6 +5,7 @@
 
 #include "moe/backend.h"
 #include "moe/cuda/launch.h"
+#include "moe/waiting.h"
 #include "platform/gpu.h"
 
 // Embedded by the build.
@@ -41,7 +42,7 @@ class PinnedBuffer final : public Buffer {
 
   ~PinnedBuffer() override {
     const std::lock_guard lock(pool().mutex);
-    pool().spares.emplace(bytes_, data_);
+    attempt([this] { pool().spares.emplace(bytes_, data_); });  // Without memory for the entry, it is never reused.
   }
 
   std::byte* data() const override { return data_; }
@@ -64,7 +65,8 @@ class PinnedBuffer final : public Buffer {
 class GpuBackend final : public Backend {
  public:
   GpuBackend(int device, unsigned sm_budget)
-      : gpu_(start_gpu(device)),
+      : device_(device),
+        gpu_(start_gpu(device)),
         most_blocks_(sm_budget == 0 ? gpu_.sm_count() : std::min(sm_budget, gpu_.sm_count())) {}
 
   std::unique_ptr<ShareableBuffer> allocate(uint64_t bytes) override {
@@ -102,7 +104,8 @@ class GpuBackend final : public Backend {
     const uint64_t returns_per_token = half.geometry.max_returns / half.geometry.max_tokens;
     const uint64_t tokens = most_arrivals(half) - (half.bypass ? half.tokens : 0);
     // A token's rows are shared among the ranks.
-    launch(send_combine_, tokens * divide_up<uint64_t>(returns_per_token, half.geometry.ranks), &half, stream);
+    const uint64_t rows = tokens * divide_up<uint64_t>(returns_per_token, half.geometry.ranks);
+    launch(send_combine_, std::max<uint64_t>(rows, half.weight_count() / kBlockThreads), &half, stream);
   }
 
   void receive(const Combine& half, Stream stream) override { launch(receive_combine_, half.tokens, &half, stream); }
@@ -112,6 +115,8 @@ class GpuBackend final : public Backend {
   }
 
   void wait() override { launcher_->wait(); }
+
+  void drain(Stream stream) override { drain_stream(device_, stream); }
 
  private:
   // Grids follow from the shape, not from the membership, which a graph cannot know.
@@ -127,6 +132,7 @@ class GpuBackend final : public Backend {
     launcher_->launch(kernel, blocks, threads, half, stream);
   }
 
+  int device_;
   Gpu& gpu_;
   unsigned most_blocks_;
   std::unique_ptr<GpuLauncher> launcher_ = gpu_.make_launcher();

@@ -41,6 +41,15 @@ __device__ __forceinline__ void route(const Combine& half, Shared& shared, Chunk
   }
 }
 
+// No peer needs them, so this runs while the link threads signal.
+__device__ __forceinline__ void keep_weights(const Combine& half) {
+  const uint32_t workers = worker_count(half.group);
+#pragma unroll 1
+  for (uint32_t i = blockIdx.x * workers + threadIdx.x; i < half.weight_count(); i += gridDim.x * workers) {
+    half.routing.combine_weights[i] = half.weights[i];
+  }
+}
+
 __device__ __forceinline__ void work(const Combine& half, Shared& shared) {
   const Sharer sharer;
   const Chunk chunk = half.geometry.layout == Layout::Packed ? chunk_of_terms(half.geometry) : Chunk{0};
@@ -65,6 +74,7 @@ __device__ __forceinline__ void work(const Combine& half, Shared& shared) {
     meet_workers(half.group);
   }
   pass_by<kRowsMoved>(blockDim.x);
+  keep_weights(half);
 }
 
 __device__ __forceinline__ void link(const Combine& half, Shared& shared) {

@@ -61,8 +61,10 @@ __device__ __forceinline__ Pick count(const Dispatch& half, Shared& shared, Chun
     pick.same_rank |= ranks << first;
   }
   pick.twin = __ffs(same_expert) - 1;
-  if (expert < 0 || pick.twin != chunk.k()) return pick;
+  const bool is_first = pick.twin == chunk.k();
+  if (expert < 0 || (!is_first && geometry.has_expert_rows())) return pick;
   atomicAdd(&shared.expert_rows[expert], 1U);
+  if (!is_first) return pick;
   atomicAdd(&shared.rank_rows[pick.rank()], 1U);
   pick.bits |= Pick::kOpensExpert;
   if ((pick.same_rank & bits_below(chunk.k())) != 0) return pick;
@@ -117,7 +119,9 @@ __device__ __forceinline__ void route(const Dispatch& half, Shared& shared, Chun
   const uint32_t return_row = each_returns ? numbers.expert_row : numbers.slot;
   if (token < tokens.end && chunk.k() < geometry.top_k) {
     const bool returns = each_returns ? pick.exists() : pick.opens_rank();
-    half.routing.homes[token * geometry.top_k + chunk.k()] = returns ? Home::at(pick.rank(), return_row) : Home{};
+    const uint32_t choice = token * geometry.top_k + chunk.k();
+    half.routing.homes[choice] = returns ? Home::at(pick.rank(), return_row) : Home{};
+    if (each_returns && half.weights != nullptr) half.routing.dispatch_weights[choice] = weight;
   }
   const auto expert = static_cast<int16_t>(pick.exists() ? pick.expert() : ~0U);
   shared.choices[threadIdx.x] =
@@ -169,6 +173,7 @@ __device__ __forceinline__ void work(const Dispatch& half, Shared& shared) {
   if (const uint32_t line = threadIdx.x * kRowAlignment; share.begin < share.end) {
     if (line < half.row_of(1) - half.rows) prefetch(half.row_of(share.begin) + line);
     if (threadIdx.x == 0) prefetch(half.id_of(share.begin * geometry.top_k));
+    if (threadIdx.x == 0 && half.weights != nullptr) prefetch(half.weights + share.begin * geometry.top_k);
   }
   meet_workers(half.group);
   await_previous_kernel();

@@ -1,9 +1,9 @@
 // The embedded store: one request and one reply at a time over TCP, each request with the token.
 #include <poll.h>
 
+#include <atomic>
 #include <list>
 #include <map>
-#include <mutex>
 
 #include "base/clock.h"
 #include "base/crypto.h"
@@ -11,8 +11,10 @@
 #include "base/thread.h"
 #include "base/wire.h"
 #include "moe/links/etcd_store.h"
+#include "moe/waiting.h"
 #include "net/message_socket.h"
 #include "net/socket.h"
+#include "platform/host.h"
 #include "tensorferry/moe/store.h"
 
 namespace tensorferry::moe {
@@ -26,6 +28,7 @@ using detail::Outcome;
 using detail::TimePoint;
 using detail::WireReader;
 using detail::WireWriter;
+using detail::moe::Interrupts;
 using namespace std::chrono_literals;
 
 constexpr uint8_t kStoreVersion = 1;
@@ -33,7 +36,6 @@ constexpr size_t kMostKeys = 65536;
 constexpr size_t kMostClients = 4096;
 constexpr size_t kMostEntryBytes = MessageSocket::kMaxBytes - 192;
 constexpr auto kTimeToShowToken = 5s;
-constexpr auto kPatience = 30s;
 
 enum class Verb : uint8_t { Set, Get, Remove };
 
@@ -45,14 +47,20 @@ class Client final : public Store {
     if (!server) fail(ErrorCode::InvalidArgument, "a store's address has the form token@host:port or etcd://host:port");
     token_ = detail::sha256(address.substr(0, at));
     server_ = *server;
-    host_ = server->ip;
   }
+
+  ~Client() override { delete idle_.load(); }
 
   void set(const std::string& key, const std::string& value) override { ask(Verb::Set, key, value); }
   std::optional<std::string> get(const std::string& key) override { return ask(Verb::Get, key, {}); }
   void remove(const std::string& key) override { ask(Verb::Remove, key, {}); }
 
  private:
+  struct Connection {
+    MessageSocket socket;
+    uint64_t forks = detail::fork_count();
+  };
+
   // Every request can be repeated, and the server may still be starting.
   std::optional<std::string> ask(Verb verb, const std::string& key, const std::string& value) {
     if (key.size() + value.size() > kMostEntryBytes) {
@@ -61,16 +69,16 @@ class Client final : public Store {
     }
     const std::string request =
         WireWriter().put(kStoreVersion).put(token_).put(verb).put_string(key).put_raw(value).take();
-    const std::lock_guard lock(mutex_);
-    const TimePoint deadline = Clock::now() + kPatience;
+    const TimePoint deadline = detail::moe::StoreDeadline::of_call();
+    Interrupts interrupts;
     std::string reply;
-    while (const Outcome failure = attempt([&] { reply = exchange(request, deadline); })) {
-      socket_.reset();
+    while (const Outcome failure = attempt([&] { reply = exchange(request, deadline, interrupts); })) {
       if (failure->code() != ErrorCode::PeerLost || Clock::now() > deadline) {
-        fail(failure->code(), "cannot reach the store at {}:{}: {}", detail::quote(host_), server_.port,
+        fail(failure->code(), "cannot reach the store at {}:{}: {}", detail::quote(server_.ip), server_.port,
              failure->what());
       }
-      std::this_thread::sleep_for(100ms);
+      std::this_thread::sleep_for(Interrupts::kPeriod);
+      interrupts.check();
     }
     WireReader reader(reply);
     if (const Outcome refusal = reader.get_outcome()) throw Error(*refusal);
@@ -78,28 +86,32 @@ class Client final : public Store {
     return std::string(reader.get_raw(reader.remaining()));
   }
 
-  std::string exchange(const std::string& request, TimePoint deadline) {
-    if (!socket_) {
-      server_.ip = detail::resolve_bind_address(host_);
-      socket_.emplace(detail::connect_tcp(server_));
+  // A connection is kept only after a whole reply, so one that failed or was interrupted is never used again.
+  std::string exchange(const std::string& request, TimePoint deadline, Interrupts& interrupts) {
+    std::unique_ptr<Connection> connection(idle_.exchange(nullptr));
+    if (!connection || connection->forks != detail::fork_count()) {
+      const detail::Endpoint server{detail::resolve_bind_address(server_.ip), server_.port};
+      connection = std::make_unique<Connection>(Connection{MessageSocket(detail::connect_tcp(server))});
     }
-    while (!socket_->try_send(request)) wait_for(POLLOUT, deadline);
-    for (;; wait_for(POLLIN, deadline)) {
-      if (auto reply = socket_->receive()) return std::move(reply->bytes);
+    MessageSocket& socket = connection->socket;
+    const auto wait_for = [&](short event) {
+      if (Clock::now() > deadline) fail(ErrorCode::Timeout, "it does not answer");
+      pollfd watched{socket.fd(), event, 0};
+      poll(&watched, 1, Interrupts::kPeriod / 1ms);
+      interrupts.check();
+    };
+    while (!socket.try_send(request)) wait_for(POLLOUT);
+    for (;; wait_for(POLLIN)) {
+      auto reply = socket.receive();
+      if (!reply) continue;
+      delete idle_.exchange(connection.release());
+      return std::move(reply->bytes);
     }
-  }
-
-  void wait_for(short event, TimePoint deadline) const {
-    if (Clock::now() > deadline) fail(ErrorCode::Timeout, "it does not answer");
-    pollfd watched{socket_->fd(), event, 0};
-    poll(&watched, 1, 100);
   }
 
   detail::Digest token_{};
-  std::string host_;
-  detail::Endpoint server_;
-  std::mutex mutex_;
-  std::optional<MessageSocket> socket_;
+  detail::Endpoint server_;                 // Its host is resolved for each connection.
+  std::atomic<Connection*> idle_{nullptr};  // A call takes it out, so there is no lock for a fork to inherit.
 };
 
 }  // namespace
@@ -120,11 +132,13 @@ class StoreServer::Service {
   }
 
   ~Service() {
+    stopping_ = true;
     stop_.set();
     thread_.join();
   }
 
   std::string address;
+  const uint64_t forks = detail::fork_count();
 
  private:
   struct Guest {
@@ -133,18 +147,22 @@ class StoreServer::Service {
   };
 
   void serve() {
-    for (;;) {
-      std::vector<pollfd> watched{{stop_.get(), POLLIN, 0}, {listener_.get(), POLLIN, 0}};
-      for (const Guest& guest : guests_) watched.push_back({guest.socket.fd(), POLLIN, 0});
-      poll(watched.data(), watched.size(), 1000);
-      if (watched[0].revents != 0) return;
-      auto events = watched.begin() + 2;
-      guests_.remove_if([&](Guest& guest) {
-        const bool is_broken = (events++)->revents != 0 && attempt([&] { answer(guest); });
-        return is_broken || Clock::now() > guest.welcome_until;
-      });
-      if (watched[1].revents != 0 && attempt([this] { admit(); })) std::this_thread::sleep_for(10ms);
+    while (!stopping_) {
+      // Out of descriptors or memory. That passes, and the clients wait for it.
+      if (attempt([this] { serve_once(); })) std::this_thread::sleep_for(10ms);
     }
+  }
+
+  void serve_once() {
+    std::vector<pollfd> watched{{stop_.get(), POLLIN, 0}, {listener_.get(), POLLIN, 0}};
+    for (const Guest& guest : guests_) watched.push_back({guest.socket.fd(), POLLIN, 0});
+    detail::check_system(poll(watched.data(), watched.size(), 1000), "wait for the store's clients");
+    auto events = watched.begin() + 2;
+    guests_.remove_if([&](Guest& guest) {
+      const bool is_broken = (events++)->revents != 0 && attempt([&] { answer(guest); });
+      return is_broken || Clock::now() > guest.welcome_until;
+    });
+    if (watched[1].revents != 0) admit();
   }
 
   void admit() {
@@ -189,6 +207,7 @@ class StoreServer::Service {
   detail::UniqueFd listener_;
   detail::Digest token_{};
   detail::EventFd stop_;
+  std::atomic<bool> stopping_{false};
   std::list<Guest> guests_;
   std::map<std::string, std::string> entries_;
   std::thread thread_;
@@ -197,7 +216,11 @@ class StoreServer::Service {
 StoreServer::StoreServer(const std::string& bind, uint16_t port, const std::string& token)
     : service_(std::make_unique<Service>(bind, port, token)) {}
 
-StoreServer::~StoreServer() = default;
+StoreServer::~StoreServer() {
+  // A forked child must not stop its parent's thread, and has none to wait for.
+  if (service_->forks != detail::fork_count()) [[maybe_unused]]
+    const Service* kept = service_.release();
+}
 
 const std::string& StoreServer::address() const { return service_->address; }
 

@@ -9,7 +9,7 @@ namespace tensorferry::detail::moe {
 namespace {
 
 // Of the offer, the stages, the inbox and the messages together.
-constexpr uint32_t kProtocolVersion = 1;
+constexpr uint32_t kProtocolVersion = 2;
 constexpr size_t kMostTextBytes = 1024;
 constexpr uint8_t kAnyLink = 0xff;
 
@@ -29,9 +29,16 @@ std::string offer_key(const std::string& group, uint32_t from, uint32_t to) {
   return fmt::format("tensorferry/{}/{}/{}", group, from, to);
 }
 
-std::string failure_of(const std::function<void()>& action) {
-  const Outcome failure = attempt(action);
-  return failure ? failure->what() : "";
+// One of these starts the value of each stage.
+constexpr char kGoOn = '=';
+constexpr char kGaveUp = '!';
+
+// Such a failure ends the handshake, since a fall to the proxy would outlast its cause. CUDA has no error of its own
+// for a lack of descriptors, so that is found by asking for some.
+bool is_shortage(const Error& error) {
+  return error.code() == ErrorCode::System ||
+         std::string_view(error.what()).find("OUT_OF_MEMORY") != std::string::npos ||
+         attempt([] { const std::array<EventFd, 3> spares; });
 }
 
 }  // namespace
@@ -76,10 +83,11 @@ std::optional<Handshake::Offer> Handshake::read_offer() {
 }
 
 bool Handshake::advance() {
+  if (stage_ == Stage::Probing) return link_.channel->has_reached_peer();
   // Read before the answer: a peer that has finished may already be making its next offer.
   const std::optional<Offer> offer = read_offer();
   if (stage_ == Stage::Offered && offer) meet(*offer);
-  while (stage_ != Stage::Offered && stage_ != Stage::Done) {
+  while (stage_ != Stage::Offered && stage_ < Stage::Probing) {
     const std::string key = stage_key(theirs_.nonce);
     const std::optional<std::string> answer = maker_.options.store->get(key);
     if (!answer) {
@@ -94,6 +102,7 @@ bool Handshake::advance() {
 
 std::string Handshake::what_is_missing() const {
   if (saw_other_version_) return "it speaks another version of the protocol";
+  if (stage_ == Stage::Probing) return "the proxy got no answer from it";
   return stage_ == Stage::Offered ? "it did not call connect for this rank in time" : "it stopped answering";
 }
 
@@ -105,7 +114,7 @@ void Handshake::meet(const Offer& offer) {
     fail(ErrorCode::InvalidArgument, "it has {}, but this rank has {}", quote(theirs_.terms), quote(mine_.terms));
   }
   if (const std::string reason = why_not_mappable(); !reason.empty()) return use_proxy(reason);
-  post(Stage::SentInbox, own_failure_ = failure_of([this] { send_inbox(); }));
+  try_mapping(Stage::SentInbox, [this] { send_inbox(); });
 }
 
 std::string Handshake::why_not_mappable() const {
@@ -118,7 +127,7 @@ std::string Handshake::why_not_mappable() const {
 
 void Handshake::post(Stage stage, const std::string& value) {
   stage_ = stage;
-  maker_.options.store->set(stage_key(mine_.nonce), "=" + value);  // Some stores take an empty value for none.
+  maker_.options.store->set(stage_key(mine_.nonce), kGoOn + value);  // Some stores take an empty value for none.
 }
 
 std::string Handshake::stage_key(const Secret& nonce) const {
@@ -127,33 +136,53 @@ std::string Handshake::stage_key(const Secret& nonce) const {
 
 void Handshake::take_answer(const std::string& answer) {
   const std::string value = answer.substr(std::min<size_t>(answer.size(), 1));
+  if (answer.starts_with(kGaveUp)) fail(ErrorCode::System, "the peer reports: {}", quote(value));
   if (stage_ == Stage::Invited) {
     link_.channel->start(value);
-    stage_ = Stage::Done;
+    stage_ = Stage::Probing;
   } else if (!own_failure_.empty() || !value.empty()) {
     use_proxy(own_failure_.empty() ? "the peer reports: " + quote(value) : own_failure_);
   } else if (stage_ == Stage::SentInbox) {
-    post(Stage::MappedInbox, own_failure_ = failure_of([this] { map_outbox(); }));
+    try_mapping(Stage::MappedInbox, [this] { map_outbox(); });
   } else {
     stage_ = Stage::Done;
   }
 }
 
+void Handshake::try_mapping(Stage stage, const std::function<void()>& step) {
+  const Outcome failure = attempt(step);
+  if (failure && is_shortage(*failure)) give_up(stage, *failure);
+  post(stage, own_failure_ = failure ? failure->what() : "");
+}
+
+// The peer then need not wait for its deadline.
+void Handshake::give_up(Stage stage, const Error& cause) {
+  stage_ = stage;
+  maker_.options.store->set(stage_key(mine_.nonce), kGaveUp + std::string(cause.what()));
+  throw Error(cause);
+}
+
 void Handshake::send_inbox() {
   link_.inbox = maker_.take_inbox(peer_);
   const UniqueFd file = link_.inbox->share();
-  MessageSocket(connect_unix(theirs_.socket)).send(bytes_of(theirs_.nonce), std::array{file.get()});
+  MessageSocket socket(connect_unix(theirs_.socket));
+  socket.send(bytes_of(theirs_.nonce), std::array{file.get(), maker_.monitor->file()});
+  // Of the two sockets between them, both ranks keep the one that the lower rank dialled.
+  if (maker_.group.rank < peer_) link_.signs.socket = socket.release();
 }
 
 // The peer has said that it sent its inbox, so the message is waiting.
 void Handshake::map_outbox() {
-  while (UniqueFd socket = accept_connection(listener_.get())) {
+  while (UniqueFd accepted = accept_connection(listener_.get())) {
+    MessageSocket socket(std::move(accepted));
     std::optional<Message> message;
-    attempt([&] { message = MessageSocket(std::move(socket)).receive(); });
+    attempt([&] { message = socket.receive(); });
     if (!message || !equal_in_constant_time(sha256(message->bytes), sha256(bytes_of(mine_.nonce)))) continue;
-    if (message->files.size() != 1) fail(ErrorCode::System, "cannot receive the peer's inbox: too many open files");
+    if (message->files.size() != 2) fail(ErrorCode::System, "cannot receive the peer's inbox: too many open files");
     link_.outbox =
         maker_.backend.map(std::move(message->files[0]), round_up(maker_.group.inbox_bytes(), kBufferGranularity));
+    link_.signs.status = PeerMonitor::open_status(message->files[1]);
+    if (peer_ < maker_.group.rank) link_.signs.socket = socket.release();
     return;
   }
   fail(ErrorCode::System, "the peer's inbox did not arrive");
@@ -163,7 +192,9 @@ void Handshake::use_proxy(const std::string& reason) {
   if (mine_.link == Link::Mapped || theirs_.link == Link::Mapped) {
     fail(ErrorCode::NoPath, "a mapped link is required, but {}", reason);
   }
-  link_ = {.inbox = {}, .outbox = {}, .channel = maker_.proxy().open(), .why_proxy = reason};
+  link_ = {.inbox = {}, .outbox = {}, .channel = {}, .why_proxy = reason};
+  if (const Outcome failure = attempt([this] { link_.channel = maker_.proxy().open(); }))
+    give_up(Stage::Invited, *failure);
   post(Stage::Invited, link_.channel->invitation());
 }
 

@@ -4,6 +4,7 @@
 
 #include "base/crypto.h"
 #include "moe/backend.h"
+#include "moe/links/peer_monitor.h"
 #include "moe/links/proxy.h"
 #include "platform/host.h"
 
@@ -12,12 +13,13 @@ namespace tensorferry::detail::moe {
 using tensorferry::moe::ExchangeOptions;
 using tensorferry::moe::Link;
 
-// The memory of one link: two buffers, or a channel.
+// The memory of one link: two buffers and the peer's signs, or a channel.
 struct LinkMemory {
   std::unique_ptr<ShareableBuffer> inbox;
   std::unique_ptr<Buffer> outbox;
   std::unique_ptr<Proxy::Channel> channel;
   std::string why_proxy;
+  PeerSigns signs = {};
 };
 
 // What a handshake needs of its rank.
@@ -26,6 +28,7 @@ struct LinkMaker {
   const Group& group;
   Backend& backend;
   bool on_gpu;
+  const PeerMonitor* monitor;  // Null if only the proxy is allowed.
   std::function<std::unique_ptr<ShareableBuffer>(uint32_t peer)> take_inbox;
   std::function<Proxy&()> proxy;
 };
@@ -46,7 +49,7 @@ class Handshake {
   std::string what_is_missing() const;
 
  private:
-  enum class Stage : uint8_t { Offered, SentInbox, MappedInbox, Invited, Done };
+  enum class Stage : uint8_t { Offered, SentInbox, MappedInbox, Invited, Probing, Done };
 
   struct Offer {
     Secret nonce{};
@@ -66,6 +69,8 @@ class Handshake {
   void post(Stage stage, const std::string& value);
   std::string stage_key(const Secret& nonce) const;
   void take_answer(const std::string& answer);
+  void try_mapping(Stage stage, const std::function<void()>& step);
+  [[noreturn]] void give_up(Stage stage, const Error& cause);
   void send_inbox();
   void map_outbox();
   void use_proxy(const std::string& reason);

@@ -4,6 +4,7 @@
 #include <sys/prctl.h>
 
 #include <algorithm>
+#include <limits>
 
 #include "base/crypto.h"
 #include "base/thread.h"
@@ -17,12 +18,19 @@ namespace {
 constexpr auto kSpin = 200us;
 constexpr auto kShortestNap = 20us;
 constexpr auto kLongestNap = 5ms;
-constexpr auto kLongestGoodbye = 1s;
+constexpr auto kTimeToClose = 1s;
+constexpr auto kTimeToDeregister = 100ms;
+// Only the last of a run of messages needs a receipt, so a busy link carries none.
+constexpr auto kReceiptDelay = 20ms;
+constexpr auto kFarewellPeriod = 250ms;
+// How long a peer may take is for the halves and for connect to decide.
+constexpr Seconds kForever{std::numeric_limits<double>::infinity()};
 
-// The variables that give the process's own agent a listener reach this one too.
-Config without_discovery(Config config) {
+// The variables that are meant for the process's own agent reach this one too, and only one can have an address.
+Config without_fixed_addresses(Config config) {
   config.listener_port.reset();
   config.etcd.clear();
+  if (config.port != 0 && config.port == Config::from_environment().port) config.port = 0;
   return config;
 }
 
@@ -30,9 +38,14 @@ uint64_t* words_of(std::byte* inbox) { return reinterpret_cast<uint64_t*>(inbox)
 
 }  // namespace
 
-Proxy::Proxy(const std::string& name, const Config& config, const Group& group, Backend& backend, const Log& log)
-    : group_(group), backend_(backend), log_(log), agent_(name, without_discovery(config)) {
-  agent_.notification_descriptor();  // Made here, where a failure can be reported.
+Proxy::Proxy(const std::string& name, const Config& config, const Group& group, Backend& backend,
+             const HostHeartbeat& heartbeat, const Log& log)
+    : group_(group),
+      backend_(backend),
+      heartbeat_(heartbeat),
+      log_(log),
+      agent_(std::make_unique<Agent>(name, without_fixed_addresses(config))) {
+  agent_->notification_descriptor();  // Made here, where a failure can be reported.
   thread_ = start_thread("tf-proxy", [this] { work(); });
 }
 
@@ -40,11 +53,24 @@ Proxy::~Proxy() {
   stopping_ = true;
   wakeup_.set();
   thread_.join();
-  if (!attempt([this] { agent_.close(kLongestGoodbye); })) return;
-  for (std::unique_ptr<Buffer>& buffer : unsafe_to_reuse_) [[maybe_unused]] const Buffer* kept = buffer.release();
+  if (!attempt([this] { agent_->close(kTimeToClose); })) return;
+  // A frozen peer may still write. The agent's destructor would only wait for it again, and then keep its threads too.
+  [[maybe_unused]] const Agent* kept_agent = agent_.release();
+  for (RegisteredBuffer& each : unused_) [[maybe_unused]] const Buffer* kept = each.buffer.release();
 }
 
-std::unique_ptr<Proxy::Channel> Proxy::open() { return std::make_unique<Channel>(*this); }
+std::unique_ptr<Proxy::Channel> Proxy::open() {
+  free_unused(0s);
+  return std::make_unique<Channel>(*this);
+}
+
+void Proxy::free_unused(Seconds patience) {
+  const TimePoint deadline = time_after(patience);
+  unused_.remove_if([&](const RegisteredBuffer& each) {
+    const Seconds left = std::max<Seconds>(deadline - Clock::now(), 0s);
+    return !each.region || !attempt([&] { agent_->deregister(*each.region, left); });
+  });
+}
 
 void Proxy::wake() {
   if (napping_.exchange(false)) wakeup_.set();
@@ -62,7 +88,7 @@ void Proxy::work() {
       continue;
     }
     const timespec nap{0, std::clamp<std::chrono::nanoseconds>(idle / 16, kShortestNap, kLongestNap).count()};
-    std::array<pollfd, 2> fds{{{wakeup_.get(), POLLIN, 0}, {agent_.notification_descriptor(), POLLIN, 0}}};
+    std::array<pollfd, 2> fds{{{wakeup_.get(), POLLIN, 0}, {agent_->notification_descriptor(), POLLIN, 0}}};
     napping_ = true;
     ppoll(fds.data(), fds.size(), &nap, nullptr);
     napping_ = false;
@@ -73,7 +99,7 @@ void Proxy::work() {
 }
 
 bool Proxy::pass() {
-  const std::vector<Notification> notifications = agent_.notifications();
+  const std::vector<Notification> notifications = agent_->notifications();
   const std::lock_guard lock(mutex_);
   for (const Notification& notification : notifications) {
     WireReader reader(notification.message);
@@ -86,105 +112,176 @@ bool Proxy::pass() {
   return busy;
 }
 
-Proxy::Channel::Channel(Proxy& proxy)
-    : proxy_(proxy),
-      id_(random_value<uint64_t>()),
-      inbox_(proxy.backend_.allocate_on_host(proxy.group_.inbox_bytes())),
-      outbox_(proxy.backend_.allocate_on_host(proxy.group_.inbox_bytes())) {
-  header_of(inbox()) = header_of(outbox()) = fresh_inbox_header(proxy.group_);
-  std::copy_n(words_of(outbox()), kWords, forwarded_.begin());
-  inbox_region_ = proxy.agent_.register_memory(inbox(), proxy.group_.inbox_bytes());
-  outbox_region_ = proxy.agent_.register_memory(outbox(), proxy.group_.inbox_bytes(), {.read_only = true});
-  const std::lock_guard lock(proxy.mutex_);
-  proxy.channels_[id_] = this;
+Proxy::Channel::Channel(Proxy& proxy) : proxy_(proxy), id_(random_value<uint64_t>()) {
+  const Outcome failure = attempt([&] {
+    const uint64_t bytes = proxy.group_.inbox_bytes();
+    for (const bool is_outbox : {false, true}) {
+      RegisteredBuffer& added = buffers_.emplace_back(RegisteredBuffer{proxy.backend_.allocate_on_host(bytes)});
+      header_of(added.buffer->data()) = fresh_inbox_header(proxy.group_);
+      added.region = proxy.agent_->register_memory(added.buffer->data(), bytes, {.read_only = is_outbox});
+    }
+    std::copy_n(words_of(outbox()), forwarded_.size(), forwarded_.begin());
+    const std::lock_guard lock(proxy.mutex_);
+    proxy.channels_[id_] = this;
+  });
+  if (!failure) return;
+  release();
+  throw Error(*failure);
 }
 
-Proxy::Channel::~Channel() {
+void Proxy::Channel::release() {
   {
     const std::lock_guard lock(proxy_.mutex_);
     proxy_.channels_.erase(id_);
   }
-  for (const TimePoint deadline = time_after(kLongestGoodbye); Clock::now() < deadline;) {
-    if (!forward() && running_.empty()) break;
-    std::this_thread::sleep_for(100us);
-  }
-  if (peer_) attempt([this] { proxy_.agent_.remove_peer(*peer_); });
-  for (auto [region, buffer] : {std::pair(inbox_region_, &inbox_), std::pair(outbox_region_, &outbox_)}) {
-    if (attempt([this, &unused = region] { proxy_.agent_.deregister(unused, kLongestGoodbye); })) {
-      proxy_.unsafe_to_reuse_.push_back(std::move(*buffer));
-    }
-  }
+  if (peer_) attempt([this] { proxy_.agent_->remove_peer(*peer_); });
+  proxy_.unused_.splice(proxy_.unused_.end(), buffers_);
+  proxy_.free_unused(kTimeToDeregister);
 }
 
 std::string Proxy::Channel::invitation() const {
-  return WireWriter().put(id_).put(inbox_region_.address).put_raw(proxy_.agent_.metadata({&inbox_region_, 1})).take();
+  const Region region = buffers_.front().region.value_or(Region{});
+  return WireWriter().put(id_).put(region.address).put_raw(proxy_.agent_->metadata({&region, 1})).take();
 }
 
 void Proxy::Channel::start(std::string_view invitation) {
   WireReader reader(invitation);
   const auto far_id = reader.get<uint64_t>();
   const auto far_inbox = reader.get<uint64_t>();
-  const Peer peer = proxy_.agent_.add_peer(reader.get_raw(reader.remaining()));
-  std::string reasons;
-  bool usable = false;
-  for (const PathReport& report : peer.paths()) {
-    usable |= report.usable;
-    reasons += fmt::format("; {}: {}", to_string(report.path), report.reason);
-  }
+  const Peer peer = proxy_.agent_->add_peer(reader.get_raw(reader.remaining()));
   const std::lock_guard lock(proxy_.mutex_);
   peer_ = peer;
   far_id_ = far_id;
   far_inbox_ = far_inbox;
-  if (!usable) fail(ErrorCode::NoPath, "the proxy has no path to it{}", reasons);
+  // Of the header's padding. Unlike a write, a read from a frozen peer can be given up.
+  constexpr uint64_t kPadding = sizeof(InboxHeader) - sizeof(uint64_t);
+  const Run near{reinterpret_cast<uint64_t>(inbox()) + kPadding, sizeof(uint64_t)};
+  const Run far{far_inbox + kPadding, sizeof(uint64_t)};
+  const Transfer probe =
+      proxy_.agent_->make_transfer(Direction::Read, proxy_.agent_->prepare({&near, 1}), peer.prepare({&far, 1}));
+  probe.post({.deadline = kForever});
+  probe_ = probe;
+  proxy_.wake();
+}
+
+bool Proxy::Channel::has_reached_peer() const {
+  const std::lock_guard lock(proxy_.mutex_);
+  // A peer that has let go of the link was reached all the same. The halves learn that it is gone.
+  if (!probe_failure_ || probe_failure_->code() == ErrorCode::Stale) return !probe_;
+  fail(probe_failure_->code(), "the proxy cannot reach it: {}", probe_failure_->what());
+}
+
+Proxy::Channel::Parting Proxy::Channel::parting() const {
+  const std::lock_guard lock(proxy_.mutex_);
+  if (is_lost_ || (has_farewell_ && farewell_sent_at_)) return Parting::Over;
+  static_assert(kMaxBanks == 2);
+  const auto is_busy = [this](uint32_t bank) {
+    return running_[bank] || Host::load(words_of(outbox()) + bank) != forwarded_[bank];
+  };
+  const bool is_delivered = !is_busy(0) && !is_busy(1) && messages_confirmed_ == messages_sent_;
+  return has_farewell_ || is_delivered ? Parting::Unanswered : Parting::Undelivered;
 }
 
 bool Proxy::Channel::forward() {
-  if (!peer_ || ended_) return false;
+  if (!peer_ || is_lost_) return false;
   bool busy = false;
-  if (const Outcome failure = attempt([&] { busy = forward_changes(); })) {
-    proxy_.log_(LogLevel::Info, "the proxy lost {}: {}", quote(peer_->name()), failure->what());
-    ended_ = true;
-    running_.clear();
-    accept(kFarewell, static_cast<uint64_t>(RankState::Gone));
-  }
-  return busy;
+  const Outcome failure = attempt([&] { busy = forward_changes(); });
+  // A shortage passes, and what was not forwarded is tried again.
+  if (!failure || (failure->code() == ErrorCode::System && !probe_failure_)) return busy;
+  proxy_.log_(LogLevel::Info, "the proxy lost {}: {}", quote(peer_->name()), failure->what());
+  is_lost_ = true;
+  running_ = {};
+  if (!has_farewell_) accept(kFarewell, static_cast<uint64_t>(RankState::Gone));
+  return false;
 }
 
 bool Proxy::Channel::forward_changes() {
   // Read first and sent last, so that it overtakes no message.
   const uint64_t farewell = Host::load_acquire(words_of(outbox()) + kFarewell);
-  bool busy = std::erase_if(running_, [](const Transfer& transfer) { return transfer.poll(); }) > 0;
-  for (uint32_t index = 0; index < kFarewell; ++index) {
-    const uint64_t value = Host::load_acquire(words_of(outbox()) + index);
-    if (value == forwarded_[index]) continue;
-    forward_word(index, value);
-    busy = true;
+  bool busy = poll_transfers();
+  if (!has_farewell_ && !farewell_sent_at_) {
+    for (uint32_t index = 0; index < kFarewell; ++index) {
+      const uint64_t value = Host::load_acquire(words_of(outbox()) + index);
+      if (value == forwarded_[index] || (index < kMaxBanks && running_[index])) continue;
+      index < kMaxBanks ? forward_message(index, value) : forward_word(index, value);
+      forwarded_[index] = value;
+      busy = true;
+    }
+    if (const uint64_t heartbeat = proxy_.heartbeat_.value();
+        heartbeat > forwarded_host_heartbeat_ + kLongestHeartbeatNs / 2) {
+      forward_word(kHeartbeat, forwarded_host_heartbeat_ = heartbeat);
+    }
+    if (receipt_due_at_ && Clock::now() > *receipt_due_at_) {
+      forward_word(kReceipt, messages_arrived_);
+      receipt_due_at_.reset();
+    }
   }
-  if (farewell != forwarded_[kFarewell] && running_.empty()) forward_word(kFarewell, farewell);
+  if ((farewell != 0 || has_farewell_) && !probe_ && !running_[0] && !running_[1]) say_farewell(farewell);
   return busy;
 }
 
-// A word travels as a notification, which follows the last byte of its transfer and cannot be torn.
-void Proxy::Channel::forward_word(uint32_t index, uint64_t value) {
-  forwarded_[index] = value;
-  std::string word = WireWriter().put(far_id_).put(index).put(value).take();
-  const Group& group = proxy_.group_;
-  if (index >= group.banks) return peer_->notify(std::move(word));
-  std::byte* message = outbox() + group.offset_of(index);
-  const uint64_t bytes = std::min(message_header(message).bytes, group.message_bytes);
-  const Run near{reinterpret_cast<uint64_t>(message), bytes};
-  const Run far{far_inbox_ + group.offset_of(index), bytes};
-  running_.push_back(
-      proxy_.agent_.make_transfer(Direction::Write, proxy_.agent_.prepare({&near, 1}), peer_->prepare({&far, 1})));
-  // How long a peer may take is for the halves to decide.
-  running_.back().post({.notification = std::move(word), .deadline = Seconds(std::numeric_limits<double>::infinity())});
+// True if one has ended.
+bool Proxy::Channel::poll_transfers() {
+  if (probe_ && (probe_failure_ = attempt([this] { probe_ = probe_->poll() ? std::nullopt : probe_; }))) {
+    probe_.reset();
+    throw Error(*probe_failure_);
+  }
+  bool has_ended = false;
+  for (uint32_t bank = 0; bank < kMaxBanks; ++bank) {
+    std::optional<Transfer>& transfer = running_[bank];
+    bool is_done = false;
+    const Outcome failure = attempt([&] { is_done = transfer && transfer->poll(); });
+    if (!is_done && !failure) continue;
+    transfer.reset();
+    if (failure) {
+      forwarded_[bank] = 0;
+      throw Error(*failure);
+    }
+    ++messages_sent_;
+    has_ended = true;
+  }
+  return has_ended;
 }
 
-void Proxy::Channel::accept(uint32_t index, uint64_t value) const {
-  if (index == kFarewell && value != static_cast<uint64_t>(RankState::Mismatched)) {
-    value = static_cast<uint64_t>(RankState::Gone);
+std::string Proxy::Channel::spell(uint32_t index, uint64_t value) const {
+  return WireWriter().put(far_id_).put(index).put(value).take();
+}
+
+// A word travels as a notification, which cannot be torn.
+void Proxy::Channel::forward_word(uint32_t index, uint64_t value) { peer_->notify(spell(index, value)); }
+
+// The flag follows the last byte of its message.
+void Proxy::Channel::forward_message(uint32_t bank, uint64_t flag) {
+  const Group& group = proxy_.group_;
+  std::byte* message = outbox() + group.offset_of(bank);
+  const uint64_t bytes = std::min(message_header(message).bytes, group.message_bytes);
+  const Run near{reinterpret_cast<uint64_t>(message), bytes};
+  const Run far{far_inbox_ + group.offset_of(bank), bytes};
+  const Transfer transfer =
+      proxy_.agent_->make_transfer(Direction::Write, proxy_.agent_->prepare({&near, 1}), peer_->prepare({&far, 1}));
+  transfer.post({.notification = spell(bank, flag), .deadline = kForever});
+  running_[bank] = transfer;
+}
+
+// It is repeated while a message is unconfirmed, because only a call that fails shows that the peer has died.
+void Proxy::Channel::say_farewell(uint64_t farewell) {
+  const bool repeats = !has_farewell_ && messages_confirmed_ != messages_sent_;
+  if (farewell_sent_at_ && !(repeats && Clock::now() > *farewell_sent_at_ + kFarewellPeriod)) return;
+  forward_word(kFarewell, farewell);
+  farewell_sent_at_ = Clock::now();
+}
+
+void Proxy::Channel::accept(uint32_t index, uint64_t value) {
+  if (index < kMaxBanks) {
+    ++messages_arrived_;
+    receipt_due_at_ = Clock::now() + kReceiptDelay;
+  } else if (index == kReceipt) {
+    messages_confirmed_ = value;
+  } else if (index == kFarewell) {
+    if (std::exchange(has_farewell_, true)) return;
+    if (value != static_cast<uint64_t>(RankState::Mismatched)) value = static_cast<uint64_t>(RankState::Gone);
   }
-  if (index < kWords) Host::store_release(words_of(inbox()) + index, value);
+  if (index <= kFarewell) Host::store_release(words_of(inbox()) + index, value);
 }
 
 }  // namespace tensorferry::detail::moe

@@ -1,12 +1,14 @@
 #pragma once
 
 #include <atomic>
+#include <list>
 #include <map>
 #include <mutex>
 #include <thread>
 
 #include "base/log.h"
 #include "moe/backend.h"
+#include "moe/links/host_heartbeat.h"
 #include "tensorferry/agent.h"
 
 namespace tensorferry::detail::moe {
@@ -17,7 +19,8 @@ class Proxy {
  public:
   class Channel;
 
-  Proxy(const std::string& name, const Config& config, const Group& group, Backend& backend, const Log& log);
+  Proxy(const std::string& name, const Config& config, const Group& group, Backend& backend,
+        const HostHeartbeat& heartbeat, const Log& log);
   ~Proxy();
 
   std::unique_ptr<Channel> open();
@@ -26,15 +29,22 @@ class Proxy {
   void wake();
 
  private:
+  struct RegisteredBuffer {
+    std::unique_ptr<Buffer> buffer;
+    std::optional<Region> region = {};
+  };
+
   void work();
   bool pass();
+  void free_unused(Seconds patience);
 
   Group group_;
   Backend& backend_;
+  const HostHeartbeat& heartbeat_;
   const Log& log_;
-  // Buffers that a frozen peer may still write. They must outlast the agent's attempt to close.
-  std::vector<std::unique_ptr<Buffer>> unsafe_to_reuse_;
-  Agent agent_;
+  // Of channels that have ended; a frozen peer may still write them. They must outlast the agent's attempt to close.
+  std::list<RegisteredBuffer> unused_;
+  std::unique_ptr<Agent> agent_;
   std::mutex mutex_;
   std::map<uint64_t, Channel*> channels_;
   EventFd wakeup_;
@@ -43,45 +53,68 @@ class Proxy {
   std::thread thread_;
 };
 
-// One link through the proxy.
+// One link through the proxy. Each side's last word is its farewell, which the other answers with its own. After both,
+// neither has anything on its way to an agent that may close.
 class Proxy::Channel {
  public:
   explicit Channel(Proxy& proxy);
-  // Forwards what is left, for a second at most.
-  ~Channel();
+  ~Channel() { release(); }
 
-  std::byte* inbox() const { return inbox_->data(); }
-  std::byte* outbox() const { return outbox_->data(); }
+  std::byte* inbox() const { return buffers_.front().buffer->data(); }
+  std::byte* outbox() const { return buffers_.back().buffer->data(); }
 
   // What the far side gives to start().
   std::string invitation() const;
   void start(std::string_view invitation);
+  // Does not wait. Throws if no path reaches the peer.
+  bool has_reached_peer() const;
+
+  // For after the farewell is in the outbox.
+  enum class Parting : uint8_t { Undelivered, Unanswered, Over };
+  Parting parting() const;
 
  private:
   friend class Proxy;
 
-  // The words of an InboxHeader, in order.
+  // The words of an InboxHeader, in order, and one that stays between the proxies: how many messages have arrived.
+  static constexpr uint32_t kHeartbeat = offsetof(InboxHeader, heartbeat) / sizeof(uint64_t);
   static constexpr uint32_t kFarewell = offsetof(InboxHeader, farewell) / sizeof(uint64_t);
-  static constexpr uint32_t kWords = kFarewell + 1;
+  static constexpr uint32_t kReceipt = kFarewell + 1;
+
+  void release();
 
   // True while there is something to do.
   bool forward();
   bool forward_changes();
+  bool poll_transfers();
   void forward_word(uint32_t index, uint64_t value);
-  void accept(uint32_t index, uint64_t value) const;
+  void forward_message(uint32_t bank, uint64_t flag);
+  void say_farewell(uint64_t farewell);
+  std::string spell(uint32_t index, uint64_t value) const;
+  void accept(uint32_t index, uint64_t value);
 
   Proxy& proxy_;
   uint64_t id_;
-  std::unique_ptr<Buffer> inbox_;
-  std::unique_ptr<Buffer> outbox_;
-  Region inbox_region_;
-  Region outbox_region_;
+  std::list<RegisteredBuffer> buffers_;  // The inbox and the outbox.
   std::optional<Peer> peer_;
   uint64_t far_id_ = 0;
   uint64_t far_inbox_ = 0;
-  std::array<uint64_t, kWords> forwarded_{};
-  std::vector<Transfer> running_;
-  bool ended_ = false;
+  std::optional<Transfer> probe_;
+  Outcome probe_failure_;
+
+  std::array<uint64_t, kFarewell> forwarded_{};
+  uint64_t forwarded_host_heartbeat_ = 0;
+  // A bank is written again only after the peer has read it, so it has one transfer at most.
+  std::array<std::optional<Transfer>, kMaxBanks> running_;
+
+  uint64_t messages_sent_ = 0;
+  uint64_t messages_confirmed_ = 0;
+  uint64_t messages_arrived_ = 0;
+  std::optional<TimePoint> receipt_due_at_;
+
+  std::optional<TimePoint> farewell_sent_at_;
+  bool has_farewell_ = false;  // The peer's.
+  bool is_lost_ = false;
 };
 
 }  // namespace tensorferry::detail::moe

@@ -6,7 +6,8 @@
 namespace tensorferry::detail::moe {
 
 struct Command {
-  enum class Action : uint8_t { Install, Remove, Mask, Unmask, SetTimeout, ReadMask };
+  // Suspend is a Mask that the caller did not ask for.
+  enum class Action : uint8_t { Install, Remove, Mask, Suspend, Unmask, SetTimeout, ReadMask };
 
   Group group;
   Action action = Action::Mask;
@@ -27,14 +28,20 @@ TENSORFERRY_PORTABLE void apply(const Command& command, uint32_t peer) {
   if (command.action == Action::ReadMask) command.mask[peer] = link.state == RankState::Active ? 0 : 1;
   if ((command.peers >> peer & 1) == 0) return;
 
+  if (command.action != Action::Suspend && command.action != Action::Remove) {
+    Machine::store(&group.report->masked_by_caller[peer], command.action == Action::Mask ? 1U : 0U);
+  }
   if (command.action == Action::Install || command.action == Action::Remove) {
     if (healthy) end_link<Machine>(group, peer, RankState::Gone);
     link = command.link;
     set_state<Machine>(group, peer, link.state);
-  } else if (healthy && command.action == Action::Mask) {
+  } else if (healthy && command.action != Action::Unmask) {
     set_state<Machine>(group, peer, RankState::Masked);
   } else if (healthy) {
-    const uint64_t farewell = link.unreceived == 0 ? Machine::load(&header_of(link.inbox).farewell) : 0;
+    uint64_t farewell = Machine::load(&header_of(link.inbox).farewell);
+    if (farewell == 0 && Machine::load(&group.report->news[peer]) == kPeerEnded)
+      farewell = static_cast<uint64_t>(RankState::Gone);
+    if (link.unreceived != 0) farewell = 0;
     set_state<Machine>(group, peer, farewell != 0 ? static_cast<RankState>(farewell) : RankState::Active);
   }
 }

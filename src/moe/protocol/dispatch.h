@@ -70,8 +70,11 @@ TENSORFERRY_PORTABLE MessageHeader read_header(const Dispatch& half, uint32_t pe
   return {0, 0, kWithheld};
 }
 
+// A count is of the expert's rows where it has rows, and otherwise of the ids that name it, of which a token may have
+// several.
 TENSORFERRY_PORTABLE uint32_t read_count(const Geometry& geometry, std::byte* message, uint32_t expert) {
-  return message == nullptr ? 0 : lesser(expert_counts_in(message)[expert], geometry.max_tokens);
+  const uint32_t most = geometry.has_expert_rows() ? geometry.max_tokens : geometry.max_tokens * geometry.top_k;
+  return message == nullptr ? 0 : lesser(expert_counts_in(message)[expert], most);
 }
 
 // Tells the caller which of an expert's rows came from one rank.

@@ -36,6 +36,10 @@ struct Routing {
   RoutingHeader* header = nullptr;
   Home* homes = nullptr;      // [max_tokens, top_k]
   Origin* origins = nullptr;  // [ranks, max_returns], and [top_k] more in the packed layout.
+  // [max_tokens, top_k] each, in the expert-major layout alone. The last half applies them, and by then the caller may
+  // have reused the arrays that it gave to the two send halves.
+  float* dispatch_weights = nullptr;
+  float* combine_weights = nullptr;
 };
 
 TENSORFERRY_PORTABLE uint32_t origins_per_return(const Geometry& geometry) {
@@ -94,9 +98,10 @@ struct Dispatch : Half {
 
 struct Combine : Half {
   const std::byte* rows = nullptr;
-  const float* weights = nullptr;
+  const float* weights = nullptr;  // The send half keeps them in the routing; the receive half applies them.
   std::byte* out_rows = nullptr;
 
+  TENSORFERRY_PORTABLE uint32_t weight_count() const { return weights == nullptr ? 0 : tokens * geometry.top_k; }
   TENSORFERRY_PORTABLE const std::byte* row_of(int32_t row) const {
     return rows + static_cast<uint64_t>(row) * geometry.channel_bytes;
   }

@@ -46,9 +46,16 @@ struct Control {
 
 enum class Fault : uint8_t { BadExpert, TooManyRows, RowsWithheld, TooManyInFlight, StaleHandle, Count };
 
-// Host memory that the device writes, so that the host can read it without waiting.
+inline constexpr uint64_t kPeerEnded = ~uint64_t{0};
+
+// Host memory that the device can touch, so that the two tell each other things without a launch or a wait.
 struct Report {
+  // Written by the host, for mapped peers: kPeerEnded, or a heartbeat that the peer's host sends.
+  std::array<uint64_t, kMaxRanks> news{};
+
+  // Written by the device.
   std::array<uint32_t, kMaxRanks> states{};
+  std::array<uint32_t, kMaxRanks> masked_by_caller{};  // Which `states` does not show of a rank that was dropped.
   std::array<uint32_t, static_cast<size_t>(Fault::Count)> faults{};
 };
 

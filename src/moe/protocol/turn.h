@@ -9,10 +9,17 @@
 // together make a release; fresh, which reads round any cache; and now_ns.
 namespace tensorferry::detail::moe {
 
-// A rank that waits sends heartbeats, or one death would make the others mask it too. They stretch a wait to at
-// most this many timeouts, so that ranks that wait for each other still end.
-inline constexpr uint64_t kMostTimeouts = 4;
+// A rank that waits sends heartbeats, or one death would make the others mask it too. Each says how many ranks lie
+// between its sender and the silent one. Among ranks that wait for each other that number grows without end, so they
+// stop sending once it is impossible and this many timeouts have passed. One timeout later their waits end.
+inline constexpr uint64_t kTimeoutsOfHeartbeats = 3;
 inline constexpr uint64_t kHeartbeatsPerTimeout = 4;
+inline constexpr uint64_t kLongestHeartbeatNs = 100'000'000;
+inline constexpr uint64_t kMostHops = 0xff;
+
+TENSORFERRY_PORTABLE constexpr uint64_t make_heartbeat(uint64_t now_ns, uint64_t hops) {
+  return (now_ns & ~kMostHops) | hops;
+}
 
 template <class Machine>
 TENSORFERRY_PORTABLE void report_fault(const Group& group, Fault fault) {
@@ -188,28 +195,45 @@ class Turn {
     const InboxHeader& header = header_of(link_.inbox);
     if (const uint64_t farewell = Machine::load(&header.farewell); farewell != 0) {
       static_cast<void>(Machine::load_acquire(&header.farewell));
-      const uint32_t last_word = look();  // The peer may have signalled just before it left.
-      return last_word != 0 ? last_word : static_cast<uint32_t>(farewell);
+      return unless_signalled(static_cast<uint32_t>(farewell));
     }
     const uint64_t now = Machine::now_ns();
     const uint64_t heartbeat = Machine::load(&header.heartbeat);
-    if (began_ == 0) began_ = beat_at_ = heard_at_ = now;
-    if (heartbeat != heartbeat_) heard_at_ = now;
+    if (began_ == 0) {
+      began_ = beat_at_ = heard_at_ = now;
+    } else if (heartbeat != heartbeat_) {
+      heard_at_ = now;
+      hops_ = static_cast<uint8_t>(lesser((heartbeat & kMostHops) + 1, kMostHops));
+    }
     heartbeat_ = heartbeat;
     const uint64_t timeout = group.control->timeout_ns;
-    if (now - beat_at_ > timeout / kHeartbeatsPerTimeout) beat(group, beat_at_ = now);
-    if (now - heard_at_ <= timeout && now - began_ <= kMostTimeouts * timeout) return 0;
-    const uint32_t last_word = look();  // This rank may have been suspended since it looked.
-    return last_word != 0 ? last_word : static_cast<uint32_t>(RankState::TimedOut);
+    if (now - beat_at_ > lesser(timeout / kHeartbeatsPerTimeout, kLongestHeartbeatNs)) {
+      beat_at_ = now;
+      // A GPU reads this across the bus, so a wait of usual length never does.
+      const uint64_t news = Machine::load_acquire(&group.report->news[peer_]);
+      if (news == kPeerEnded) return unless_signalled(static_cast<uint32_t>(RankState::Gone));
+      if (static_cast<uint32_t>(news) != news_) heard_at_ = now;
+      news_ = static_cast<uint32_t>(news);
+      if (hops_ < 2 * group.ranks || now - began_ < kTimeoutsOfHeartbeats * timeout) {
+        beat(group, make_heartbeat(now, hops_));
+      }
+    }
+    return now - heard_at_ <= timeout ? 0 : unless_signalled(static_cast<uint32_t>(RankState::TimedOut));
   }
 
-  TENSORFERRY_PORTABLE static void beat(const Group& group, uint64_t now) {
+  // The peer may have signalled just before it left, or while this rank was suspended.
+  TENSORFERRY_PORTABLE uint32_t unless_signalled(uint32_t verdict) {
+    const uint32_t last_word = look();
+    return last_word != 0 ? last_word : verdict;
+  }
+
+  TENSORFERRY_PORTABLE static void beat(const Group& group, uint64_t heartbeat) {
 #ifdef __CUDA_ARCH__
 #pragma unroll 1
 #endif
     for (uint32_t peer = 0; peer < group.ranks; ++peer) {
       const LinkState& link = group.control->links[peer];
-      if (link.state == RankState::Active) Machine::store(&header_of(link.outbox).heartbeat, now);
+      if (link.state == RankState::Active) Machine::store(&header_of(link.outbox).heartbeat, heartbeat);
     }
   }
 
@@ -226,6 +250,8 @@ class Turn {
   const uint64_t* word_ = nullptr;
   uint64_t expected_ = 0;
   bool acquired_ = false;
+  uint8_t hops_ = 0;
+  uint32_t news_ = 0;
   uint64_t began_ = 0;
   uint64_t beat_at_ = 0;
   uint64_t heard_at_ = 0;

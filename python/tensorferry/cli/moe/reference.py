@@ -75,7 +75,8 @@ class Delivery:
         token_of = np.concatenate([np.arange(len(batches[source].x)) for source in sources])
         x, ids, weights = (np.concatenate([batches[source][field] for source in sources]) for field in range(3))
         local = np.where(ids // per_rank == rank, ids % per_rank, -1)
-        wanted = (local == np.arange(per_rank)[:, None, None]).any(-1)  # [expert, token]
+        named = local == np.arange(per_rank)[:, None, None]  # [expert, token, k]
+        wanted = named.any(-1)
 
         self.expert_counts = wanted.sum(1)
         self.rank_counts = np.bincount(source_of[wanted.any(0)], minlength=shape.ranks)
@@ -88,6 +89,7 @@ class Delivery:
             extents = padded if shape.layout == "packed" else np.full(per_rank, shape.ranks * shape.max_tokens)
             self.places = _places(experts, self.expert_counts, extents)
         else:
+            self.expert_counts = named.sum((1, 2))
             (tokens,) = np.nonzero(wanted.any(0))
             experts = np.zeros_like(tokens)
             extents = self.rank_counts if shape.layout == "flat" else np.full(shape.ranks, shape.max_tokens)

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <condition_variable>
+#include <mutex>
+#include <thread>
+
+#include "moe/links/host_heartbeat.h"
+#include "platform/shared_memory.h"
+
+namespace tensorferry::detail::moe {
+
+// How a rank sees that a mapped peer is alive.
+struct PeerSigns {
+  UniqueFd socket;  // Hangs up when the peer lets go of the link, even in the last step of the handshake.
+  // The peer's PeerMonitor::file(). It shows a death or an exec at once, whereas a process with much memory takes
+  // seconds to close its sockets.
+  std::shared_ptr<SharedMemory> status;
+};
+
+// A thread that tells the halves, through Report::news, what the hosts of the mapped peers show. It makes no CUDA call,
+// which could queue behind the very half that waits.
+class PeerMonitor {
+ public:
+  PeerMonitor(Report& report, const HostHeartbeat& heartbeat);
+  ~PeerMonitor() { stop(); }
+
+  // For the peers to give to open_status().
+  int file() const { return own_status_->fd(); }
+  static std::shared_ptr<SharedMemory> open_status(const UniqueFd& file);
+
+  // Replaces what is known of the peer. Empty signs end the watch.
+  void watch(uint32_t peer, PeerSigns signs);
+
+ private:
+  void work();
+  void pass_on_news();
+  void stop();
+
+  Report& report_;
+  const HostHeartbeat& heartbeat_;
+  const std::shared_ptr<SharedMemory> own_status_;
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::array<PeerSigns, kMaxRanks> peers_;
+  bool has_started_ = false;
+  Outcome failure_;
+  bool stopping_ = false;
+  std::thread thread_;
+};
+
+}  // namespace tensorferry::detail::moe

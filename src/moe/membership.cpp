@@ -1,0 +1,220 @@
+// How a Rank makes and ends its links.
+#include <algorithm>
+#include <list>
+
+#include "moe/rank.h"
+
+namespace tensorferry::detail::moe {
+namespace {
+
+// For a proxy's farewell to be answered, when no message is left to deliver.
+constexpr auto kTimeToAnswer = 1s;
+// A connect looks once more after its deadline, and the store gets this long for that.
+constexpr auto kTimeForLastLook = 1s;
+
+}  // namespace
+
+std::unique_ptr<ShareableBuffer> Rank::new_inbox() {
+  auto inbox = backend_->allocate(round_up(group_.inbox_bytes(), kBufferGranularity));
+  const InboxHeader header = fresh_inbox_header(group_);
+  backend_->initialize(inbox->data(), &header, sizeof header);
+  return inbox;
+}
+
+std::unique_ptr<ShareableBuffer> Rank::take_inbox(uint32_t peer) {
+  return spare_inboxes_[peer] ? std::move(spare_inboxes_[peer]) : new_inbox();
+}
+
+void Rank::reserve_inboxes() {
+  for (uint32_t peer = 0; peer < group_.ranks && options_.link != Link::Proxy; ++peer) {
+    if (links_[peer]) spare_inboxes_[peer].reset();
+    if (peer != group_.rank && !links_[peer] && !spare_inboxes_[peer]) spare_inboxes_[peer] = new_inbox();
+  }
+}
+
+Proxy& Rank::proxy() {
+  if (!proxy_)
+    proxy_ = std::make_unique<Proxy>(name_of(options_), options_.config, group_, *backend_, heartbeat_, log_);
+  return *(running_proxy_ = proxy_.get());
+}
+
+void Rank::connect(std::span<const uint32_t> ranks, Stream stream, bool active, Seconds timeout) {
+  const Call call(*this, membership_mutex_);
+  const uint64_t peers = peers_among(ranks);
+  const TimePoint deadline = time_after(timeout);
+  if (peers == 0) return;
+  if (!options_.store) fail(ErrorCode::InvalidArgument, "the exchange needs a store to connect to other ranks");
+  require_eager(stream, "connect");
+  if (!monitor_ && options_.link != Link::Proxy) monitor_ = std::make_unique<PeerMonitor>(*group_.report, heartbeat_);
+  const HostHeartbeat::Scope held_up(heartbeat_, deadline + kTimeForLastLook);
+  remove(peers, stream);
+  release_ended_links(deadline);
+  const Outcome failure = shake_hands(peers, stream, active, deadline);
+  backend_->drain(stream);
+  attempt([this] { reserve_inboxes(); });
+  if (failure) throw Error(*failure);
+}
+
+Outcome Rank::shake_hands(uint64_t peers, Stream stream, bool active, TimePoint deadline) {
+  const StoreDeadline store_deadline(deadline + kTimeForLastLook);
+  const LinkMaker maker{options_,
+                        group_,
+                        *backend_,
+                        device_ != tensorferry::moe::kCpu,
+                        monitor_.get(),
+                        [this](uint32_t peer) { return take_inbox(peer); },
+                        [this]() -> Proxy& { return proxy(); }};
+  std::list<Handshake> handshakes;
+  for (uint32_t peer = 0; peer < group_.ranks; ++peer) {
+    if ((peers & bit(peer)) != 0) handshakes.emplace_back(maker, peer);
+  }
+  Outcome failure;
+  const auto note_failure = [&](uint32_t peer, ErrorCode code, const std::string& cause) {
+    const std::string sentence = fmt::format("cannot connect to rank {}: {}", peer, cause);
+    failure = failure ? Error(failure->code(), failure->what() + ("; " + sentence)) : Error(code, sentence);
+  };
+  const TimePoint began = Clock::now();
+  for (Interrupts interrupts(began);; interrupts.check()) {
+    require_open();  // So that close() need not wait for the deadline.
+    const bool is_late = Clock::now() > deadline;
+    handshakes.remove_if([&](Handshake& handshake) {
+      try {
+        if (handshake.advance()) {
+          install(handshake.peer(), handshake.take_link(), active, stream);
+          return true;
+        }
+        if (is_late) note_failure(handshake.peer(), ErrorCode::Timeout, handshake.what_is_missing());
+        return is_late;
+      } catch (const Error& error) {
+        note_failure(handshake.peer(), error.code(), error.what());
+        return true;
+      }
+    });
+    if (handshakes.empty()) return failure;
+    std::this_thread::sleep_for(std::clamp<Clock::duration>((Clock::now() - began) / 16, 200us, 20ms));
+  }
+}
+
+void Rank::install(uint32_t peer, LinkMemory memory, bool active, Stream stream) {
+  if (memory.channel && options_.link != Link::Proxy) {
+    const std::string fall = fmt::format("the proxy is slower than a mapped link, but {}", memory.why_proxy);
+    if (options_.config.strict) fail(ErrorCode::SlowPath, "{}", fall);
+    log_(LogLevel::Warning, "rank {}: {}", peer, fall);
+  }
+  const LinkState link{memory.channel ? memory.channel->inbox() : memory.inbox->data(),
+                       memory.channel ? memory.channel->outbox() : memory.outbox->data(),
+                       ++generations_,
+                       kFirstSequence,
+                       0,
+                       active ? RankState::Active : RankState::Masked};
+  exclusively([&](Sequencer&) {
+    backend_->run({.group = group_, .action = Command::Action::Install, .peers = bit(peer), .link = link}, stream);
+    watch_.forget(peer);
+    if (!memory.channel) monitor_->watch(peer, std::move(memory.signs));
+    const std::lock_guard lock(reports_mutex_);
+    links_[peer] = std::move(memory);
+  });
+}
+
+void Rank::disconnect(std::span<const uint32_t> ranks, Stream stream) {
+  const Call call(*this, membership_mutex_);
+  require_eager(stream, "disconnect");
+  const uint64_t peers = peers_among(ranks);
+  remove(peers, stream);
+  for (uint32_t peer = 0; peer < group_.ranks; ++peer) {
+    if ((peers & bit(peer)) != 0) watch_.forget(peer);
+  }
+  const HostHeartbeat::Scope held_up(heartbeat_, time_after(timeout_) + kTimeToAnswer);
+  release_ended_links();
+  attempt([this] { reserve_inboxes(); });  // A frozen peer may still hold the old one; connect then tries again.
+}
+
+void Rank::remove(uint64_t peers, Stream stream) {
+  exclusively([&](Sequencer&) {
+    // The long wait comes before any change, so that an interrupt makes none. A command for no rank puts the stream
+    // behind the calls on other streams.
+    backend_->run({.group = group_}, stream);
+    backend_->drain(stream);
+    end_links(peers, stream);
+  });
+}
+
+void Rank::end_links(uint64_t peers, Stream stream) {
+  std::array<RankState, kMaxRanks> states{};
+  for (uint32_t peer = 0; peer < group_.ranks; ++peer) states[peer] = watch_.state_of(peer);
+  if (!closed_) {
+    // A graph may yet drop one of the peers, which must be seen before its state is reset.
+    backend_->run({.group = group_, .action = Command::Action::Suspend, .peers = peers}, stream);
+    backend_->wait();
+    attempt([this] { watch_.look(); });
+  }
+  backend_->run({.group = group_, .action = Command::Action::Remove, .peers = peers}, stream);
+  backend_->wait();
+  const TimePoint now = Clock::now();
+  const std::lock_guard lock(reports_mutex_);
+  for (uint32_t peer = 0; peer < group_.ranks; ++peer) {
+    std::optional<LinkMemory>& link = links_[peer];
+    if ((peers & bit(peer)) == 0 || !link) continue;
+    watch_.unlink(peer, states[peer] == RankState::Active);
+    if (monitor_) monitor_->watch(peer, {});
+    // A rank that timed out has had its time.
+    const TimePoint deliver_by = states[peer] == RankState::TimedOut ? now : time_after(timeout_, now);
+    ended_links_[peer] = EndedLink{std::move(*link), deliver_by, now + kTimeToAnswer};
+    link.reset();
+  }
+  wake_proxy();
+}
+
+// After an interrupt, the next call that ends or makes links takes up the wait.
+void Rank::release_ended_links(TimePoint deadline) {
+  using Parting = Proxy::Channel::Parting;
+  Interrupts interrupts;
+  for (uint32_t peer = 0; peer < group_.ranks; ++peer) {
+    std::optional<EndedLink>& link = ended_links_[peer];
+    while (link && link->memory.channel) {
+      const Parting parting = link->memory.channel->parting();
+      const bool is_waited_for = parting == Parting::Undelivered && link->deliver_by > link->answer_by;
+      if (parting == Parting::Over) break;
+      if (Clock::now() > std::min(deadline, is_waited_for ? link->deliver_by : link->answer_by)) {
+        if (is_waited_for)
+          log_(LogLevel::Warning, "rank {} may lack this rank's last message: it did not confirm it in time", peer);
+        break;
+      }
+      interrupts.check();
+      std::this_thread::sleep_for(200us);
+    }
+    link.reset();
+  }
+}
+
+void Rank::close() {
+  if (is_forked()) return;
+  closed_ = true;
+  if (membership_mutex_.is_held_here() || call_mutex_.is_held_here()) {
+    close_is_due_ = true;
+    return;
+  }
+  const std::lock_guard membership(membership_mutex_);
+  const std::lock_guard calls(call_mutex_);
+  if (!backend_) return;
+  if (!std::exchange(has_left_, true)) {
+    metrics_.reset();
+    failure_to_leave_ = attempt([this] {
+      backend_->wait();  // First, so that the library's stream never queues behind a half that waits.
+      end_links(~bit(group_.rank), backend_->own_stream());
+    });
+  }
+  release_ended_links();
+  const std::lock_guard reports(reports_mutex_);
+  links_.clear();
+  running_proxy_ = nullptr;
+  proxy_.reset();
+  monitor_.reset();
+  spare_inboxes_.clear();
+  own_memory_.reset();
+  report_.reset();
+  backend_.reset();
+  if (failure_to_leave_) throw Error(*failure_to_leave_);
+}
+
+}  // namespace tensorferry::detail::moe
