@@ -10,7 +10,8 @@ void Discovery::start() {
     const auto gone = [this](const std::string& name, uint64_t incarnation) {
       core_.remove_peer(name, incarnation, "has disappeared from etcd");
     };
-    etcd_.emplace(config, core_.log, core_.self.name, core_.self.credentials.incarnation,
+    etcd_.emplace(config, core_.log, core_.self.name,
+                  EtcdDirectory::Start{core_.self.credentials.incarnation, core_.self.started.wall_clock},
                   EtcdDirectory::Events{std::bind_front(&Discovery::add, this), gone});
   }
   port_ = config.listener_port;

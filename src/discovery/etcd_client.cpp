@@ -119,11 +119,14 @@ class Gateway final : public EtcdClient {
 
   void put(const Entry& entry) override { call("kv/put", put_request(entry)); }
 
-  bool put_if_absent(const Entry& entry) override {
-    const std::string is_absent =
-        object({{"key", to_base64(entry.key)}, {"target", "CREATE"}, {"create_revision", "0"}});
-    return call("kv/txn",
-                fmt::format(R"({{"compare":[{}],"success":[{{"request_put":{}}}]}})", is_absent, put_request(entry)))
+  bool put_if_unchanged(const std::vector<Entry>& entries) override {
+    const Entry& first = entries.front();
+    const std::string condition =
+        object({{"key", to_base64(first.key)}, {"target", "MOD"}, {"mod_revision", std::to_string(first.revision)}});
+    std::string puts;
+    for (const Entry& each : entries)
+      puts += fmt::format(R"({}{{"request_put":{}}})", puts.empty() ? "" : ",", put_request(each));
+    return call("kv/txn", fmt::format(R"({{"compare":[{}],"success":[{}]}})", condition, puts))
         .value("succeeded", false);
   }
 

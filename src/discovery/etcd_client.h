@@ -39,7 +39,8 @@ class EtcdClient {
   virtual void revoke(int64_t lease) = 0;
 
   virtual void put(const Entry& entry) = 0;
-  virtual bool put_if_absent(const Entry& entry) = 0;
+  // Puts all, if the first one's key is still at its `revision`, where 0 means absent; else none.
+  virtual bool put_if_unchanged(const std::vector<Entry>& entries) = 0;
   virtual Listing get(const std::string& key, Scope scope) = 0;
   virtual void remove(const std::string& key) = 0;
 

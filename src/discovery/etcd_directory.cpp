@@ -21,16 +21,26 @@ std::string key_of(const std::string& anchor, const std::string& label) {
   return anchor + without_slashes(label);
 }
 
+std::optional<EtcdDirectory::Start> parse_start(std::string_view anchor_value) {
+  EtcdDirectory::Start start;
+  const size_t blank = anchor_value.find(' ');
+  const bool is_valid = blank != std::string_view::npos &&
+                        parse_number(anchor_value.substr(0, blank), start.incarnation) &&
+                        parse_number(anchor_value.substr(blank + 1), start.wall_clock);
+  return is_valid ? std::optional(start) : std::nullopt;
+}
+
 }  // namespace
 
-EtcdDirectory::EtcdDirectory(const Config& config, const Log& log, const std::string& own_name,
-                             uint64_t own_incarnation, Events events)
+EtcdDirectory::EtcdDirectory(const Config& config, const Log& log, const std::string& own_name, Start own_start,
+                             Events events)
     : log_(log),
       prefix_(config.etcd_prefix + "/"),
       ttl_(config.etcd_ttl),
       key_(key_from_token(config.token)),
       own_anchor_(anchor_of(own_name)),
-      own_incarnation_(std::to_string(own_incarnation)),
+      own_start_(own_start),
+      own_anchor_value_(fmt::format("{} {}", own_start.incarnation, own_start.wall_clock)),
       events_(std::move(events)),
       session_(config.etcd, ttl_, log,
                {std::bind_front(&EtcdDirectory::restore, this), std::bind_front(&EtcdDirectory::follow, this)}) {}
@@ -41,8 +51,15 @@ void EtcdDirectory::publish(const std::string& label, const std::string& blob, S
   const std::string key = key_of(own_anchor_, label);
   const std::string value = key_ ? std::string(kSealedMark) + seal(*key_, key, blob) : blob;
   session_.call_with_lease(time_after(timeout), [&](EtcdClient& client, int64_t lease) {
-    client.put({key, value, lease});
-    client.put({own_anchor_, own_incarnation_, lease});
+    for (bool is_put = false; !is_put;) {
+      const EtcdClient::Listing listing = client.get(own_anchor_, EtcdClient::Scope::Key);
+      const EtcdClient::Entry holder = listing.entries.empty() ? EtcdClient::Entry() : listing.entries.front();
+      if (const auto start = parse_start(holder.value); start && start->wall_clock > own_start_.wall_clock) {
+        fail(ErrorCode::Stale, "{} in etcd belongs to an agent that started later, going by the hosts' clocks",
+             quote(own_anchor_));
+      }
+      is_put = client.put_if_unchanged({{own_anchor_, own_anchor_value_, lease, holder.revision}, {key, value, lease}});
+    }
     published_[key] = value;
   });
 }
@@ -54,10 +71,10 @@ void EtcdDirectory::withdraw(Seconds timeout) {
 // A later start may have taken the name while this one was frozen or cut off, and must keep it.
 bool EtcdDirectory::restore(EtcdClient& client, int64_t lease) {
   if (published_.empty()) return true;
-  if (!client.put_if_absent({own_anchor_, own_incarnation_, lease})) {
+  if (!client.put_if_unchanged({{own_anchor_, own_anchor_value_, lease}})) {
     const EtcdClient::Listing holder = client.get(own_anchor_, EtcdClient::Scope::Key);
-    if (holder.entries.empty() || holder.entries.front().value != own_incarnation_) return false;
-    client.put({own_anchor_, own_incarnation_, lease});
+    if (holder.entries.empty() || holder.entries.front().value != own_anchor_value_) return false;
+    client.put({own_anchor_, own_anchor_value_, lease});
   }
   for (const auto& [key, value] : published_) client.put({key, value, lease});
   return true;
@@ -68,7 +85,9 @@ std::optional<EtcdDirectory::Presence> EtcdDirectory::presence_in(const EtcdClie
   Presence presence;
   if (listing.entries.empty() || listing.entries.front().key != anchor) return std::nullopt;
   const EtcdClient::Entry& head = listing.entries.front();
-  if (!parse_number(head.value, presence.incarnation)) return std::nullopt;
+  const std::optional<Start> start = parse_start(head.value);
+  if (!start) return std::nullopt;
+  presence.incarnation = start->incarnation;
   for (const EtcdClient::Entry& entry : listing.entries) {
     if (entry.lease == head.lease) presence.by_key[entry.key] = entry;  // Others are an earlier start's.
   }
@@ -93,16 +112,19 @@ void EtcdDirectory::fetch(const std::string& name, const std::string& label, Sec
     session_.call(deadline, [&](EtcdClient& client) {
       presence = presence_in(client.get(anchor, EtcdClient::Scope::Prefix), anchor);
     });
-    if (presence && presence->by_key.contains(key)) break;
+    if (presence && presence->by_key.contains(key)) {
+      const Outcome failure = attempt([&] { take(open_blob(presence->by_key.at(key))); });
+      if (!failure) break;
+      if (failure->code() != ErrorCode::Stale || Clock::now() >= deadline) throw Error(*failure);
+      continue;
+    }
     if (Clock::now() >= deadline)
       fail(ErrorCode::Timeout, "{} did not appear in etcd within {} s", quote(key), timeout.count());
   }
-  const EtcdClient::Entry& entry = presence->by_key.at(key);
-  take(open_blob(entry));
   const std::lock_guard lock(mutex_);
   Followed& followed = followed_.try_emplace(anchor, Followed{name}).first->second;
   followed.incarnation = presence->incarnation;
-  followed.revision_by_key[key] = entry.revision;
+  followed.revision_by_key[key] = presence->by_key.at(key).revision;
   to_read_.insert(anchor);
   session_.wake();
 }
@@ -158,22 +180,37 @@ void EtcdDirectory::reconcile(const std::string& anchor, const EtcdClient::Listi
     lock.unlock();
     return events_.gone(name, known);
   }
-  const bool was_missing = std::exchange(followed.missing_since, std::nullopt).has_value();
-  followed.incarnation = presence->incarnation;
+  const bool is_replaced = known != presence->incarnation;
   std::vector<const EtcdClient::Entry*> changed;
-  for (auto& [key, revision] : followed.revision_by_key) {
+  for (const auto& [key, revision] : followed.revision_by_key) {
     const auto entry = presence->by_key.find(key);
     if (entry == presence->by_key.end()) continue;
-    const bool is_new = std::exchange(revision, entry->second.revision) != entry->second.revision;
-    if (is_new || was_missing || known != presence->incarnation) changed.push_back(&entry->second);
+    if (revision != entry->second.revision || followed.missing_since || is_replaced) changed.push_back(&entry->second);
   }
   lock.unlock();
-  for (const EtcdClient::Entry* entry : changed) {
-    if (const Outcome failure = attempt([&] { events_.changed(name, open_blob(*entry)); })) {
-      log_(LogLevel::Warning, "new metadata of {} in etcd is ignored: {}", quote(name), failure->what());
-    }
+  for (const auto* entry : changed) take_change(name, *entry, is_replaced ? std::optional(known) : std::nullopt);
+  if (is_replaced) events_.gone(name, known);
+
+  // Only now, so that the next round repeats whatever threw.
+  lock.lock();
+  const auto still = followed_.find(anchor);
+  if (still == followed_.end()) return;
+  still->second.missing_since.reset();
+  still->second.incarnation = presence->incarnation;
+  for (const auto* entry : changed) still->second.revision_by_key[entry->key] = entry->revision;
+}
+
+void EtcdDirectory::take_change(const std::string& name, const EtcdClient::Entry& entry,
+                                std::optional<uint64_t> replaced) {
+  const auto take = [&] { events_.changed(name, open_blob(entry)); };
+  Outcome failure = attempt(take);
+  if (failure && failure->code() == ErrorCode::Stale && replaced) {
+    events_.gone(name, *replaced);  // An earlier start gets the name only once the later one has left etcd.
+    failure = attempt(take);
   }
-  if (known != presence->incarnation) events_.gone(name, known);
+  if (!failure) return;
+  if (failure->code() == ErrorCode::System) throw Error(*failure);  // A shortage passes.
+  log_(LogLevel::Warning, "new metadata of {} in etcd is ignored: {}", quote(name), failure->what());
 }
 
 void EtcdDirectory::close() {

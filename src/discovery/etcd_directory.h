@@ -9,8 +9,8 @@
 
 namespace tensorferry::detail {
 
-// Agents' metadata in etcd. `<prefix>/<agent>/` holds the agent's incarnation and `<prefix>/<agent>/<label>` a blob,
-// all under the agent's lease. Thread-safe.
+// Agents' metadata in etcd. `<prefix>/<agent>/` tells which start of the agent has the name, and
+// `<prefix>/<agent>/<label>` holds a blob, all under the agent's lease. Thread-safe.
 class EtcdDirectory {
  public:
   // Called on the directory's thread, about the agents that were fetched.
@@ -19,13 +19,19 @@ class EtcdDirectory {
     std::function<void(const std::string& name, uint64_t incarnation)> gone;
   };
 
-  EtcdDirectory(const Config& config, const Log& log, const std::string& own_name, uint64_t own_incarnation,
-                Events events);
+  struct Start {
+    uint64_t incarnation = 0;
+    int64_t wall_clock = 0;
+  };
 
+  EtcdDirectory(const Config& config, const Log& log, const std::string& own_name, Start own_start, Events events);
+
+  // Throws ErrorCode::Stale while a later start has the name.
   void publish(const std::string& label, const std::string& blob, Seconds timeout);
   void withdraw(Seconds timeout);
 
-  // Waits for the blob, gives it to `take`, and then follows it until its agent is gone.
+  // Waits for the blob, gives it to `take`, and then follows it until its agent is gone. If `take` finds it stale, a
+  // later start has yet to publish, and the wait goes on.
   void fetch(const std::string& name, const std::string& label, Seconds timeout,
              const std::function<void(std::string_view)>& take);
   void stop_following(const std::string& name);
@@ -53,13 +59,15 @@ class EtcdDirectory {
   bool restore(EtcdClient& client, int64_t lease);
   bool follow(EtcdClient& client, int wakeup);
   void reconcile(const std::string& anchor, const EtcdClient::Listing& listing);
+  void take_change(const std::string& name, const EtcdClient::Entry& entry, std::optional<uint64_t> replaced);
 
   const Log& log_;
   const std::string prefix_;
   const Seconds ttl_;
   const std::optional<Secret> key_;
   const std::string own_anchor_;
-  const std::string own_incarnation_;
+  const Start own_start_;
+  const std::string own_anchor_value_;
   const Events events_;
   std::map<std::string, std::string> published_;  // Under the session's lock.
   std::atomic<bool> closed_{false};

@@ -44,8 +44,10 @@ void EtcdSession::call_with_lease(TimePoint deadline, const std::function<void(E
 void EtcdSession::give_up_lease(TimePoint deadline, const std::function<void()>& then) {
   call(deadline, [&](EtcdClient& client) {
     then();
-    const int64_t lease = std::exchange(lease_, 0);
-    if (lease != 0 && client.keep_alive(lease)) client.revoke(lease);
+    if (lease_ != 0) unrevoked_.push_back(lease_);
+    for (lease_ = 0; !unrevoked_.empty(); unrevoked_.pop_back()) {
+      if (client.keep_alive(unrevoked_.back())) client.revoke(unrevoked_.back());
+    }
   });
 }
 

@@ -49,6 +49,7 @@ class EtcdSession {
   std::mutex mutex_;
   const std::unique_ptr<EtcdClient> callers_client_;
   int64_t lease_ = 0;
+  std::vector<int64_t> unrevoked_;  // Given up, but etcd has yet to hear of it.
   bool restored_ = true;
 
   const std::unique_ptr<EtcdClient> threads_client_;

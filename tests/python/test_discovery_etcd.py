@@ -105,6 +105,31 @@ def test_a_later_start_takes_the_name_and_a_thawed_one_does_not_take_it_back(etc
     assert np.array_equal(contents_of(near, near.agent.fetch_peer("far")), noise(2, KIB))
 
 
+def test_an_earlier_start_cannot_publish_over_a_later_one(etcd, new_node):
+    near, earlier, later = (new_node(name, etcd=etcd.url) for name in ("near", "far", "far"))
+    publish(later, seed=2)
+    peer, keys = near.agent.fetch_peer("far"), etcd.contents()
+    with raises("STALE", "started later"):
+        publish(earlier)
+    earlier.agent.withdraw()
+    assert etcd.contents() == keys
+    assert np.array_equal(contents_of(near, peer), noise(2, KIB))
+    later.agent.withdraw()
+    earlier.agent.publish()
+    assert np.array_equal(contents_of(near, near.agent.fetch_peer("far", timeout=PATIENCE)), noise(1, KIB))
+
+
+def test_a_withdrawal_that_failed_is_made_up_for_by_the_next(etcd, new_node):
+    far = new_node("far", etcd=etcd.url, etcd_ttl=10 * PATIENCE)
+    publish(far)
+    etcd.kill()
+    with raises("PEER_LOST"):
+        far.agent.withdraw(timeout=0)
+    etcd.start()
+    far.agent.withdraw(timeout=PATIENCE)
+    assert not etcd.contents()
+
+
 @pytest.mark.parametrize("lose_data", [False, True])
 def test_everything_recovers_when_etcd_restarts(etcd, publisher, new_node, capfd, lose_data):
     near, far = new_node("near", etcd=etcd.url), publisher()
