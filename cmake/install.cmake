@@ -15,12 +15,12 @@ write_basic_package_version_file(tensorferry-config-version.cmake COMPATIBILITY 
 install(FILES ${PROJECT_BINARY_DIR}/tensorferry-config-version.cmake DESTINATION ${package_folder})
 
 file(RELATIVE_PATH lib_to_include ${CMAKE_INSTALL_FULL_LIBDIR} ${CMAKE_INSTALL_FULL_INCLUDEDIR})
-function(install_pkg_config library description headers)
+function(install_pkg_config library description headers_and_flags)
   string(REPLACE "_" "-" name ${library})
   configure_file(cmake/library.pc.in ${name}.pc @ONLY)
   install(FILES ${PROJECT_BINARY_DIR}/${name}.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig)
 endfunction()
-install_pkg_config(tensorferry "Moves KV cache and MoE tokens between processes and GPUs (C++20)" "")
+install_pkg_config(tensorferry "Moves KV cache and MoE tokens between processes and GPUs (C++20)" " -std=c++20")
 install_pkg_config(tensorferry_nixl "The C++ interface of NIXL, on TensorFerry (C++17)" /tensorferry/nixl)
 
 # A folder of links with the shape of NIXL's own prefix, for builds such as TensorRT-LLM's that take a NIXL_ROOT.

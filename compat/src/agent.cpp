@@ -1,4 +1,6 @@
 // The agent's life, its back ends, its registrations and its notifications.
+#include <tuple>
+
 #include "agent_data.h"
 #include "tensorferry/error.h"
 
@@ -46,7 +48,10 @@ nixlAgent::nixlAgent(const std::string& name, const nixlAgentConfig& config) {
   }
 }
 
-nixlAgent::~nixlAgent() = default;
+nixlAgent::~nixlAgent() {
+  // A forked child has none of the threads that would be joined, and the locks may be held.
+  if (data_->errands.is_inherited()) std::ignore = data_.release();
+}
 
 nixl_status_t nixlAgent::getAvailPlugins(std::vector<nixl_backend_t>& names) {
   names.clear();
@@ -65,12 +70,14 @@ nixl_status_t nixlAgent::getPluginParams(const nixl_backend_t& name, nixl_mem_li
 
 nixl_status_t nixlAgent::createBackend(const nixl_backend_t& name, const nixl_b_params_t& params,
                                        nixlBackendH*& backend) {
-  for (const std::string key : {"device_list", "ucx_devices", "engine_config"}) {
-    if (!params.contains(key) || params.at(key).empty()) continue;
-    data_->reporter.log(tf::LogLevel::Warning,
-                        key + " is without effect; set UCX_NET_DEVICES or other UCX_* variables");
-  }
-  return data_->reporter.attempt(__func__, [&] { backend = &data_->backends.create(data_->agent, name, params); });
+  return data_->reporter.attempt(__func__, [&] {
+    for (const std::string key : {"device_list", "ucx_devices", "engine_config"}) {
+      if (!params.contains(key) || params.at(key).empty()) continue;
+      data_->reporter.log(tf::LogLevel::Warning,
+                          key + " is without effect; set UCX_NET_DEVICES or other UCX_* variables");
+    }
+    backend = &data_->backends.create(data_->agent, name, params);
+  });
 }
 
 nixl_status_t nixlAgent::getBackendParams(const nixlBackendH* backend, nixl_mem_list_t& types,

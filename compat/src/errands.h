@@ -1,5 +1,7 @@
 #pragma once
 
+#include <unistd.h>
+
 #include <atomic>
 #include <condition_variable>
 #include <deque>
@@ -21,6 +23,7 @@ class Errands {
     std::string what;
     std::function<void()> call;
     bool is_idempotent = false;  // Dropped if the same one is last in line already.
+    bool holds_up_exit = false;  // For a few seconds, if the program ends without destroying its agent.
   };
 
   explicit Errands(const Reporter& reporter) : reporter_(reporter) {}
@@ -30,12 +33,14 @@ class Errands {
   void add(const std::string& place, Errand errand);
   // Tells a long call to give up.
   bool is_closing() const { return is_closing_; }
+  bool is_inherited() const { return getpid() != process_; }
 
  private:
   using Lines = std::map<std::string, std::deque<Errand>>;
   void work();
 
   const Reporter& reporter_;
+  const pid_t process_ = getpid();
   std::mutex mutex_;
   std::condition_variable changed_;
   Lines lines_;

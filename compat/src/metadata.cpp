@@ -49,6 +49,16 @@ bool take_refusal(nixlAgentData& data, const std::string& name) {
   return data.refusals.erase(name) != 0;
 }
 
+tf::Peer add_peer(tf::Agent& agent, const nixl_blob_t& metadata) {
+  try {
+    return agent.add_peer(metadata);
+  } catch (const tf::Error& error) {
+    // NOT_FOUND would say that the live peer is unknown.
+    if (error.code() == tf::ErrorCode::Stale) throw Refusal(NIXL_ERR_NOT_ALLOWED, error.what());
+    throw;
+  }
+}
+
 }  // namespace
 
 nixl_status_t nixlAgent::getLocalMD(nixl_blob_t& metadata) const {
@@ -63,11 +73,13 @@ nixl_status_t nixlAgent::getLocalPartialMD(const nixl_reg_dlist_t& list, nixl_bl
 
 nixl_status_t nixlAgent::loadRemoteMD(const nixl_blob_t& metadata, std::string& peer) {
   return data_->reporter.attempt(__func__, [&] {
-    std::string name = data_->agent.add_peer(metadata).name();
-    if (name == data_->agent.name()) {
+    const tf::Peer added = add_peer(data_->agent, metadata);
+    if (added.name() == data_->agent.name()) {
+      data_->agent.remove_peer(added);  // A namesake would get in the way of notifications to oneself.
       throw Refusal(NIXL_ERR_INVALID_PARAM, "an agent cannot load metadata with its own name");
     }
-    peer = std::move(name);
+    take_refusal(*data_, added.name());
+    peer = added.name();
   });
 }
 
@@ -112,8 +124,9 @@ nixl_status_t nixlAgent::sendLocalPartialMD(const nixl_reg_dlist_t& list, const 
 nixl_status_t nixlAgent::invalidateLocalMD(const nixl_opt_args_t* options) const {
   return data_->reporter.attempt(__func__, [&] {
     const tf::DiscoveryOptions where = place_in(options, *data_);
-    data_->errands.add(where.listener,
-                       {"invalidateLocalMD", [&agent = data_->agent, where] { agent.withdraw(where); }});
+    data_->errands.add(where.listener, {.what = "invalidateLocalMD",
+                                        .call = [&agent = data_->agent, where] { agent.withdraw(where); },
+                                        .holds_up_exit = true});
   });
 }
 

@@ -43,7 +43,11 @@ std::string variable(const char* name, const char* otherwise) {
 
 nixl_status_t Reporter::report(std::string_view call, const std::exception& failure) const {
   const nixl_status_t status = status_of(failure);
-  log(LogLevel::Error, std::string(call) + ": " + nixlEnumStrings::statusStr(status) + ": " + failure.what());
+  try {
+    log(LogLevel::Error, std::string(call) + ": " + nixlEnumStrings::statusStr(status) + ": " + failure.what());
+  } catch (const std::bad_alloc&) {
+    static_cast<void>(std::fputs("tensorferry error: a call failed, and there is no memory to say more\n", stderr));
+  }
   return status;
 }
 

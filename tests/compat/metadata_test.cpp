@@ -1,3 +1,5 @@
+#include <sys/wait.h>
+
 #include "support.h"
 
 namespace nixl_test {
@@ -61,6 +63,39 @@ TEST(NixlMetadata, AWithdrawalJustBeforeTheEndArrives) {
     ASSERT_EQ(near.agent.invalidateLocalMD(&far.at), NIXL_SUCCESS);
   }
   EXPECT_EQ(far.node->check("near"), NIXL_ERR_NOT_FOUND);
+}
+
+TEST(NixlMetadata, AWithdrawalArrivesThoughTheProgramExitsWithItsAgentAlive) {
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  const auto withdraw_and_exit = [] {
+    static Listening* const far = new Listening;
+    static Node* const near = new Node("near", 0);
+    far->node->meet(*near);
+    // Exit handlers run last to first, so this one sees what the stand-in's has left.
+    ASSERT_EQ(std::atexit([] { _exit(far->node->check("near") == NIXL_ERR_NOT_FOUND ? 0 : 1); }), 0);
+    for (int ahead = 0; ahead < 20; ++ahead) near->agent.sendLocalMD(&far->at);
+    near->agent.invalidateLocalMD(&far->at);
+    std::exit(2);
+  };
+  EXPECT_EXIT(withdraw_and_exit(), testing::ExitedWithCode(0), "");
+}
+
+TEST(NixlMetadata, AForkedChildIsRefusedItsParentsAgentAndCanDestroyIt) {
+  Listening far;
+  std::optional<Node> near(std::in_place, "near", 0);
+  ASSERT_EQ(near->agent.sendLocalMD(&far.at), NIXL_SUCCESS);
+  ASSERT_TRUE(eventually([&] { return far.node->check("near") == NIXL_SUCCESS; }));
+  const pid_t child = fork();
+  if (child == 0) {
+    alarm(60);
+    const nixl_status_t status = near->agent.invalidateLocalMD(&far.at);
+    near.reset();
+    _exit(status == NIXL_ERR_INVALID_PARAM ? 0 : 1);
+  }
+  int ending = -1;
+  waitpid(child, &ending, 0);
+  EXPECT_EQ(ending, 0);
+  EXPECT_EQ(far.node->check("near"), NIXL_SUCCESS);
 }
 
 TEST(NixlMetadata, PartialMetadataHoldsOnlyWhatWasNamed) {

@@ -34,11 +34,11 @@ cp "$here/CMakeLists.txt" "$here"/../../examples/{first,nixl}_transfer.cpp .
 "$cmake" --build by_cmake --parallel 2
 
 mkdir by_pkg_config
-for each in first_transfer:tensorferry:20 nixl_transfer:tensorferry-nixl:17; do
+for each in first_transfer:tensorferry: nixl_transfer:tensorferry-nixl:-std=c++17; do
   IFS=: read -r program package standard <<<"$each"
   options=$(PKG_CONFIG_PATH=$lib/pkgconfig pkg-config --cflags --libs "$package")
   # shellcheck disable=SC2086
-  "$compiler" -std=c++$standard $flags "$program.cpp" $options -Wl,-rpath,"$lib" -o "by_pkg_config/$program"
+  "$compiler" $standard $flags "$program.cpp" $options -Wl,-rpath,"$lib" -o "by_pkg_config/$program"
 done
 
 for program in by_{cmake,pkg_config}/{first,nixl}_transfer; do "$program"; done
