@@ -8,6 +8,7 @@
 
 #include "arrays.h"
 #include "common.h"
+#include "paths/s3/bucket.h"
 
 namespace tensorferry::python {
 namespace {
@@ -49,8 +50,26 @@ PieceList prepare_stored(const Agent& agent, const std::vector<Stored>& places, 
   return agent.prepare_stored(runs);
 }
 
+bool has_signal_handler_raised() {
+  if (gettid() != getpid()) return false;  // Python runs its handlers on the main thread only.
+  const nb::gil_scoped_acquire gil;
+  return PyErr_CheckSignals() != 0;
+}
+
+// Runs a bucket's call without the GIL. Ctrl-C stops its requests before it is raised.
+template <class Action>
+auto until_interrupted(Action action) {
+  detail::is_bucket_call_interrupted = has_signal_handler_raised;
+  try {
+    return without_gil(action);
+  } catch (const std::exception&) {
+    if (PyErr_Occurred() != nullptr) throw nb::python_error();
+    throw;
+  }
+}
+
 std::vector<InfoTuple> query_objects(const Bucket& bucket, const std::vector<nb::bytes>& keys) {
-  const auto found = without_gil([&bucket, names = copied(keys)] { return bucket.query(names); });
+  const auto found = until_interrupted([&bucket, names = copied(keys)] { return bucket.query(names); });
   std::vector<InfoTuple> tuples(found.size());
   std::transform(found.begin(), found.end(), tuples.begin(), info_tuple);
   return tuples;
@@ -77,7 +96,7 @@ void bind_storage(nb::module_& module, nb::class_<Agent>& agent, nb::class_<Tran
            [](const Bucket& self, const nb::bytes& key) { return self.register_object(std::string(view(key))); })
       .def("query", query_objects)
       .def("remove", [](const Bucket& self, const std::vector<nb::bytes>& keys) {
-        without_gil([&self, names = copied(keys)] { self.remove(names); });
+        until_interrupted([&self, names = copied(keys)] { self.remove(names); });
       });
 
   agent.def("register_file", register_file)

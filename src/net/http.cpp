@@ -16,19 +16,19 @@ constexpr size_t kMostReplyHeaders = 256;
 class HttpExchange {
  public:
   HttpExchange(CURLM* transfers, const HttpRequest& request, HttpReply& reply)
-      : transfers_(transfers), request_(request), reply_(reply), unsent_(request.body), handle_(curl().easy_init()) {
-    if (handle_ == nullptr) fail(ErrorCode::System, "libcurl cannot make a request");
+      : transfers_(transfers),
+        request_(request),
+        reply_(reply),
+        unsent_(request.body),
+        handle_(curl().easy_init(), curl().easy_cleanup) {
+    if (!handle_) fail(ErrorCode::System, "libcurl cannot make a request");
     set_up();
-    curl().multi_add_handle(transfers_, handle_);
+    require_memory(curl().multi_add_handle(transfers_, handle_.get()) == CURLM_OK);
   }
   HttpExchange(const HttpExchange&) = delete;
   HttpExchange& operator=(const HttpExchange&) = delete;
 
-  ~HttpExchange() {
-    curl().multi_remove_handle(transfers_, handle_);
-    curl().easy_cleanup(handle_);
-    curl().slist_free_all(headers_);
-  }
+  ~HttpExchange() { curl().multi_remove_handle(transfers_, handle_.get()); }
 
   bool run() {
     for (int running = 0; curl().multi_perform(transfers_, &running) == CURLM_OK && running > 0;) {
@@ -40,6 +40,7 @@ class HttpExchange {
     const CURLMsg* ended = curl().multi_info_read(transfers_, &more);
     const CURLcode code = ended != nullptr ? ended->data.result : CURLE_FAILED_INIT;
     if (code == CURLE_OK) return true;
+    require_memory(code != CURLE_OUT_OF_MEMORY);
     const bool is_about_tls =
         code == CURLE_PEER_FAILED_VERIFICATION || code == CURLE_SSL_CERTPROBLEM || code == CURLE_SSL_CACERT_BADFILE;
     throw Error(is_about_tls ? ErrorCode::Refused : ErrorCode::PeerLost,
@@ -47,9 +48,20 @@ class HttpExchange {
   }
 
  private:
+  // Going on without an option would send another request, such as a GET for a DELETE.
+  static void require_memory(bool had_enough) {
+    if (!had_enough) fail(ErrorCode::System, "libcurl is out of memory");
+  }
+
   template <class Value>
   void set(CURLoption option, Value value) {
-    curl().easy_setopt(handle_, option, value);
+    require_memory(curl().easy_setopt(handle_.get(), option, value) != CURLE_OUT_OF_MEMORY);
+  }
+
+  void add_header(const char* line) {
+    curl_slist* first = curl().slist_append(headers_.get(), line);
+    require_memory(first != nullptr);
+    if (!headers_) headers_.reset(first);
   }
 
   void set_up() {
@@ -61,12 +73,12 @@ class HttpExchange {
       set(CURLOPT_UPLOAD, 1L);
       set(CURLOPT_INFILESIZE_LARGE, static_cast<curl_off_t>(request_.source ? request_.source_bytes : unsent_.size()));
       // Asking first costs a round trip, and saves sending much to a server that will refuse it.
-      if (request_.source_bytes < kHttpBufferBytes) headers_ = curl().slist_append(headers_, "Expect:");
+      if (request_.source_bytes < kHttpBufferBytes) add_header("Expect:");
     }
     if (request_.source_bytes > kHttpBufferBytes) set(CURLOPT_UPLOAD_BUFFERSIZE, kHttpBufferBytes);
     if (request_.method == "GET") set(CURLOPT_BUFFERSIZE, kHttpBufferBytes);
-    for (const std::string& header : request_.headers) headers_ = curl().slist_append(headers_, header.c_str());
-    set(CURLOPT_HTTPHEADER, headers_);
+    for (const std::string& header : request_.headers) add_header(header.c_str());
+    set(CURLOPT_HTTPHEADER, headers_.get());
     set(CURLOPT_READFUNCTION, give_body);
     set(CURLOPT_SEEKFUNCTION, rewind_body);
     set(CURLOPT_HEADERFUNCTION, take_header);
@@ -150,9 +162,9 @@ class HttpExchange {
   const HttpRequest& request_;
   HttpReply& reply_;
   std::string_view unsent_;
-  CURL* handle_;
-  curl_slist* headers_ = nullptr;
+  std::unique_ptr<curl_slist, decltype(Curl::slist_free_all)> headers_{nullptr, curl().slist_free_all};
   std::array<char, CURL_ERROR_SIZE> cause_{};
+  std::unique_ptr<CURL, decltype(Curl::easy_cleanup)> handle_;
   bool has_moved_ = true;
   TimePoint moved_at_;
   bool declined_ = false;

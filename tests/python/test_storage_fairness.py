@@ -1,5 +1,7 @@
 """A silent store starves nobody, and a wait behind moving work is no stall."""
 
+import signal
+import threading
 import time
 
 import numpy as np
@@ -42,6 +44,25 @@ def test_a_transfer_across_buckets_keeps_each_step_to_its_own_buckets_threads(ne
     eventually(lambda: silent.requests)
     whole(node.agent, "read", node.add("dram", KIB), good).wait(PATIENCE / 2)
     assert not mixed.poll()
+
+
+@pytest.mark.parametrize("call", ["query", "remove"])
+def test_ctrl_c_stops_a_call_to_a_silent_store(new_node, mock_s3, cleanup, call):
+    bucket = new_node("keeper", storage_threads=1, timeout=10 * PATIENCE).agent.open_bucket("bucket", **mock_s3.options)
+    mock_s3.objects.update(first=b"1", second=b"22")
+    main = threading.get_ident()
+
+    def stall_and_interrupt(request, honest):
+        signal.pthread_kill(main, signal.SIGUSR1)
+        return Reply(stalls=True)
+
+    cleanup.callback(signal.signal, signal.SIGUSR1, signal.signal(signal.SIGUSR1, signal.default_int_handler))
+    mock_s3.fault = stall_and_interrupt
+    with pytest.raises(KeyboardInterrupt):
+        getattr(bucket, call)(["first", "second"])
+    mock_s3.fault = lambda request, honest: None
+    assert [info.size for info in bucket.query(["first", "second"])] == [1, 2]
+    assert len(mock_s3.requests) == 3
 
 
 def test_time_behind_moving_transfers_is_no_stall(new_node, mock_s3):

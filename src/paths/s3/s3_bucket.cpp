@@ -11,7 +11,10 @@ namespace {
 // An action for each index, until the first fails.
 class ForEachKey final : public StorageWork {
  public:
-  static void run_all(StoragePool& pool, StorageLane& lane, size_t count, std::function<void(size_t)> action) {
+  using Action = std::function<void(size_t index, const std::atomic<bool>* stop)>;
+
+  static void run_all(StoragePool& pool, StorageLane& lane, size_t count, const std::atomic<bool>& closing,
+                      Action action) {
     if (count == 0) return;
     const auto work = std::make_shared<ForEachKey>();
     work->lane_ = &lane;
@@ -19,8 +22,13 @@ class ForEachKey final : public StorageWork {
     work->action_ = std::move(action);
     auto finished = work->finished_.get_future();
     pool.start(work);
+    while (!work->is_stopped_ && finished.wait_for(20ms) != std::future_status::ready) {
+      work->is_stopped_ = closing || (is_bucket_call_interrupted != nullptr && is_bucket_call_interrupted());
+    }
+    if (work->is_stopped_) pool.hurry(work);
     finished.wait();
     if (work->failure_) throw Error(*work->failure_);
+    if (work->is_stopped_) fail(ErrorCode::Cancelled, "the call was interrupted, or its agent was closed");
   }
 
   bool has_steps() const override { return next_ < count_; }
@@ -31,7 +39,7 @@ class ForEachKey final : public StorageWork {
 
   bool run(const Step& step) override {
     if (has_failed_) return false;
-    const Outcome failure = attempt([&] { action_(step.item); });
+    const Outcome failure = attempt([&] { action_(step.item, &is_stopped_); });
     if (failure && !has_failed_.exchange(true)) failure_ = failure;
     return !failure;
   }
@@ -40,7 +48,8 @@ class ForEachKey final : public StorageWork {
   StorageLane* lane_ = nullptr;
   size_t count_ = 0;
   size_t next_ = 0;
-  std::function<void(size_t)> action_;
+  Action action_;
+  std::atomic<bool> is_stopped_{false};
   std::atomic<bool> has_failed_{false};
   Outcome failure_;
   std::promise<void> finished_;
@@ -89,34 +98,34 @@ class S3Bucket final : public StoredBucket {
   std::vector<std::optional<StoredInfo>> query(std::span<const std::string> keys) override {
     std::vector<std::optional<StoredInfo>> found(keys.size());
     std::atomic<bool> has_checked_bucket{false};
-    for_each(keys, "look for", [&](size_t index) {
-      const Outcome failure = attempt([&] { found[index] = look_for(keys[index]); });
+    for_each(keys, "look for", [&](size_t index, const std::atomic<bool>* stop) {
+      const Outcome failure = attempt([&] { found[index] = look_for(keys[index], stop); });
       if (failure && (failure->code() == ErrorCode::Denied || failure->code() == ErrorCode::Refused)) {
-        ask_for_cause(keys[index]);
+        ask_for_cause(keys[index], stop);
       }
       if (failure) throw Error(*failure);
-      if (!found[index] && !has_checked_bucket.exchange(true)) ask_for_cause(keys[index]);
+      if (!found[index] && !has_checked_bucket.exchange(true)) ask_for_cause(keys[index], stop);
     });
     return found;
   }
 
   void remove(std::span<const std::string> keys) override {
-    for_each(keys, "remove", [&](size_t index) {
-      client_->call({.method = "DELETE", .key = keys[index], .may_be_missing = true, .stop = &closing_});
+    for_each(keys, "remove", [&](size_t index, const std::atomic<bool>* stop) {
+      client_->call({.method = "DELETE", .key = keys[index], .may_be_missing = true, .stop = stop});
     });
   }
 
  private:
-  void for_each(std::span<const std::string> keys, const char* verb, const std::function<void(size_t)>& action) {
+  void for_each(std::span<const std::string> keys, const char* verb, const ForEachKey::Action& action) {
     std::for_each(keys.begin(), keys.end(), require_key);
-    ForEachKey::run_all(pool_, lane_, keys.size(), [&](size_t index) {
-      const Outcome failure = attempt([&] { action(index); });
+    ForEachKey::run_all(pool_, lane_, keys.size(), closing_, [&](size_t index, const std::atomic<bool>* stop) {
+      const Outcome failure = attempt([&] { action(index, stop); });
       if (failure) fail(failure->code(), "cannot {} {}: {}", verb, object(keys[index])->describe(), failure->what());
     });
   }
 
-  std::optional<StoredInfo> look_for(const std::string& key) {
-    const S3Reply reply = client_->call({.method = "HEAD", .key = key, .may_be_missing = true, .stop = &closing_});
+  std::optional<StoredInfo> look_for(const std::string& key, const std::atomic<bool>* stop) {
+    const S3Reply reply = client_->call({.method = "HEAD", .key = key, .may_be_missing = true, .stop = stop});
     if (!reply.is_success()) return std::nullopt;
     StoredInfo info{.modified = parse_http_time(reply.header("last-modified"))};
     if (!parse_number(reply.header("content-length"), info.size)) fail(ErrorCode::Refused, "the store gave no size");
@@ -124,13 +133,13 @@ class S3Bucket final : public StoredBucket {
   }
 
   // The reply to a HEAD has no body, so it cannot say why it refuses, or that it is the bucket that is missing.
-  void ask_for_cause(const std::string& key) {
+  void ask_for_cause(const std::string& key, const std::atomic<bool>* stop) {
     client_->call({.method = "GET",
                    .key = key,
                    .headers = {{"range", "bytes=0-0"}},
                    .sink = [](const S3Reply&, std::string_view) { return false; },
                    .may_be_missing = true,
-                   .stop = &closing_});
+                   .stop = stop});
   }
 
   const std::string name_;

@@ -61,7 +61,9 @@ std::string read_text_file(const std::string& path, bool must_exist) {
     text.append(buffer.data(), length);
     if (text.size() > 16 * kMiB) fail(ErrorCode::LimitExceeded, "{} has over 16 MiB", quote(path));
   }
-  if (length < 0) fail(ErrorCode::Denied, "cannot read {}: {}", quote(path), errno_text());
+  const bool is_shortage = errno == EMFILE || errno == ENFILE || errno == ENOMEM;
+  if (length < 0)
+    fail(is_shortage ? ErrorCode::System : ErrorCode::Denied, "cannot read {}: {}", quote(path), errno_text());
   std::erase(text, '\0');  // All that counts in these files is ASCII.
   return text.erase(0, text.find_first_not_of("\xef\xbb\xbf\xfe\xff"));
 }
