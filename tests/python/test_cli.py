@@ -9,6 +9,8 @@ import numpy as np
 import pytest
 
 from buffers import MIB, require_gpu
+from tensorferry.cli.bench.report import Results
+from tensorferry.cli.bench.sweep import Case, Rate
 from tensorferry.cli.pool import Pool
 
 
@@ -78,6 +80,17 @@ def test_bench_prints_a_table_and_writes_json_and_a_plot(tmp_path):
     assert "dram over shm" in table
     assert "72 KiB" in table
     assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_plot_has_one_scale_in_plain_numbers_a_reference_and_the_machine():
+    results = Results({"cpu": "Some CPU"})
+    for path, median in (("shm", 7.0), ("tcp", 0.6)):
+        results.add(Rate(Case("dram", path, "tensorferry"), "read", 4096, 1, 1, median, median, median, 12.0))
+    figure = results.figure()
+    assert "Some CPU" in figure.get_suptitle()
+    for axes in figure.axes:
+        assert [label.get_text() for label in axes.get_yticklabels()] == ["0.5", "1", "2", "5", "10", "20"]
+        assert {line.get_label(): line.get_ydata()[0] for line in axes.lines}["contiguous copy, read"] == 12
 
 
 def test_bench_measures_vram(tmp_path):

@@ -28,15 +28,25 @@ def test_every_path_is_tried_with_both_kinds_of_memory():
     assert '"TENSORFERRY_STRICTT" is not a setting' in visit.about("settings")
 
 
-def test_the_text_says_why_a_path_fails_and_what_to_change():
-    visit = doctor(TENSORFERRY_UCX_LIBRARY="/no/such/folder", **NO_GPU)
+def test_the_text_says_why_a_path_fails_and_what_to_change(tmp_path):
+    visit = doctor(TENSORFERRY_UCX_LIBRARY=str(tmp_path), **NO_GPU)
     lines = [" ".join(line.split()) for line in visit.output.splitlines()]
     assert visit.status == 0
     assert "ok tcp carries DRAM" in lines
     assert any(line.startswith("skipped part ucx ") for line in lines)
     assert any(line.startswith("skipped cuda_ipc there is no GPU") for line in lines)
     failure = next(number for number, line in enumerate(lines) if line.startswith("failed ucx "))
-    assert lines[failure + 1].startswith("-> Install ")
+    assert lines[failure] == f"failed ucx UCX is not installed at TENSORFERRY_UCX_LIBRARY={tmp_path}"
+    assert lines[failure + 1].startswith("-> For RDMA, install ")
+    assert (visit.output.count("not installed at"), visit.output.count("[ucx]")) == (1, 1)
+    assert "skipped part ucx there is no UCX (see ucx)" in lines
+
+
+def test_a_ucx_that_does_not_load_is_told_from_a_missing_one(tmp_path):
+    (tmp_path / "libucp.so.0").write_text("half a download")
+    visit = doctor("--json", "--require", "rdma", TENSORFERRY_UCX_LIBRARY=str(tmp_path), **NO_GPU)
+    assert f"UCX does not load ({tmp_path}/libucp.so.0: file too short)" in visit.errors
+    assert "[ucx]" in visit.errors
 
 
 def test_require_tries_only_what_it_names_however_it_is_typed():

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import argparse
+import bisect
 import contextlib
 import dataclasses
 import importlib.metadata
 import json
+import math
 import os
 import re
+import textwrap
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rich import box
 from rich.console import Console
@@ -19,9 +22,14 @@ from rich.progress import Progress
 from rich.table import Table
 
 import tensorferry
-from tensorferry.cli.bench.sweep import OPERATIONS, OURS, Case, Rate, RoundTrip
+from tensorferry.cli.bench.sweep import NIXL_DEFAULT, NIXL_FASTEST, OPERATIONS, OURS, Case, Rate, RoundTrip
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 _JSON_VERSION = 1
+_COLOURS = {OURS: "#0072b2", NIXL_DEFAULT: "#e69f00", NIXL_FASTEST: "#c0392b"}
 
 
 def describe_machine(gpu: str | None) -> dict[str, Any]:
@@ -74,8 +82,12 @@ def _number_text(value: float) -> str:
     return f"{value:.0f}" if value >= 100 else f"{value:.1f}" if value >= 10 else f"{value:.2f}"
 
 
+def _setup_text(setup: Mapping[str, Any]) -> str:
+    return ", ".join(f"{key}: {value}" for key, value in setup.items() if value is not None)
+
+
 def print_setup(setup: Mapping[str, Any]) -> None:
-    print_table(", ".join(f"{key}: {value}" for key, value in setup.items() if value is not None))
+    print_table(_setup_text(setup))
 
 
 def print_table(table: Table | str) -> None:
@@ -148,23 +160,60 @@ class Results:
         path.write_text(json.dumps(document, indent=1) + "\n")
 
     def plot(self, path: Path) -> None:
+        self.figure().savefig(path, dpi=150)
+
+    def figure(self) -> Figure:
+        """A panel for each memory and path. All have one scale, so that they can be compared."""
         from matplotlib.figure import Figure
 
         panels = self._by_panel()
         columns = min(len(panels), 3)
         rows = -(-len(panels) // columns)
-        figure = Figure(figsize=(5 * columns, 3.8 * rows), layout="constrained")
+        figure = Figure(figsize=(max(4.2 * columns, 7), 3.4 * rows + 1.1), layout="constrained")
+        shown = [value for rate in self.rates for value in (rate.median, rate.plain_copy)]
+        ticks = _round_numbers_around(min(shown), max(shown))
+        legend = {}
         for number, (title, cases) in enumerate(panels.items(), 1):
-            axes = figure.add_subplot(rows, columns, number)
-            for colour, (case, rates) in enumerate(cases.items()):
-                for operation, line in zip(OPERATIONS, ("o-", "s--"), strict=True):
-                    chosen = [rate for rate in rates if rate.operation == operation]
-                    points = [rate.piece_bytes for rate in chosen], [rate.median for rate in chosen]
-                    axes.loglog(*points, line, color=f"C{colour}", label=f"{case.library} {operation}")
-            sizes = sorted({rate.piece_bytes for rates in cases.values() for rate in rates})
-            axes.set_xticks(sizes, [_size_text(size) for size in sizes])
-            axes.set_xticks([], minor=True)
-            axes.set(title=title, xlabel="piece size", ylabel="GB/s")
-            axes.grid(alpha=0.3, which="both")
-            axes.legend(fontsize="small")
-        figure.savefig(path)
+            axes = figure.add_subplot(rows, columns, number, title=title)
+            _draw_panel(axes, cases, ticks)
+            legend |= {str(line.get_label()): line for line in axes.lines}
+        labels = sorted(legend, key=lambda label: label.startswith("contiguous"))
+        figure.legend(
+            [legend[each] for each in labels],
+            labels,
+            loc="outside lower center",
+            ncols=-(-len(labels) // 2),
+            frameon=False,
+        )
+        setup = textwrap.fill(_setup_text(self.setup), int(10 * figure.get_figwidth()))
+        figure.suptitle(f"Median rate of scattered pieces\n{setup}")
+        return figure
+
+
+def _round_numbers_around(low: float, high: float) -> list[float]:
+    steps = (1, 2, 5) if high / low < 1000 else (1,)
+    powers = range(math.floor(math.log10(low)) - 1, math.ceil(math.log10(high)) + 2)
+    numbers = [step * 10.0**power for power in powers for step in steps]
+    # With room for the markers.
+    return numbers[bisect.bisect(numbers, low / 1.1) - 1 : bisect.bisect(numbers, high * 1.1) + 1]
+
+
+def _draw_panel(axes: Axes, cases: Mapping[Case, list[Rate]], ticks: list[float]) -> None:
+    rates = [rate for each in cases.values() for rate in each]
+    for operation, dashes in zip(OPERATIONS, ("-", "--"), strict=True):
+        chosen = [rate for rate in rates if rate.operation == operation]
+        if chosen:
+            axes.axhline(chosen[0].plain_copy, color="0.45", ls=dashes, lw=1, label=f"contiguous copy, {operation}")
+    for case, measured in cases.items():
+        for operation, line in zip(OPERATIONS, ("o-", "s--"), strict=True):
+            points = sorted((rate.piece_bytes, rate.median) for rate in measured if rate.operation == operation)
+            if points:
+                axes.plot(
+                    *zip(*points, strict=True), line, color=_COLOURS[case.library], label=f"{case.library}, {operation}"
+                )
+    sizes = sorted({rate.piece_bytes for rate in rates})
+    axes.set(xscale="log", yscale="log", xlabel="piece size", ylabel="GB/s", ylim=(ticks[0], ticks[-1]))
+    axes.set_xticks(sizes, [_size_text(size) for size in sizes], rotation=45 if len(sizes) > 5 else 0)
+    axes.set_yticks(ticks, [f"{tick:g}" for tick in ticks])
+    axes.minorticks_off()
+    axes.grid(alpha=0.3)

@@ -87,6 +87,7 @@ def examine(required: list[str], options: argparse.Namespace) -> Report:
             report.paths.append(_try_path(trials, name, options) if checked[0].works else stopped)
         if not required:
             report.machine = checked + _describe_machine(trials)
+    ucx.tell_absence_once(report.paths + report.machine)
     report.require(required)
     if not required:
         report.failures += trials.wrong_bytes

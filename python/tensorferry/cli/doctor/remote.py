@@ -153,6 +153,7 @@ def measure(address: str, required: list[str], timeout: float) -> Report:
             found = {each.path: _describe_path(each, report.rates, staging_warnings(log)) for each in tried}
             found["rdma"] = _describe_rdma(probe, found["ucx"], report.rates, gpus)
             report.paths = [found[name] for name in PEER_PATHS]
+            ucx.tell_absence_once(report.paths)
             report.require(required)
         with contextlib.suppress(Error, CommandFailed):
             if tried:

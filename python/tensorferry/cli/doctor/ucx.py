@@ -17,6 +17,12 @@ from tensorferry.cli.doctor.nics import Port, text_of
 from tensorferry.cli.doctor.report import Finding
 
 INSTALL = "Install UCX 1.19 or later that was built with verbs and CUDA, and name it in TENSORFERRY_UCX_LIBRARY."
+INSTALL_ANY = (
+    "For RDMA, install UCX 1.19 or later that was built with verbs and CUDA, and name it in TENSORFERRY_UCX_LIBRARY. "
+    "To try the path without RDMA, install TensorFerry's extra [ucx]."
+)
+_ABSENCE = re.compile(r"UCX is not installed or does not load; see TENSORFERRY_UCX_LIBRARY \((.*)\)")
+_NO_SUCH_FILE = re.compile(r"libucp[^/]*: cannot open shared object file: No such file")
 _USUAL_FOLDERS = ("/usr/local/lib", "/usr/local/ucx/lib", "/opt/hpcx/ucx/lib", "/opt/ucx/lib")
 
 
@@ -42,6 +48,25 @@ def suggested_devices(log: Iterable[str]) -> list[str]:
 def complaints(lines: Iterable[str]) -> list[str]:
     found = (re.search(r"UCX +(?:ERROR|WARN|FATAL) +(.+)", line) for line in lines)
     return list(dict.fromkeys(f"UCX says: {each[1]}" for each in found if each))[:3]
+
+
+def tell_absence_once(findings: Iterable[Finding]) -> None:
+    """Shortens the library's reason in the first finding that has it, and makes the others refer to that one."""
+    first: Finding | None = None
+    for finding in findings:
+        if not (found := _ABSENCE.search(finding.detail)):
+            continue
+        if first:
+            reason = f"there is no UCX (see {first.subject})"
+            finding.advice = "" if finding.advice == INSTALL_ANY else finding.advice
+        else:
+            faults = [each for each in found[1].split("; ") if not _NO_SUCH_FILE.search(each)]
+            reason = f"UCX does not load ({'; '.join(faults)})" if faults else "UCX is not installed"
+            if not faults and (wanted := settings.value("ucx_library")):
+                reason += f" at TENSORFERRY_UCX_LIBRARY={wanted}"
+            finding.advice = " ".join(dict.fromkeys(filter(None, (finding.advice, INSTALL_ANY))))
+            first = finding
+        finding.detail = finding.detail.replace(found[0], reason)
 
 
 def is_rdma(transport: str) -> bool:

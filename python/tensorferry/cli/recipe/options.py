@@ -28,6 +28,19 @@ _OUR_ENGINE_FLAGS = {
     "--host": "the router and the probes rely on it",
     "--kv-transfer-config": "it differs between prefill and decode",
 }
+# A worker takes GPUs for the product of these and its tensor-parallel size. Each has a long and a short name.
+_GPU_MULTIPLIERS = (
+    *("--data-parallel-size", "-dp", "--data-parallel-size-local", "-dpl"),
+    *("--pipeline-parallel-size", "-pp", "--prefill-context-parallel-size", "-pcp"),
+)
+# vLLM takes any beginning of a flag that no other flag shares.
+_ABBREVIATIONS = {
+    "--tensor-p": "--tensor-parallel-size",
+    "--pi": "--pipeline-parallel-size",
+    "--prefill-c": "--prefill-context-parallel-size",
+    "--data-parallel-size-": "--data-parallel-size-local",
+    "--kv-t": "--kv-transfer-config",
+}
 
 
 def _matching(pattern: str, rule: str) -> Callable[[str], str]:
@@ -101,13 +114,25 @@ def _check_choices(plan: Plan) -> None:
         _refuse("--pair-nics is for the NICs that gke-a4-dranet claims with --placement separate or spread")
 
 
+def _full_name(flag: str) -> str:
+    return next(
+        (full for start, full in _ABBREVIATIONS.items() if flag.startswith(start) and full.startswith(flag)), flag
+    )
+
+
 def _check_engine_arguments(plan: Plan) -> None:
     for position, word in enumerate(plan.engine_arguments):
         if not word.isprintable() or (position == 0 and not word.startswith("-")):
             _refuse(f"{word!r} is not a flag for vLLM; those come last, as in: -- --max-model-len 8192")
-        flag = re.split(r"[=.]", word)[0].replace("_", "-")  # vLLM accepts all these spellings.
+        flag = _full_name(re.split(r"[=.]", word)[0].replace("_", "-"))  # vLLM accepts all these spellings.
         if flag in _OUR_ENGINE_FLAGS:
             _refuse(f"the recipe sets vLLM's {flag} itself: {_OUR_ENGINE_FLAGS[flag]}")
+        value = word.partition("=")[2] or "".join(plan.engine_arguments[position + 1 : position + 2])
+        if flag in _GPU_MULTIPLIERS and not re.fullmatch(r" *\+?0*1 *", value):
+            _refuse(
+                f"vLLM's {flag} multiplies the GPUs that a worker needs, but its pod asks only for the "
+                "tensor-parallel size; use --gpus-per-worker for larger workers, and --replicas for more of them"
+            )
 
 
 def _check_sizes(plan: Plan, node: int) -> None:
