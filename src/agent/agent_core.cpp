@@ -198,6 +198,7 @@ void AgentCore::close(Seconds timeout) {
 
   wait_for_own_work(deadline);
   for (const RegionRef& region : regions) wait_until_unused(region, deadline);
+  vram_watch.stop();
   loop.call([this] { ucx->close(); });
   storage.close();
   copy_pool.stop();

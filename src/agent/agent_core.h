@@ -65,7 +65,9 @@ class AgentCore : public std::enable_shared_from_this<AgentCore> {
   Loop loop{log};
   CopyPool copy_pool{loop, config.copy_threads};
   const std::shared_ptr<GpuQueue> gpu_queue = std::make_shared<GpuQueue>(loop, config.sm_budget);
-  const Services services{config, log, loop, registry, copy_pool, *gpu_queue, chores};
+  VramWatch vram_watch{registry.generations(),
+                       [this](const RegionRef& region) { loop.post([this, region] { ucx->release(*region); }); }};
+  const Services services{config, log, loop, registry, vram_watch, copy_pool, *gpu_queue, chores};
   const std::optional<SocketDirectory> directory;
   const std::shared_ptr<UcxHub> ucx = std::make_shared<UcxHub>(services);
   const Reach reach{services, self, *ucx, directory};

@@ -8,6 +8,8 @@ namespace {
 
 // How long a failure is held back so that it can also say that everything has stopped.
 constexpr auto kStopGrace = 100ms;
+// Of a plan whose memory was replaced during the copy.
+constexpr unsigned kMostRepeats = 64;
 
 }  // namespace
 
@@ -91,8 +93,9 @@ JobRef Posting::make_job() {
   return job_ = std::make_shared<Job>(
              transfer_->plans[next_plan_++],
              [self = shared_from_this()](const Outcome& outcome) {
-               self->job_.reset();
-               self->advance(outcome);
+               const bool repeats = std::exchange(self->job_, nullptr)->must_repeat && ++self->repeats_ <= kMostRepeats;
+               if (repeats) --self->next_plan_;
+               self->advance(repeats ? std::nullopt : outcome);
              },
              priority_);
 }

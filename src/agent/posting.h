@@ -55,6 +55,7 @@ class Posting : public std::enable_shared_from_this<Posting> {
 
   std::optional<List::iterator> place_in_list_;
   size_t next_plan_ = 0;
+  unsigned repeats_ = 0;
   JobRef job_;
   std::optional<Path> path_;
   StorageReport storage_report_;

@@ -9,6 +9,11 @@ using detail::fail;
 
 namespace {
 
+struct AbandonedAgents {
+  std::mutex mutex;
+  std::list<std::shared_ptr<detail::AgentCore>> cores;
+};
+
 auto share(detail::PreparedList list, const detail::AgentCore& core, std::shared_ptr<detail::PeerState> peer) {
   list.agent_incarnation = core.self.credentials.incarnation;
   list.peer = std::move(peer);
@@ -87,10 +92,9 @@ Agent::~Agent() {
   if (!failure) return;
   if (core_->in_own_process()) core_->log(LogLevel::Error, "the agent did not close: {}", failure->what());
   // Its threads and tables are still needed, or belong to the parent process.
-  static auto* const abandoned = new std::list<std::shared_ptr<detail::AgentCore>>;
-  static std::mutex mutex;
-  const std::lock_guard lock(mutex);
-  abandoned->push_back(std::move(core_));
+  auto& abandoned = detail::per_process<AbandonedAgents>();
+  const std::lock_guard lock(abandoned.mutex);
+  abandoned.cores.push_back(std::move(core_));
 }
 
 const std::string& Agent::name() const { return core_->self.name; }

@@ -8,6 +8,7 @@
 #include <memory>
 
 #include "base/error.h"
+#include "base/fork.h"
 
 namespace tensorferry::detail {
 namespace {
@@ -16,10 +17,21 @@ namespace {
 constexpr size_t kVectorBytes = 12;
 constexpr size_t kTagBytes = 16;
 
+// Around each use of OpenSSL, whose locks a forked child would inherit, and whose clean-up at exit would free what
+// other threads are still using.
+class UsingOpenSsl {
+ public:
+  UsingOpenSsl() { OPENSSL_init_crypto(OPENSSL_INIT_NO_ATEXIT, nullptr); }
+
+ private:
+  ForkDelay delay_;
+};
+
 const unsigned char* raw(std::string_view bytes) { return reinterpret_cast<const unsigned char*>(bytes.data()); }
 
 bool run_cipher(bool sealing, const Secret& key, std::string_view vector, std::string_view context,
                 std::string_view input, char* output, char* tag) {
+  const UsingOpenSsl scope;
   const std::unique_ptr<EVP_CIPHER_CTX, decltype(&EVP_CIPHER_CTX_free)> owner(EVP_CIPHER_CTX_new(),
                                                                               EVP_CIPHER_CTX_free);
   EVP_CIPHER_CTX* cipher = owner.get();
@@ -39,6 +51,7 @@ bool run_cipher(bool sealing, const Secret& key, std::string_view vector, std::s
 void fill_random(void* bytes, size_t length) { check_system(getentropy(bytes, length), "get random bytes"); }
 
 Digest sha256(std::string_view bytes) {
+  const UsingOpenSsl scope;
   Digest digest{};
   if (EVP_Digest(bytes.data(), bytes.size(), digest.data(), nullptr, EVP_sha256(), nullptr) != 1) {
     fail(ErrorCode::System, "OpenSSL cannot compute SHA-256");
@@ -47,6 +60,7 @@ Digest sha256(std::string_view bytes) {
 }
 
 Digest hmac_sha256(std::span<const uint8_t> secret, std::string_view bytes) {
+  const UsingOpenSsl scope;
   Digest digest{};
   if (HMAC(EVP_sha256(), secret.data(), static_cast<int>(secret.size()), raw(bytes), bytes.size(), digest.data(),
            nullptr) == nullptr) {

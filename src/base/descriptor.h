@@ -6,27 +6,43 @@
 #include <utility>
 
 #include "base/error.h"
+#include "base/fork.h"
 
 namespace tensorferry::detail {
 
+// A forked child closes it at once, and there it is empty. So that no fork slips between the two, make a socket and
+// its UniqueFd under a ForkDelay.
 class UniqueFd {
  public:
   UniqueFd() = default;
-  explicit UniqueFd(int fd) : fd_(fd) {}
-  UniqueFd(UniqueFd&& other) noexcept : fd_(std::exchange(other.fd_, -1)) {}
+  explicit UniqueFd(int fd) : fd_(fd), forks_(fork_count()) { close_in_children(fd_, true); }
+  UniqueFd(UniqueFd&& other) noexcept : fd_(std::exchange(other.fd_, -1)), forks_(other.forks_) {}
   UniqueFd& operator=(UniqueFd other) noexcept {
     std::swap(fd_, other.fd_);
+    std::swap(forks_, other.forks_);
     return *this;
   }
   ~UniqueFd() {
-    if (fd_ >= 0) ::close(fd_);
+    if (get() < 0) return;
+    const ForkDelay delay;
+    close_in_children(fd_, false);
+    ::close(fd_);
   }
 
-  int get() const { return fd_; }
-  explicit operator bool() const { return fd_ >= 0; }
+  int get() const { return forks_ == fork_count() || forks_ == kEveryChild ? fd_ : -1; }
+  explicit operator bool() const { return get() >= 0; }
+
+  // For the file behind memory that a child inherits too.
+  void keep_in_children() {
+    close_in_children(fd_, false);
+    forks_ = kEveryChild;
+  }
 
  private:
+  static constexpr uint32_t kEveryChild = UINT32_MAX;
+
   int fd_ = -1;
+  uint32_t forks_ = 0;
 };
 
 // A flag that poll() can wait for.

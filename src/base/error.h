@@ -36,6 +36,9 @@ Result check_system(Result result, const char* action) {
   return result;
 }
 
+// Made ahead, since there may be no memory for it when it is needed. A copy of it takes none.
+inline const Error* const kOutOfMemory = new Error(ErrorCode::System, "out of memory or address space");
+
 // Turns whatever `action` throws into an Outcome, so that no failure is lost on a library thread.
 template <class Action>
 Outcome attempt(Action&& action) {
@@ -44,6 +47,8 @@ Outcome attempt(Action&& action) {
     return std::nullopt;
   } catch (const Error& error) {
     return error;
+  } catch (const std::bad_alloc&) {
+    return *kOutOfMemory;
   } catch (const std::exception& error) {
     return Error(ErrorCode::System, error.what());
   }

@@ -6,6 +6,7 @@
 #include <string_view>
 #include <utility>
 
+#include "base/error.h"
 #include "tensorferry/config.h"
 
 namespace tensorferry::detail {
@@ -20,7 +21,8 @@ class Log {
 
   template <class... Args>
   void operator()(LogLevel level, fmt::format_string<Args...> format, Args&&... args) const {
-    if (level >= level_) write(level, fmt::format(format, std::forward<Args>(args)...));
+    // A line that there is no memory for is dropped: its caller is often handling a failure already.
+    if (level >= level_) attempt([&] { write(level, fmt::format(format, std::forward<Args>(args)...)); });
   }
 
  private:

@@ -2,8 +2,12 @@
 
 #include <pthread.h>
 
+#include <atomic>
 #include <csignal>
+#include <cstdlib>
 #include <future>
+
+#include "base/error.h"
 
 namespace tensorferry::detail {
 namespace {
@@ -23,14 +27,38 @@ class SignalsBlocked {
   sigset_t previous_{};
 };
 
+// A library that was loaded at run time gets a thread's thread-local storage at its first use, a first exception
+// included, and glibc ends the process if there is no memory for it then.
+bool claim_thread_storage() {
+  constexpr size_t kAmple = size_t{32} << 10;
+  void* volatile room = std::malloc(kAmple);
+  if (room == nullptr) return false;
+  std::free(room);
+  thread_local volatile int exceptions = 0;
+  exceptions = std::uncaught_exceptions();  // Those of the C++ runtime lie apart from ours.
+  return exceptions == 0;
+}
+
 }  // namespace
 
 std::thread start_thread(const char* name, Task body) {
   const SignalsBlocked inherited;
-  return std::thread([name, body = std::move(body)] {
-    pthread_setname_np(pthread_self(), name);
-    body();
+  // Not a promise, which uses thread-local storage itself.
+  enum class Start : uint8_t { Pending, Running, Failed };
+  const auto start = std::make_shared<std::atomic<Start>>(Start::Pending);
+  std::thread thread;
+  const Outcome failure = attempt([&] {
+    thread = std::thread([name, start, body = std::move(body)] {
+      const bool can_run = claim_thread_storage();
+      pthread_setname_np(pthread_self(), name);
+      *start = can_run ? Start::Running : Start::Failed;
+      if (can_run) body();
+    });
   });
+  while (!failure && *start == Start::Pending) std::this_thread::sleep_for(std::chrono::microseconds(10));
+  if (*start == Start::Running) return thread;
+  if (thread.joinable()) thread.join();
+  fail(ErrorCode::System, "cannot start the thread {}: {}", name, failure.value_or(*kOutOfMemory).what());
 }
 
 SerialWorker::SerialWorker(const char* name) : thread_(start_thread(name, [this] { work(); })) {}
@@ -70,7 +98,7 @@ void SerialWorker::work() {
     const Task task = std::move(tasks_.front());
     tasks_.pop_front();
     lock.unlock();
-    task();
+    attempt(task);  // Tasks report their own failures, unless memory runs out. Their waiters then time out.
   }
 }
 

@@ -10,7 +10,7 @@ namespace tensorferry::detail {
 
 using Task = std::function<void()>;
 
-// Starts a named thread that takes no signals, which belong to the application.
+// Starts a named thread that takes no signals, which belong to the application. Throws ErrorCode::System if it cannot.
 std::thread start_thread(const char* name, Task body);
 
 // Runs slow, blocking calls one after the other, away from the loop.

@@ -5,6 +5,7 @@
 
 #include "base/limits.h"
 #include "memory/region.h"
+#include "memory/vram_checks.h"
 #include "platform/host.h"
 #include "platform/shared_memory.h"
 
@@ -32,6 +33,8 @@ struct GenerationLayout {
   LifeSign owner;
   std::atomic<uint64_t> revocations;
   std::array<std::atomic<uint64_t>, kMaxRegions> by_slot;
+  std::array<std::atomic<uint32_t>, kMaxRegions> backing_versions;
+  VramChecks vram_checks;
 };
 
 // One for an agent.
@@ -47,6 +50,14 @@ class GenerationTable : public SharedTable<GenerationLayout> {
     ++table().revocations;
   }
   bool is_current(const RegionInfo& region) const { return table().by_slot[region.slot] == region.generation; }
+
+  // It changes when the owner finds that the VRAM under the region has been replaced.
+  uint32_t backing_version(const RegionInfo& region) const { return table().backing_versions[region.slot]; }
+  void replace_backing(const RegionInfo& region) const {
+    ++table().backing_versions[region.slot];
+    ++table().revocations;
+  }
+  VramChecks& vram_checks() const { return table().vram_checks; }
 
   // While this stays the same, no region needs another look.
   uint64_t revocations() const { return table().revocations; }

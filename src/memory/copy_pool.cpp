@@ -48,7 +48,7 @@ CopyPool::CopyPool(Loop& loop, unsigned threads) : loop_(loop) {
   });
   if (!failure) return;
   stop();
-  fail(ErrorCode::System, "cannot start the copy threads: {}", failure->what());
+  throw Error(*failure);
 }
 
 void CopyPool::start(CopyRef copy, PortionMover mover) {

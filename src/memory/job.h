@@ -33,7 +33,8 @@ struct Job {
   const bool is_bulk;
   std::atomic<uint64_t> bytes_moved{0};
   std::atomic<bool> stopping{false};
-  Task on_stop;  // For a path that does not look at `stopping` by itself.
+  std::atomic<bool> must_repeat{false};  // It failed only because a mapping was out of date.
+  Task on_stop;                          // For a path that does not look at `stopping` by itself.
 
  private:
   Completion on_end_;

@@ -5,6 +5,23 @@
 
 namespace tensorferry::detail {
 
+namespace {
+
+// A kernel that touches unmapped VRAM ends the CUDA context, and a peer may ask for that of a sleeping engine.
+void require_mapped(Gpu& gpu, std::span<const iovec> spans) {
+  std::vector<VramAllocation> known;  // In order.
+  for (const iovec& span : spans) {
+    const auto begin = reinterpret_cast<uint64_t>(span.iov_base);
+    for (uint64_t at = begin; at < begin + span.iov_len;) {
+      auto holder = std::ranges::upper_bound(known, at, {}, &VramAllocation::end);
+      if (holder == known.end() || holder->begin > at) holder = known.insert(holder, gpu.allocation_at(at));
+      at = holder->end;
+    }
+  }
+}
+
+}  // namespace
+
 bool Payload::stage(BlockUse use, const std::shared_ptr<BlockCounts>& holder) {
   if (size_ == 0 || block_) return true;
   block_ = borrow_block(gpu_, use, holder);
@@ -31,6 +48,7 @@ void Payload::run_kernel(GpuQueue& queue, bool gathering, Completion done) {
   }
   std::unique_ptr<GpuEvent> event;
   const Outcome failure = attempt([&] {
+    require_mapped(*gpu_, memory_.remaining());
     queue.launch(*gpu_, writer.list(size_));
     event = gpu_->mark();
   });

@@ -27,6 +27,7 @@ struct ExportedMemory {
   uint64_t end = 0;
   uint64_t next = 0;                  // Where the next step starts; `end` after the last.
   std::array<char, 64> ipc_handle{};  // For CudaAllocation.
+  uint32_t backing_version = 0;
   std::vector<Chunk> chunks;
 };
 
@@ -40,6 +41,11 @@ class ImportedMemory {
 
   // Added to the owner's address, with wrap-around, this gives ours.
   uint64_t shift() const { return shift_; }
+
+  // Of a registered region's VRAM, for asking the owner whether it has been replaced.
+  uint32_t backing_version = 0;
+  std::vector<uint64_t> owners_allocations;  // Where each starts, in order.
+  bool is_chunked = false;
 
  protected:
   void set_addresses(uint64_t owners, uint64_t ours) { shift_ = ours - owners; }

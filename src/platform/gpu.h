@@ -18,6 +18,13 @@ namespace tensorferry::detail {
 // Device numbers differ between processes; this does not.
 using GpuUuid = std::array<uint8_t, 16>;
 
+// A cudaMalloc allocation, or one mapped chunk of virtual memory.
+struct VramAllocation {
+  uint64_t begin = 0;
+  uint64_t end = 0;
+  uint64_t id = 0;  // CUDA's buffer id, which is new for each allocation and each mapping of a chunk.
+};
+
 // A point in a stream.
 class GpuEvent {
  public:
@@ -81,6 +88,9 @@ class Gpu {
   // Lets this GPU's kernels touch a range on another GPU of this process, or throws the reason why they cannot.
   virtual void enable_access(Gpu& owner, uint64_t address, uint64_t length) = 0;
 
+  // Throws ErrorCode::Stale if the address has no memory.
+  virtual VramAllocation allocation_at(uint64_t address) = 0;
+
   // The step that starts at `from`, of the steps that hand over [address, address + length).
   virtual ExportedMemory export_memory(uint64_t address, uint64_t length, uint64_t from) = 0;
   virtual std::unique_ptr<ImportedMemory> import_memory(const ExportedMemory& first_step) = 0;
@@ -98,6 +108,9 @@ struct GpuPlacement {
 
 // Never initialises CUDA: a process that has not done so has no VRAM.
 GpuPlacement locate_on_gpu(uint64_t address, uint64_t length);
+
+// For an address that locate_on_gpu() has found to be VRAM: the id of what is there now, or 0. About 0.1 us.
+uint64_t vram_allocation_id(uint64_t address);
 
 // These two load and initialise CUDA. The first gives the device of the thread's context, else 0, else nothing.
 std::optional<int> default_gpu();

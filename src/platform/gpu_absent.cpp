@@ -6,6 +6,8 @@ namespace tensorferry::detail {
 
 GpuPlacement locate_on_gpu(uint64_t /*address*/, uint64_t /*length*/) { return {}; }
 
+uint64_t vram_allocation_id(uint64_t /*address*/) { return 0; }
+
 std::optional<int> default_gpu() { return std::nullopt; }
 
 Gpu& start_gpu(int /*ordinal*/) { fail(ErrorCode::Gpu, "TensorFerry was built without the CUDA toolkit"); }

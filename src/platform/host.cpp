@@ -1,9 +1,11 @@
 #include "platform/host.h"
 
+#include <fcntl.h>
 #include <linux/futex.h>
 #include <poll.h>
 #include <pthread.h>
 #include <sched.h>
+#include <sys/auxv.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
@@ -11,21 +13,44 @@
 #include <algorithm>
 #include <atomic>
 #include <chrono>
-#include <fstream>
-#include <string>
 
 #include "base/crypto.h"
 
 namespace tensorferry::detail {
 namespace {
 
+// Where /proc is hidden, no other process counts as being on this host.
 std::array<uint8_t, 16> read_boot_id() {
-  std::string text;
-  std::getline(std::ifstream("/proc/sys/kernel/random/boot_id"), text);
   std::array<uint8_t, 16> boot{};
-  if (text.empty()) return random_value<decltype(boot)>();
-  std::copy_n(sha256(text).begin(), boot.size(), boot.begin());
+  const UniqueFd file(open("/proc/sys/kernel/random/boot_id", O_RDONLY | O_CLOEXEC));
+  if (!file && (errno == EMFILE || errno == ENFILE || errno == ENOMEM)) check_system(-1, "identify this host");
+  std::array<char, 36> text{};
+  if (read(file.get(), text.data(), text.size()) <= 0) return random_value<decltype(boot)>();
+  std::copy_n(sha256({text.data(), text.size()}).begin(), boot.size(), boot.begin());
   return boot;
+}
+
+struct ProcessIdentity {
+  std::array<uint8_t, 16> boot = read_boot_id();
+  uint64_t process = random_value<uint64_t>();
+};
+
+struct ProgramPipe {
+  ProgramPipe() {
+    const ForkDelay delay;
+    std::array<int, 2> ends{};
+    check_system(pipe2(ends.data(), O_CLOEXEC), "create a pipe");
+    read_end = UniqueFd(ends[0]);
+    write_end = UniqueFd(ends[1]);
+  }
+
+  UniqueFd read_end;
+  UniqueFd write_end;
+};
+
+bool polls_ready(int fd) {
+  pollfd watched{fd, POLLIN, 0};
+  return ::poll(&watched, 1, 0) > 0;
 }
 
 // Futex operations touch a word from inside the kernel, which answers EFAULT where this process would crash.
@@ -42,15 +67,31 @@ PageAccess probe_word(uint64_t address) {
   return PageAccess::None;
 }
 
+// mremap() answers EFAULT for a range that is not within one mapping, before it finds that the range cannot grow in
+// place over the main stack. Reading /proc/self/maps instead would take a millisecond in a process with a model.
+bool spans_mappings(uint64_t begin, uint64_t end) {
+  const uint64_t within_stack = getauxval(AT_RANDOM);
+  return within_stack > end && syscall(SYS_mremap, begin, end - begin, within_stack - begin, 0) < 0 && errno == EFAULT;
+}
+
+// All pages of one mapping have the same protection, and those past the end of a mapped file come last.
+PageAccess probe_mappings(uint64_t begin, uint64_t end, uint64_t page) {
+  // A device's mapping cannot grow at all, so there even one page gives EFAULT.
+  if (end - begin <= 2 * page || !spans_mappings(begin, end) || spans_mappings(begin, begin + page)) {
+    return std::min(probe_word(begin), probe_word(end - 1));
+  }
+  const uint64_t middle = begin + (end - begin) / page / 2 * page;
+  return std::min(probe_mappings(begin, middle, page), probe_mappings(middle, end, page));
+}
+
 }  // namespace
 
 HostIdentity HostIdentity::current() {
-  static const auto boot = read_boot_id();
-  static const auto process = random_value<uint64_t>();
+  const ProcessIdentity& own = per_process<ProcessIdentity>();
   struct stat status {};
   stat("/proc/thread-self/ns/net", &status);
-  // Adding the PID makes a forked child differ from its parent.
-  return {boot, status.st_ino, process + static_cast<uint64_t>(getpid())};
+  // The PID is for a child of a bare clone(), which runs no fork handler.
+  return {own.boot, status.st_ino, own.process + static_cast<uint64_t>(getpid())};
 }
 
 StartTime StartTime::now() {
@@ -58,12 +99,20 @@ StartTime StartTime::now() {
   return {nanoseconds(std::chrono::steady_clock::now()), nanoseconds(std::chrono::system_clock::now())};
 }
 
-UniqueFd open_own_process() { return UniqueFd(static_cast<int>(syscall(SYS_pidfd_open, getpid(), 0))); }
-
-bool ProcessHandle::has_exited() const {
-  pollfd exited{pidfd_.get(), POLLIN, 0};
-  return pidfd_ && ::poll(&exited, 1, 0) > 0;
+UniqueFd open_own_process() {
+  UniqueFd process(static_cast<int>(syscall(SYS_pidfd_open, getpid(), 0)));
+  if (!process && (errno == EMFILE || errno == ENFILE)) check_system(-1, "open a handle of this process");
+  return process;
 }
+
+bool ProcessHandle::has_exited() const { return polls_ready(pidfd_.get()); }
+
+UniqueFd open_own_program() {
+  const int read_end = per_process<ProgramPipe>().read_end.get();
+  return UniqueFd(check_system(fcntl(read_end, F_DUPFD_CLOEXEC, 0), "duplicate a descriptor"));
+}
+
+bool has_hung_up(const UniqueFd& pipe) { return polls_ready(pipe.get()); }
 
 void LifeSign::hold() {
   pthread_mutexattr_t attributes;
@@ -79,11 +128,12 @@ bool LifeSign::holder_ended() const {
   return (__atomic_load_n(&robust_mutex_.__data.__lock, __ATOMIC_SEQ_CST) & FUTEX_OWNER_DIED) != 0;
 }
 
-uint64_t fork_count() {
-  static std::atomic<uint64_t> count{0};
-  [[maybe_unused]] static const int registered = pthread_atfork(nullptr, nullptr, [] { ++count; });
-  return count.load(std::memory_order_relaxed);
+void wait_for_change(const std::atomic<uint32_t>& word, uint32_t seen, std::chrono::nanoseconds longest) {
+  const timespec timeout{longest.count() / std::nano::den, longest.count() % std::nano::den};
+  syscall(SYS_futex, &word, FUTEX_WAIT, seen, &timeout, nullptr, 0);
 }
+
+void wake_waiter(const std::atomic<uint32_t>& word) { syscall(SYS_futex, &word, FUTEX_WAKE, 1, nullptr, nullptr, 0); }
 
 unsigned usable_cores() {
   cpu_set_t cores;
@@ -93,11 +143,11 @@ unsigned usable_cores() {
 
 PageAccess probe_pages(uint64_t address, uint64_t length) {
   if (length == 0) return PageAccess::ReadWrite;
-  const uint64_t first_page = address - address % static_cast<uint64_t>(sysconf(_SC_PAGESIZE));
-  if (msync(reinterpret_cast<void*>(first_page), address + length - first_page, MS_ASYNC) != 0 && errno == ENOMEM) {
-    return PageAccess::None;
-  }
-  return std::min(probe_word(address), probe_word(address + length - 1));
+  const auto page = static_cast<uint64_t>(sysconf(_SC_PAGESIZE));
+  const uint64_t begin = address / page * page;
+  const uint64_t end = (address + length + page - 1) / page * page;
+  if (msync(reinterpret_cast<void*>(begin), end - begin, MS_ASYNC) != 0 && errno == ENOMEM) return PageAccess::None;
+  return probe_mappings(begin, end, page);
 }
 
 }  // namespace tensorferry::detail

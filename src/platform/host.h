@@ -3,6 +3,8 @@
 #include <pthread.h>
 
 #include <array>
+#include <atomic>
+#include <chrono>
 #include <cstdint>
 
 #include "base/descriptor.h"
@@ -60,16 +62,22 @@ class LifeSign {
 // For a peer's ProcessHandle. Empty where the kernel or a sandbox refuses pidfd_open.
 UniqueFd open_own_process();
 
-// Differs in a forked child, which has none of the threads of its parent's agents.
-uint64_t fork_count();
+// The read end of a pipe that this process alone could write to. It hangs up at an exit and also at an exec, which a
+// ProcessHandle does not see. By then no thread of the old program runs.
+UniqueFd open_own_program();
+bool has_hung_up(const UniqueFd& pipe);
+
+// For a word in shared memory, between processes. The wait may end early.
+void wait_for_change(const std::atomic<uint32_t>& word, uint32_t seen, std::chrono::nanoseconds longest);
+void wake_waiter(const std::atomic<uint32_t>& word);
 
 // The cores that this thread may run on.
 unsigned usable_cores();
 
 enum class PageAccess : uint8_t { None, ReadOnly, ReadWrite };
 
-// What the CPU may do with a range, found without faulting or changing it. The whole range must be mapped; the
-// protection is that of its two ends.
+// What the CPU may do with every page of a range, found without crashing, changing it or touching more than a few
+// pages.
 PageAccess probe_pages(uint64_t address, uint64_t length);
 
 }  // namespace tensorferry::detail

@@ -10,17 +10,14 @@
 namespace tensorferry::detail {
 namespace {
 
-struct Created {
-  std::mutex mutex;
-  std::map<uint64_t, std::weak_ptr<SharedMemory>> by_address;
+struct MappedFiles {
+  std::map<uint64_t, std::weak_ptr<SharedMemory>> created_by_address;
   std::map<ino_t, std::weak_ptr<SharedMemory>> by_inode;
 };
 
-// Never destroyed: memory may be freed while the process exits.
-Created& created() {
-  static auto* const instance = new Created;
-  return *instance;
-}
+// A forked child inherits the mappings, and so these. Never destroyed: memory may be freed while the process exits.
+constinit std::mutex mapped_files_mutex;
+MappedFiles* const mapped_files = new MappedFiles;
 
 struct stat status_of(int fd) {
   struct stat status {};
@@ -36,10 +33,12 @@ SharedMemory::SharedMemory(int fd, size_t size)
 }
 
 SharedMemory::~SharedMemory() {
-  if (created_inode_ != 0) {
-    const std::lock_guard lock(created().mutex);
-    created().by_address.erase(address());
-    created().by_inode.erase(created_inode_);
+  {
+    const ForkSafeLock lock(mapped_files_mutex);
+    mapped_files->created_by_address.erase(address());
+    // The file may have been opened again since the last user of this mapping let go.
+    const auto known = mapped_files->by_inode.find(inode_);
+    if (known != mapped_files->by_inode.end() && known->second.expired()) mapped_files->by_inode.erase(known);
   }
   munmap(data_, size_);
 }
@@ -49,11 +48,12 @@ std::shared_ptr<SharedMemory> SharedMemory::create(size_t size) {
   check_system(ftruncate(file.get(), static_cast<off_t>(size)), "size shared memory");
   check_system(fcntl(file.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL), "seal shared memory");
   auto memory = std::make_shared<SharedMemory>(file.get(), size);
-  memory->created_inode_ = status_of(file.get()).st_ino;
+  memory->inode_ = status_of(file.get()).st_ino;
+  file.keep_in_children();
   memory->file_ = std::move(file);
-  const std::lock_guard lock(created().mutex);
-  created().by_address[memory->address()] = memory;
-  created().by_inode[memory->created_inode_] = memory;
+  const ForkSafeLock lock(mapped_files_mutex);
+  mapped_files->created_by_address[memory->address()] = memory;
+  mapped_files->by_inode[memory->inode_] = memory;
   return memory;
 }
 
@@ -64,21 +64,24 @@ std::shared_ptr<SharedMemory> SharedMemory::open(const UniqueFd& file, size_t le
   if (size < least_size || seals < 0 || (seals & F_SEAL_SHRINK) == 0) {
     fail(ErrorCode::Refused, "the peer's shared memory is too small or not sealed");
   }
-  {
-    const std::lock_guard lock(created().mutex);
-    if (const auto found = created().by_inode.find(status.st_ino); found != created().by_inode.end()) {
-      if (auto memory = found->second.lock()) return memory;
-    }
+  std::shared_ptr<SharedMemory> memory;  // Outlives the lock, which its destructor takes.
+  const ForkSafeLock lock(mapped_files_mutex);
+  if (const auto known = mapped_files->by_inode.find(status.st_ino); known != mapped_files->by_inode.end()) {
+    memory = known->second.lock();
   }
-  return std::make_shared<SharedMemory>(file.get(), size);
+  if (memory) return memory;
+  memory = std::make_shared<SharedMemory>(file.get(), size);
+  memory->inode_ = status.st_ino;
+  mapped_files->by_inode[status.st_ino] = memory;
+  return memory;
 }
 
 std::shared_ptr<SharedMemory> SharedMemory::find(uint64_t address, uint64_t length) {
   std::shared_ptr<SharedMemory> memory;
   {
-    const std::lock_guard lock(created().mutex);
-    const auto after = created().by_address.upper_bound(address);
-    if (after != created().by_address.begin()) memory = std::prev(after)->second.lock();
+    const ForkSafeLock lock(mapped_files_mutex);
+    const auto after = mapped_files->created_by_address.upper_bound(address);
+    if (after != mapped_files->created_by_address.begin()) memory = std::prev(after)->second.lock();
   }
   return memory && address + length <= memory->address() + memory->size() ? memory : nullptr;
 }

@@ -16,7 +16,7 @@ class SharedMemory {
  public:
   static std::shared_ptr<SharedMemory> create(size_t size);
 
-  // A file that this process created is not mapped again: one address lets race detectors follow it.
+  // A process maps a file once, however many regions lie in it. One address also lets race detectors follow it.
   static std::shared_ptr<SharedMemory> open(const UniqueFd& file, size_t least_size);
 
   // The memory from create() that holds the whole range, if there is any.
@@ -39,7 +39,7 @@ class SharedMemory {
   UniqueFd file_;
   std::byte* data_;
   size_t size_;
-  ino_t created_inode_ = 0;
+  ino_t inode_ = 0;
 };
 
 }  // namespace tensorferry::detail

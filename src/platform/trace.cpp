@@ -2,16 +2,24 @@
 
 #include <utility>
 
+#include "base/fork.h"
+
 #if __has_include(<nvtx3/nvToolsExt.h>)
 #include <nvtx3/nvToolsExt.h>
 
 namespace tensorferry::detail {
 namespace {
 
-nvtxDomainHandle_t trace_domain() {
-  static nvtxDomainHandle_t domain = nvtxDomainCreateA("TensorFerry");
-  return domain;
-}
+struct TraceDomain {
+  TraceDomain() {
+    const ForkDelay delay;  // NVTX's first call holds a spin lock.
+    handle = nvtxDomainCreateA("TensorFerry");
+  }
+
+  nvtxDomainHandle_t handle;
+};
+
+nvtxDomainHandle_t trace_domain() { return per_process<TraceDomain>().handle; }
 
 nvtxEventAttributes_t trace_event(const char* name) {
   nvtxEventAttributes_t event{};

@@ -21,6 +21,7 @@ namespace {
 constexpr size_t kGranularity = size_t{2} << 20;
 
 std::atomic<bool> has_one_memory{false};
+std::atomic<unsigned long long> last_buffer_id{0};
 
 // What an IPC handle or an exported descriptor holds.
 struct Origin {
@@ -61,6 +62,7 @@ struct Range {
   StorageRef storage;
   int device;
   unsigned accessible_to;  // A bit for each device.
+  unsigned long long id = ++last_buffer_id;
 };
 
 struct State {
@@ -157,6 +159,14 @@ using namespace fake_cuda;  // NOLINT(google-build-using-namespace): the entry p
 // For kernels that run as CPU code: new chunks can be touched at their addresses, and all DRAM passes for pinned.
 extern "C" void fake_cuda_unify_memory(bool unify) { has_one_memory = unify; }
 
+// The allocations and chunks that this process maps, its peers' included.
+extern "C" size_t fake_cuda_mapped_bytes() {
+  const std::shared_lock lock(state().mutex);
+  size_t bytes = 0;
+  for (const auto& [begin, range] : state().ranges) bytes += range.storage ? range.size : 0;
+  return bytes;
+}
+
 CUresult cuMemAlloc(CUdeviceptr* address, size_t size) {
   *address = map_anonymous(size, PROT_NONE);
   return add_range(*address,
@@ -188,6 +198,7 @@ CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute* attributes,
     for (unsigned i = 0; i < count; ++i) {
       const auto give = [&](auto value) { std::memcpy(data[i], &value, sizeof value); };
       const CUpointer_attribute asked = attributes[i];
+      if (asked == CU_POINTER_ATTRIBUTE_BUFFER_ID) give(range.id);
       if (asked == CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL) give(range.device);
       if (asked == CU_POINTER_ATTRIBUTE_DEVICE_POINTER) give(address);
       if (asked == CU_POINTER_ATTRIBUTE_RANGE_START_ADDR) give(begin);

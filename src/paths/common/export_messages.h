@@ -2,8 +2,8 @@
 
 #include <cstdint>
 
-#include "memory/registry.h"
 #include "net/message_socket.h"
+#include "paths/common/route.h"
 #include "platform/exported_memory.h"
 
 // How a same-host peer asks for a region to map, over the link's Unix socket, one step at a time.
@@ -15,7 +15,7 @@ struct ExportRequest {
 };
 
 // The owner's side. It may block in the driver, and puts any failure into the reply.
-Message answer_export_request(const Registry& registry, const ExportRequest& request);
+Message answer_export_request(const Services& services, const ExportRequest& request);
 
 // Throws the failure that the reply holds.
 ExportedMemory decode_export_reply(Message reply);

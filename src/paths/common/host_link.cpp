@@ -9,6 +9,10 @@ namespace {
 // The welcome's descriptors. The last is left out where process handles do not exist.
 enum WelcomeFile : uint8_t { Rings, Generations, Pins, Process };
 
+struct ProbeWord {
+  uint64_t value = random_value<uint64_t>();
+};
+
 std::shared_ptr<const ProcessHandle> take_process(Message& message, size_t index) {
   if (message.files_dropped) fail(ErrorCode::System, "cannot receive the peer's descriptors: too many open files");
   return std::make_shared<ProcessHandle>(index < message.files.size() ? std::move(message.files[index]) : UniqueFd());
@@ -19,7 +23,7 @@ void serve_exports(const Services& services, const std::shared_ptr<Responder>& r
                        serving = std::make_shared<bool>()](const Message& message) {
     if (std::exchange(*serving, true)) fail(ErrorCode::Refused, "the peer asked for two exports at once");
     services.chores.post([&services, &stream, weak, serving, request = WireReader(message.bytes).get<ExportRequest>()] {
-      auto reply = std::make_shared<Message>(answer_export_request(services.registry, request));
+      auto reply = std::make_shared<Message>(answer_export_request(services, request));
       services.loop.post([&stream, weak, serving, reply = std::move(reply)] {
         *serving = false;
         const auto link = weak.lock();
@@ -33,6 +37,7 @@ void serve_exports(const Services& services, const std::shared_ptr<Responder>& r
 
 Message HostLink::greeting(const Greeting& greeting) {
   Message message{greeting.encode(), {}};
+  message.files.push_back(open_own_program());
   if (UniqueFd process = open_own_process()) message.files.push_back(std::move(process));
   return message;
 }
@@ -64,14 +69,26 @@ HostLink::~HostLink() {
   mappings->close();
 }
 
+bool Guest::has_ended() {
+  // Its threads have gone when the pipe hangs up, but the driver may not have stopped its last kernels yet.
+  constexpr auto kLastKernels = 250ms;
+  if (process->has_exited()) return true;
+  if (!has_hung_up(program)) return false;
+  TimePoint unset{};
+  hung_up_at_.compare_exchange_strong(unset, Clock::now());
+  return Clock::now() - hung_up_at_.load() > kLastKernels;
+}
+
 std::shared_ptr<Guest> accept_host_link(const Services& services, const std::shared_ptr<Responder>& responder,
                                         MessageSocket& socket, Message greeting,
                                         std::function<void(const Error&)> on_lost) {
   auto guest = std::make_shared<Guest>();
   guest->name = Greeting::decode(greeting.bytes).name;
-  guest->process = take_process(greeting, 0);
+  guest->process = take_process(greeting, 1);
+  if (greeting.files.empty()) fail(ErrorCode::Refused, "the peer's greeting lacks its descriptors");
+  guest->program = std::move(greeting.files.front());
 
-  static const auto probe_word = random_value<uint64_t>();
+  const uint64_t& probe_word = per_process<ProbeWord>().value;
   const auto rings = SharedMemory::create(RingStream::shared_size());
   std::vector files{rings->fd(), services.registry.generations().memory().fd(), guest->pins.memory().fd()};
   const UniqueFd process = open_own_process();

@@ -38,10 +38,14 @@ struct Guest {
   std::string name;
   PinTable pins;
   std::shared_ptr<const ProcessHandle> process;
+  UniqueFd program;  // From open_own_program().
   std::atomic<bool> link_closed{false};
 
-  // A closed link alone proves nothing, because copies run without it.
-  bool has_ended() const { return *process ? process->has_exited() : link_closed.load(); }
+  // It has exited or called exec. A closed link alone proves nothing, because copies run without it.
+  bool has_ended();
+
+ private:
+  std::atomic<TimePoint> hung_up_at_{};
 };
 
 // The acceptor's end: welcomes the peer and opens `responder`.

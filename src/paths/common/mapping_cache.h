@@ -11,8 +11,8 @@
 
 namespace tensorferry::detail {
 
-// Maps a same-host peer's regions once, away from the loop, and unmaps them soon after the peer has revoked them.
-// Lives in the loop. `gpu` is the GPU to map VRAM for, and null for shared DRAM.
+// Maps a same-host peer's regions once, away from the loop, and unmaps them soon after the peer has revoked them or
+// replaced their memory. Lives in the loop. `gpu` is the GPU to map VRAM for, and null for shared DRAM.
 class MappingCache : public std::enable_shared_from_this<MappingCache> {
  public:
   MappingCache(const Services& services, std::shared_ptr<const PeerAccess> access,
@@ -45,9 +45,13 @@ class MappingCache : public std::enable_shared_from_this<MappingCache> {
     Outcome failure;
   };
 
+  bool is_outdated(const Entry& entry) const;
   void request_first_step();
+  void import_when_unmapped(const std::shared_ptr<Message>& reply);
   void on_imported(const Progress& progress);
-  void drop_revoked();
+  void announce();
+  void drop_outdated();
+  void retire(Entry& entry);
   void schedule_sweep();
 
   const Services& services_;
@@ -60,6 +64,9 @@ class MappingCache : public std::enable_shared_from_this<MappingCache> {
   TimePoint announced_at_;
   uint64_t swept_revocations_ = 0;
   Loop::Subscription sweep_timer_;
+  std::vector<Key> unmappable_for_now_;                      // Forgotten once those who wait for them have been told.
+  std::vector<std::weak_ptr<ImportedMemory>> retired_vram_;  // Copies may still hold them.
+  Loop::Subscription import_timer_;
 };
 
 }  // namespace tensorferry::detail

@@ -34,6 +34,11 @@ void DirectCopy::check() {
   if (revocations == checked_revocations_) return;
   access_->require_current(plan.remote_regions);
   if (plan.lease) access_->require_current({&plan.lease, 1});
+  for (size_t i = 0; i < mappings_.size(); ++i) {
+    if (!access_->is_replaced(*plan.remote_regions[i], *mappings_[i])) continue;
+    job->must_repeat = true;
+    fail(ErrorCode::Stale, "the peer keeps replacing the memory under its {}", plan.remote_regions[i]->to_string());
+  }
   checked_revocations_ = revocations;
 }
 

@@ -22,6 +22,10 @@ struct PeerAccess {
   // These throw ErrorCode::PeerLost and ErrorCode::Stale.
   void require_alive() const;
   void require_current(std::span<const RegionRef> regions) const;
+
+  bool is_replaced(const RegionInfo& region, const ImportedMemory& mapping) const {
+    return region.place.is_vram() && generations.backing_version(region) != mapping.backing_version;
+  }
 };
 
 using Mappings = std::vector<std::shared_ptr<const ImportedMemory>>;
@@ -39,6 +43,8 @@ class DirectCopy : public Copy {
 
  protected:
   void release();
+  // Empty once it is released.
+  const Mappings& mappings() const { return mappings_; }
 
  private:
   // A reader pins no lease, so that a frozen one cannot keep the blocks from coming back. Its last check suffices.

@@ -8,6 +8,7 @@
 #include "memory/gpu_queue.h"
 #include "memory/job.h"
 #include "memory/registry.h"
+#include "memory/vram_watch.h"
 
 namespace tensorferry::detail {
 
@@ -17,6 +18,7 @@ struct Services {
   const Log& log;
   Loop& loop;
   Registry& registry;
+  VramWatch& vram_watch;
   CopyPool& copy_pool;
   GpuQueue& gpu_queue;
   SerialWorker& chores;

@@ -1,6 +1,6 @@
 #include "paths/cuda_ipc/cuda_ipc_route.h"
 
-#include "memory/gpu_copy.h"
+#include "paths/cuda_ipc/mapped_vram_copy.h"
 
 namespace tensorferry::detail {
 namespace {
@@ -27,11 +27,7 @@ class CudaIpcRoute final : public Route {
     return link_.mappings->ensure(plan.remote_regions, plan.local_gpu());
   }
 
-  void start(const JobRef& job) override {
-    Gpu* gpu = job->plan->local_gpu();
-    auto copy = std::make_shared<DirectCopy>(job, link_.access, link_.mappings->get(job->plan->remote_regions, gpu));
-    start_gpu_copy(link_.services.gpu_queue, *gpu, std::move(copy));
-  }
+  void start(const JobRef& job) override { start_mapped_vram_copy(link_, job); }
 
  private:
   HostLink& link_;

@@ -19,11 +19,9 @@ Outcome probe_cross_memory(pid_t pid, uint64_t address, uint64_t expected) {
 }
 
 void move_across(pid_t pid, const Copy& copy, const Portion& portion) {
-  thread_local Spans local;
-  thread_local Spans remote;
-  local.clear();
-  remote.clear();
-  portion.for_each_slice([](const Slice& slice) {
+  Spans local;
+  Spans remote;
+  portion.for_each_slice([&](const Slice& slice) {
     for (const Plan::Piece& piece : slice.pieces) {
       local.add(slice.local(piece), slice.length);
       remote.add(slice.remote(piece), slice.length);

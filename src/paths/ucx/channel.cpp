@@ -190,7 +190,7 @@ bool UcxChannel::reaches(Payload& payload) {
   reached_.clear();
   for (const iovec& span : spans) {
     const RegionRef region = payload.region_of(span);
-    if (!region || !reached_.emplace_back(hub_.registrations().of(region))) break;
+    if (!region || !reached_.emplace_back(hub_.registrations().of(region, span))) break;
   }
   const bool all = reached_.size() == spans.size() && reached_.back();
   if (!all) reached_.clear();

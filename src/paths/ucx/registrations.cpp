@@ -5,6 +5,9 @@
 namespace tensorferry::detail {
 namespace {
 
+// A failure may have been a shortage.
+constexpr auto kRegistrationRetry = 5s;
+
 void with_gpu_of(const RegionRecord& region, const Task& calls) {
   region.place.is_vram() ? region.gpu->within_context(calls) : calls();
 }
@@ -29,25 +32,45 @@ ucx::Registration register_region(ucx::Context& context, const RegionRef& region
 
 }  // namespace
 
-ucx::Registration UcxRegistrations::of(const RegionRef& region) {
+ucx::Registration UcxRegistrations::of(const RegionRef& region, const iovec& span) {
   if (region->revoked) return nullptr;
-  const auto [entry, is_new] = regions_.try_emplace(region->generation);
-  if (!is_new) return entry->second;
-  services_.chores.post([&services = services_, context = context_, weak = weak_from_this(), region] {
-    ucx::Registration registration;
-    const Outcome failure = attempt([&] { registration = register_region(*context, region, services.chores); });
-    if (failure && !region->revoked) {
-      services.log(LogLevel::Warning, "the {} is copied through staging blocks: {}", region->to_string(),
-                   failure->what());
-    }
-    services.loop.post([weak, region, registration = std::move(registration)] {
-      const auto self = weak.lock();
-      if (!self) return;
-      if (region->revoked) return self->release(*region);
-      self->regions_[region->generation] = registration;
-    });
-  });
+  const auto [found, is_new] = regions_.try_emplace(region->generation);
+  Entry& entry = found->second;
+  const bool replaced =
+      entry.backing && !entry.backing->is_intact(reinterpret_cast<uint64_t>(span.iov_base), span.iov_len);
+  if (entry.registration && !replaced) return entry.registration;
+  const bool retries = Clock::now() > entry.retry_at;
+  if (is_new || replaced || retries) {
+    entry = {};
+    register_later(region, retries);
+  }
   return nullptr;
+}
+
+void UcxRegistrations::register_later(const RegionRef& region, bool has_failed_before) {
+  services_.chores.post(
+      [&services = services_, context = context_, weak = weak_from_this(), region, has_failed_before] {
+        Entry entry;
+        const Outcome failure = attempt([&] {
+          if (region->place.is_vram()) {
+            if (!services.vram_watch.watch(region)->is_intact(region->address, region->length))
+              services.vram_watch.sweep();
+            entry.backing = services.vram_watch.watch(region);
+          }
+          entry.registration = register_region(*context, region, services.chores);
+        });
+        if (failure) entry.retry_at = Clock::now() + kRegistrationRetry;
+        if (failure && failure->code() != ErrorCode::Stale && !has_failed_before) {
+          services.log(LogLevel::Warning, "the {} is copied through staging blocks: {}", region->to_string(),
+                       failure->what());
+        }
+        services.loop.post([weak, region, entry = std::move(entry)] {
+          const auto self = weak.lock();
+          if (!self) return;
+          if (region->revoked || (entry.backing && entry.backing->replaced)) return self->release(*region);
+          self->regions_[region->generation] = entry;
+        });
+      });
 }
 
 ucx::Registration UcxRegistrations::of_block(const std::byte* block) {

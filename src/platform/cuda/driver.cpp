@@ -1,17 +1,32 @@
 #include "platform/cuda/driver.h"
 
 #include <dlfcn.h>
+#include <link.h>
 
 #include <atomic>
 #include <mutex>
 
 #include "base/error.h"
+#include "base/fork.h"
 
 namespace tensorferry::detail {
 namespace {
 
 Driver driver;
 std::atomic<bool> driver_ready{false};
+constinit std::mutex driver_mutex;
+uint64_t loads_at_last_search = 0;
+
+// Grows whenever the process loads a library.
+uint64_t libraries_loaded() {
+  uint64_t count = 0;
+  const auto read_first = [](dl_phdr_info* library, size_t, void* result) {
+    *static_cast<uint64_t*>(result) = library->dlpi_adds;
+    return 1;
+  };
+  dl_iterate_phdr(read_first, &count);
+  return count;
+}
 
 template <class Function>
 void look_up(void* library, const char* symbol, Function& function) {
@@ -34,12 +49,14 @@ std::string advice_on(CUresult result) {
 
 const Driver* loaded_driver() {
   if (driver_ready) return &driver;
-  static std::mutex mutex;
-  const std::lock_guard lock(mutex);
+  const ForkSafeLock lock(driver_mutex);
   if (driver_ready) return &driver;
+  // Asking for a library that is not loaded searches the disk, which takes longer than a registration.
+  if (const uint64_t loads = libraries_loaded(); std::exchange(loads_at_last_search, loads) == loads) return nullptr;
   void* library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
   if (library == nullptr) return nullptr;
-    // Two steps, so that cuda.h first turns a name into its versioned symbol.
+  loads_at_last_search = 0;  // So that a driver that is too old is refused every time.
+                             // Two steps, so that cuda.h first turns a name into its versioned symbol.
 #define TENSORFERRY_TEXT(symbol) #symbol
 #define TENSORFERRY_LOOK_UP(name) look_up(library, TENSORFERRY_TEXT(name), driver.name);
   TENSORFERRY_DRIVER_CALLS(TENSORFERRY_LOOK_UP)
@@ -48,7 +65,7 @@ const Driver* loaded_driver() {
 }
 
 bool start_driver() {
-  static const bool is_installed = dlopen("libcuda.so.1", RTLD_NOW) != nullptr;
+  const bool is_installed = driver_ready || dlopen("libcuda.so.1", RTLD_NOW) != nullptr;
   return is_installed && loaded_driver()->cuInit(0) == CUDA_SUCCESS;
 }
 

@@ -124,6 +124,21 @@ class CudaGpu final : public Gpu {
     if (result != CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED) check_cuda(result, "enable access between the two GPUs");
   }
 
+  VramAllocation allocation_at(uint64_t address) override {
+    // The id first: if the memory is replaced in between, the result is then seen to be out of date.
+    VramAllocation allocation{.id = vram_allocation_id(address)};
+    const ContextScope scope(context_);
+    const Outcome failure = attempt([&] {
+      const AddressRange range = range_at(address);
+      allocation.begin = range.begin;
+      allocation.end = range.end;
+    });
+    if (failure || allocation.id == 0) {
+      fail(ErrorCode::Stale, "the registered VRAM at {:#x} has been unmapped or freed", address);
+    }
+    return allocation;
+  }
+
   ExportedMemory export_memory(uint64_t address, uint64_t length, uint64_t from) override {
     const ContextScope scope(context_);
     return export_vram(address, length, from);
@@ -154,7 +169,7 @@ class CudaGpu final : public Gpu {
     CUmemLocation location{};
     location.type = CU_MEM_LOCATION_TYPE_DEVICE;
     location.id = device_;
-    for (uint64_t at = address; at < address + length; at = allocation_at(at).end) {
+    for (uint64_t at = address; at < address + length; at = range_at(at).end) {
       unsigned long long flags = 0;
       check_cuda(cuda().cuMemGetAccess(&flags, &location, at), "read the access rights of VRAM");
       if (flags != CU_MEM_ACCESS_FLAGS_PROT_READWRITE) {
@@ -176,11 +191,7 @@ struct OpenGpus {
   std::map<int, CudaGpu> by_ordinal;
 };
 
-// Never destroyed: the driver may be gone before static destructors run.
-OpenGpus& open_gpus() {
-  static auto* const instance = new OpenGpus;
-  return *instance;
-}
+OpenGpus& open_gpus() { return per_process<OpenGpus>(); }
 
 CudaGpu& open_gpu(int ordinal) {
   const std::lock_guard lock(open_gpus().mutex);
@@ -224,7 +235,7 @@ GpuPlacement locate_on_gpu(uint64_t address, uint64_t length) {
   if (!in_our_context) {
     fail(ErrorCode::InvalidArgument, "the VRAM at {:#x} belongs to a CUDA context other than the primary one", address);
   }
-  for (uint64_t at = address; at < address + length; at = allocation_at(at).end) {
+  for (uint64_t at = address; at < address + length; at = range_at(at).end) {
     const PointerFacts facts = inspect(at);
     if (facts.memory_type != first.memory_type || facts.ordinal != first.ordinal) {
       fail(ErrorCode::InvalidArgument, "the {} bytes at {:#x} reach past their GPU's allocated VRAM at {:#x}", length,
@@ -232,6 +243,13 @@ GpuPlacement locate_on_gpu(uint64_t address, uint64_t length) {
     }
   }
   return {&gpu, true};
+}
+
+uint64_t vram_allocation_id(uint64_t address) {
+  unsigned long long id = 0;
+  CUpointer_attribute attribute = CU_POINTER_ATTRIBUTE_BUFFER_ID;
+  void* result = &id;
+  return cuda().cuPointerGetAttributes(1, &attribute, &result, address) == CUDA_SUCCESS ? id : 0;
 }
 
 std::optional<int> default_gpu() {

@@ -13,10 +13,13 @@ constexpr int kSharedPercent = 43;
 
 // Never unloaded: that synchronises the device, and a captured graph may still name the kernel.
 CUmodule module_for(CUcontext context, const void* image) {
-  static std::mutex mutex;
-  static auto* const modules = new std::map<std::pair<CUcontext, const void*>, CUmodule>;
-  const std::lock_guard lock(mutex);
-  CUmodule& module = (*modules)[{context, image}];
+  struct Modules {
+    std::mutex mutex;
+    std::map<std::pair<CUcontext, const void*>, CUmodule> loaded;
+  };
+  auto& modules = per_process<Modules>();
+  const std::lock_guard lock(modules.mutex);
+  CUmodule& module = modules.loaded[{context, image}];
   if (module == nullptr) check_cuda(cuda().cuModuleLoadData(&module, image), "load a kernel");
   return module;
 }

@@ -10,7 +10,7 @@ namespace tensorferry::detail {
 namespace {
 
 ExportedMemory::Chunk export_chunk(uint64_t address) {
-  const Allocation chunk = allocation_at(address);
+  const AddressRange chunk = range_at(address);
   CUmemGenericAllocationHandle handle = 0;
   check_cuda(cuda().cuMemRetainAllocationHandle(&handle, reinterpret_cast<void*>(address)), "find a chunk of VRAM");
   int fd = -1;
@@ -118,7 +118,7 @@ class ImportedChunks final : public ImportedMemory {
 
 }  // namespace
 
-Allocation allocation_at(uint64_t address) {
+AddressRange range_at(uint64_t address) {
   CUdeviceptr begin = 0;
   size_t size = 0;
   if (cuda().cuMemGetAddressRange(&begin, &size, address) != CUDA_SUCCESS || address - begin >= size) {
@@ -135,10 +135,10 @@ bool is_chunked(uint64_t address) {
 }
 
 ExportedMemory export_vram(uint64_t address, uint64_t length, uint64_t from) {
-  const Allocation first = allocation_at(address);
+  const AddressRange first = range_at(address);
   ExportedMemory step;
   step.begin = first.begin;
-  step.end = allocation_at(address + length - 1).end;
+  step.end = range_at(address + length - 1).end;
   if (is_chunked(address)) {
     step.kind = ExportedMemory::Kind::CudaChunks;
     step.next = std::max(from, step.begin);

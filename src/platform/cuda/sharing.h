@@ -8,13 +8,13 @@
 // Hands VRAM between processes. The caller has made the right context current.
 namespace tensorferry::detail {
 
-// A cudaMalloc allocation, or one mapped chunk of virtual memory.
-struct Allocation {
+// Of a cudaMalloc allocation, or of one mapped chunk of virtual memory.
+struct AddressRange {
   uint64_t begin = 0;
   uint64_t end = 0;
 };
 
-Allocation allocation_at(uint64_t address);
+AddressRange range_at(uint64_t address);
 
 // Whether the memory was made with cuMemCreate and cuMemMap, as PyTorch's expandable segments are.
 bool is_chunked(uint64_t address);

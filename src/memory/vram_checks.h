@@ -1,0 +1,66 @@
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <bit>
+#include <cstdint>
+
+#include "base/clock.h"
+#include "platform/host.h"
+
+namespace tensorferry::detail {
+
+// How same-host peers ask an owner whether the VRAM that they have mapped is still its own. A peer sets a bit for each
+// allocation and takes a ticket. The owner looks at those allocations, publishes any replacement, and then answers all
+// tickets so far. It lies in shared memory and has no lock, so a peer may die at any point.
+class VramChecks {
+ public:
+  // Allocations that share a bit are all looked at.
+  static uint32_t bit_of(uint64_t allocation) { return (allocation >> kGranularityShift) % kBits; }
+
+  // The peer's side.
+  void want(uint64_t allocation) {
+    const uint32_t bit = bit_of(allocation);
+    wanted_[bit / 64] |= uint64_t{1} << (bit % 64);
+    nonzero_words_[bit / 64 / 64] |= uint64_t{1} << (bit / 64 % 64);
+  }
+  uint32_t ask() {
+    const uint32_t ticket = ++asked_;
+    if (owner_asleep_) wake_waiter(asked_);
+    return ticket;
+  }
+  bool is_answered(uint32_t ticket) const { return static_cast<int32_t>(answered_ - ticket) >= 0; }
+
+  // The owner's side.
+  uint32_t newest_ticket() const { return asked_; }
+  template <class Visit>
+  void take_wanted(Visit visit) {
+    for (uint32_t group = 0; group < nonzero_words_.size(); ++group) {
+      if (nonzero_words_[group] == 0) continue;
+      take_bits(nonzero_words_[group], group, [&](uint32_t word) { take_bits(wanted_[word], word, visit); });
+    }
+  }
+  void answer(uint32_t ticket) { answered_ = ticket; }
+  void await_ticket_after(uint32_t ticket, Clock::duration longest) {
+    owner_asleep_ = true;
+    wait_for_change(asked_, ticket, longest);
+    owner_asleep_ = false;
+  }
+
+ private:
+  static constexpr unsigned kGranularityShift = 21;
+  static constexpr uint32_t kBits = 1 << 18;
+
+  template <class Visit>
+  static void take_bits(std::atomic<uint64_t>& word, uint32_t index, Visit visit) {
+    for (uint64_t bits = word.exchange(0); bits != 0; bits &= bits - 1) visit(index * 64 + std::countr_zero(bits));
+  }
+
+  alignas(128) std::atomic<uint32_t> asked_;
+  std::atomic<bool> owner_asleep_;
+  alignas(128) std::atomic<uint32_t> answered_;
+  alignas(128) std::array<std::atomic<uint64_t>, kBits / 64 / 64> nonzero_words_;
+  std::array<std::atomic<uint64_t>, kBits / 64> wanted_;
+};
+
+}  // namespace tensorferry::detail
