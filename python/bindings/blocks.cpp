@@ -45,8 +45,9 @@ void bind_blocks(nb::module_& module) {
       .def("token", [](const Lease& self) { return to_bytes(without_gil([&] { return self.token(); })); })
       .def(
           "renew", [](const Lease& self, double seconds) { self.renew(Seconds(seconds)); }, ReleaseGil())
-      .def(
-          "revoke", [](const Lease& self, double timeout) { return self.revoke(Seconds(timeout)); }, ReleaseGil());
+      .def("revoke", [](const Lease& self, double timeout) {
+        return until_interrupted([&] { return self.revoke(Seconds(timeout)); });
+      });
 
   nb::class_<Loan>(module, "Loan").def("blocks", block_bytes_of<Loan>).def("give_back", &Loan::give_back, ReleaseGil());
 

@@ -7,6 +7,7 @@
 #include <string>
 #include <string_view>
 
+#include "base/interruption.h"
 #include "tensorferry/agent.h"
 
 namespace tensorferry::python {
@@ -36,6 +37,33 @@ template <class Action>
 auto without_gil(Action&& action) {
   const WithoutGil released;
   return action();
+}
+
+inline bool has_signal_handler_raised() {
+  if (gettid() != getpid()) return false;  // Python runs its handlers on the main thread only.
+  const nb::gil_scoped_acquire gil;
+  return PyErr_CheckSignals() != 0;
+}
+
+// Runs a blocking call without the GIL. Signal handlers run while it waits, and what one raises ends the call.
+template <class Action>
+auto until_interrupted(Action action) {
+  try {
+    return without_gil([&] {
+      const detail::Interruptible call(has_signal_handler_raised);
+      if constexpr (std::is_void_v<decltype(action())>) {
+        action();
+        call.fail_if_it_was_interrupted();
+      } else {
+        auto result = action();
+        call.fail_if_it_was_interrupted();
+        return result;
+      }
+    });
+  } catch (const std::exception&) {
+    if (PyErr_Occurred() != nullptr) throw nb::python_error();
+    throw;
+  }
 }
 
 using ReleaseGil = nb::call_guard<WithoutGil>;

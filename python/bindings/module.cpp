@@ -80,10 +80,10 @@ nb::class_<Transfer> bind_transfer(nb::module_& module) {
       .def(
           "wait_for", [](const Transfer& self, double timeout) { return self.wait_for(Seconds(timeout)); },
           ReleaseGil())
-      .def(
-          "cancel", [](const Transfer& self, double timeout) { self.cancel(Seconds(timeout)); }, ReleaseGil())
-      .def(
-          "release", [](const Transfer& self, double timeout) { self.release(Seconds(timeout)); }, ReleaseGil())
+      .def("cancel",
+           [](const Transfer& self, double timeout) { until_interrupted([&] { self.cancel(Seconds(timeout)); }); })
+      .def("release",
+           [](const Transfer& self, double timeout) { until_interrupted([&] { self.release(Seconds(timeout)); }); })
       .def("descriptor", &Transfer::descriptor)
       .def("stats", stats);
 
@@ -103,7 +103,7 @@ auto peer_regions(const Peer& peer) {
 
 nb::list peer_paths(const Peer& peer) {
   nb::list reports;
-  for (const PathReport& report : without_gil([&] { return peer.paths(); })) {
+  for (const PathReport& report : until_interrupted([&] { return peer.paths(); })) {
     reports.append(
         nb::make_tuple(to_string(report.path), report.usable, to_text(report.reason), report.transport, report.slow));
   }
@@ -146,7 +146,7 @@ RegionTuple register_memory(Agent& agent, uintptr_t address, size_t length, std:
 }
 
 void deregister(Agent& agent, const RegionTuple& region, double timeout) {
-  agent.deregister(from_tuple(region), Seconds(timeout));
+  until_interrupted([&] { agent.deregister(from_tuple(region), Seconds(timeout)); });
 }
 
 using RegionTuples = std::optional<std::vector<RegionTuple>>;
@@ -164,16 +164,16 @@ nb::bytes metadata(const Agent& agent, const RegionTuples& tuples) {
 void publish(Agent& agent, const RegionTuples& tuples, const std::string& listener, const std::string& label,
              double timeout) {
   const DiscoveryOptions where{listener, label, Seconds(timeout)};
-  tuples ? agent.publish(from_tuples(*tuples), where) : agent.publish(where);
+  until_interrupted([&] { tuples ? agent.publish(from_tuples(*tuples), where) : agent.publish(where); });
 }
 
 void withdraw(Agent& agent, const std::string& listener, double timeout) {
-  agent.withdraw({.listener = listener, .timeout = Seconds(timeout)});
+  until_interrupted([&] { agent.withdraw({.listener = listener, .timeout = Seconds(timeout)}); });
 }
 
 Peer fetch_peer(Agent& agent, const std::string& name, const std::string& listener, const std::string& label,
                 double timeout) {
-  return agent.fetch_peer(name, {listener, label, Seconds(timeout)});
+  return until_interrupted([&] { return agent.fetch_peer(name, {listener, label, Seconds(timeout)}); });
 }
 
 Lease lend(Agent& agent, nb::handle blocks, double seconds, unsigned borrowers) {
@@ -217,7 +217,7 @@ nb::class_<Agent> bind_agent(nb::module_& module) {
   return nb::class_<Agent>(module, "Agent")
       .def("__init__", construct_agent)
       .def("register_memory", register_memory, nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), ReleaseGil())
-      .def("deregister", deregister, ReleaseGil())
+      .def("deregister", deregister)
       .def("metadata", metadata, nb::arg().none())
       .def("add_peer", add_peer)
       .def("remove_peer", &Agent::remove_peer, ReleaseGil())
@@ -226,9 +226,9 @@ nb::class_<Agent> bind_agent(nb::module_& module) {
            nb::arg().none() = nb::none())
       .def("find_peer", &Agent::find_peer)
       .def("listener_port", &Agent::listener_port)
-      .def("publish", publish, nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), ReleaseGil())
-      .def("withdraw", withdraw, ReleaseGil())
-      .def("fetch_peer", fetch_peer, ReleaseGil())
+      .def("publish", publish, nb::arg().none(), nb::arg(), nb::arg(), nb::arg())
+      .def("withdraw", withdraw)
+      .def("fetch_peer", fetch_peer)
       .def("kv_cache", kv_cache)
       .def("lend", lend, nb::arg().none(), nb::arg(), nb::arg())
       .def(
@@ -236,8 +236,7 @@ nb::class_<Agent> bind_agent(nb::module_& module) {
           ReleaseGil())
       .def("notifications", notifications)
       .def("notification_descriptor", &Agent::notification_descriptor)
-      .def(
-          "close", [](Agent& self, double timeout) { self.close(Seconds(timeout)); }, ReleaseGil());
+      .def("close", [](Agent& self, double timeout) { until_interrupted([&] { self.close(Seconds(timeout)); }); });
 }
 
 auto allocate_shared(size_t length) {

@@ -50,24 +50,6 @@ PieceList prepare_stored(const Agent& agent, const std::vector<Stored>& places, 
   return agent.prepare_stored(runs);
 }
 
-bool has_signal_handler_raised() {
-  if (gettid() != getpid()) return false;  // Python runs its handlers on the main thread only.
-  const nb::gil_scoped_acquire gil;
-  return PyErr_CheckSignals() != 0;
-}
-
-// Runs a bucket's call without the GIL. Ctrl-C stops its requests before it is raised.
-template <class Action>
-auto until_interrupted(Action action) {
-  detail::is_bucket_call_interrupted = has_signal_handler_raised;
-  try {
-    return without_gil(action);
-  } catch (const std::exception&) {
-    if (PyErr_Occurred() != nullptr) throw nb::python_error();
-    throw;
-  }
-}
-
 std::vector<InfoTuple> query_objects(const Bucket& bucket, const std::vector<nb::bytes>& keys) {
   const auto found = until_interrupted([&bucket, names = copied(keys)] { return bucket.query(names); });
   std::vector<InfoTuple> tuples(found.size());
@@ -101,10 +83,10 @@ void bind_storage(nb::module_& module, nb::class_<Agent>& agent, nb::class_<Tran
 
   agent.def("register_file", register_file)
       .def("open_bucket", open_bucket, nb::arg(), nb::arg(), nb::arg().none(), nb::arg())
-      .def(
-          "deregister_stored",
-          [](Agent& self, const Stored& stored, double timeout) { self.deregister(stored, Seconds(timeout)); },
-          ReleaseGil())
+      .def("deregister_stored",
+           [](Agent& self, const Stored& stored, double timeout) {
+             until_interrupted([&] { self.deregister(stored, Seconds(timeout)); });
+           })
       .def("prepare_stored", prepare_stored);
   transfer.def("failures", stored_failures);
   module.def("query_file", [](const nb::bytes& path) {

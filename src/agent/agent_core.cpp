@@ -1,5 +1,7 @@
 #include "agent/agent_core.h"
 
+#include "base/interruption.h"
+
 namespace tensorferry::detail {
 namespace {
 
@@ -9,15 +11,6 @@ constexpr auto kWaitSpin = 300us;
 constexpr auto kLinger = 4us;
 // After this long without work, a spinning caller makes way for threads that have some.
 constexpr auto kIdleBeforeYield = 100us;
-
-// For states that other processes change, or that end too rarely to be worth a signal.
-bool nap_until(const std::function<bool()>& done, TimePoint deadline) {
-  for (Clock::duration nap = 10us; !done(); nap = std::min<Clock::duration>(nap * 2, 5ms)) {
-    if (Clock::now() >= deadline) return false;
-    std::this_thread::sleep_for(nap);
-  }
-  return true;
-}
 
 Contact make_contact(std::string name, const Config& config) {
   validate(config);
@@ -176,7 +169,7 @@ std::vector<Notification> AgentCore::take_notifications(Seconds timeout) {
 void AgentCore::close(Seconds timeout) {
   require_own_process();
   const TimePoint deadline = time_after(timeout);
-  const std::lock_guard closing(close_mutex_);
+  const std::unique_lock closing = lock_interruptibly(close_mutex_);
   discovery.close();
   std::vector<std::shared_ptr<PeerState>> peers;
   {

@@ -89,7 +89,7 @@ class AgentCore : public std::enable_shared_from_this<AgentCore> {
   const uint64_t forks_at_start_ = fork_count();
   SpinDetector notification_spin_;
   std::atomic<bool> closed_{false};
-  std::mutex close_mutex_;
+  std::recursive_mutex close_mutex_;  // A signal handler may close the agent while close() waits.
 
   std::mutex peers_mutex_;
   std::unordered_map<std::string, std::shared_ptr<PeerState>> peers_by_name_;

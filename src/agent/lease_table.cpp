@@ -1,5 +1,6 @@
 #include "agent/lease_table.h"
 
+#include "base/interruption.h"
 #include "memory/indices.h"
 
 namespace tensorferry::detail {
@@ -60,7 +61,7 @@ bool LeaseTable::revoke(const Record& record, Seconds timeout) {
     services_.loop.run([this, record] { drain(record, kFirstWait); });
     lock.lock();
   }
-  changed_.wait_until(lock, deadline, [&] { return closed_ || record->state != LeaseState::Ending; });
+  wait_until(changed_, lock, deadline, [&] { return closed_ || record->state != LeaseState::Ending; });
   if (record->state != LeaseState::Ending) return returned_.erase(record->lease->generation) > 0;
   fail(ErrorCode::NotStopped, "the lent blocks may still be touched, so do not reuse them yet: {}",
        server_.what_touches(*record->lease).value_or("the agent is busy or closing"));

@@ -3,6 +3,7 @@
 #include <future>
 
 #include "agent/agent_core.h"
+#include "base/interruption.h"
 
 namespace tensorferry::detail {
 namespace {
@@ -47,8 +48,13 @@ std::vector<PathReport> PeerState::paths() {
       if (!reports) waiting = when_changed([&changed](const Outcome&) { changed.set_value(); });
     });
     if (reports) return *reports;
-    const bool in_time = changed.get_future().wait_until(deadline) == std::future_status::ready;
+    const std::future<void> change = changed.get_future();
+    bool in_time = false;
+    while (!in_time && Clock::now() < deadline && !is_interrupted()) {
+      in_time = change.wait_for(kInterruptionInterval) == std::future_status::ready;
+    }
     core->loop.call([&] { waiting = {}; });
+    fail_if_interrupted();
     if (!in_time) fail(ErrorCode::Timeout, "{} did not answer while its paths were being tried", quote(contact.name));
   }
 }

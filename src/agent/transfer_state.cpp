@@ -1,6 +1,7 @@
 #include "agent/transfer_state.h"
 
 #include "agent/agent_core.h"
+#include "base/interruption.h"
 
 namespace tensorferry::detail {
 
@@ -106,7 +107,7 @@ void TransferState::cancel(Seconds timeout, bool release) {
       if (const auto posting = weak.lock()) posting->stop({ErrorCode::Cancelled, "it was cancelled"});
     });
     lock.lock();
-    if (!changed_.wait_until(lock, deadline, [&] { return stopped_posts_ >= post; })) {
+    if (!detail::wait_until(changed_, lock, deadline, [&] { return stopped_posts_ >= post; })) {
       fail(ErrorCode::NotStopped, "the transfer with {} over {} did not stop within {} s; its bytes may still move",
            counterpart(), stats_.path ? to_string(*stats_.path) : "no path yet", timeout.count());
     }

@@ -7,6 +7,7 @@
 #include <cmath>
 #include <nlohmann/json.hpp>
 
+#include "base/interruption.h"
 #include "base/limits.h"
 #include "base/log.h"
 #include "base/text.h"
@@ -194,6 +195,7 @@ class Gateway final : public EtcdClient {
         reply = open_reply(text);
       });
       if (!failure) return reply;
+      fail_if_interrupted();
       const Error error = failed_at_current(*failure);
       pollfd interrupted{interrupt, POLLIN, 0};
       const int pause = failures % urls_.size() == 0 ? kRetryMilliseconds : 0;

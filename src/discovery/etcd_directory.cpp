@@ -1,5 +1,6 @@
 #include "discovery/etcd_directory.h"
 
+#include "base/interruption.h"
 #include "base/text.h"
 #include "discovery/token.h"
 
@@ -107,7 +108,7 @@ void EtcdDirectory::fetch(const std::string& name, const std::string& label, Sec
   const std::string anchor = anchor_of(name);
   const std::string key = key_of(anchor, label);
   std::optional<Presence> presence;
-  for (const TimePoint deadline = time_after(timeout);; std::this_thread::sleep_for(kFetchInterval)) {
+  for (const TimePoint deadline = time_after(timeout);; pause_for(kFetchInterval)) {
     if (closed_) fail(ErrorCode::Released, "the agent is closed");
     session_.call(deadline, [&](EtcdClient& client) {
       presence = presence_in(client.get(anchor, EtcdClient::Scope::Prefix), anchor);
@@ -214,6 +215,7 @@ void EtcdDirectory::take_change(const std::string& name, const EtcdClient::Entry
 }
 
 void EtcdDirectory::close() {
+  session_.require_outside_call();
   if (closed_.exchange(true)) return;
   session_.stop();
   if (const Outcome failure = attempt([this] { withdraw(kLongestGoodbye); })) {

@@ -2,6 +2,7 @@
 
 #include <poll.h>
 
+#include "base/interruption.h"
 #include "base/thread.h"
 
 namespace tensorferry::detail {
@@ -28,9 +29,19 @@ EtcdSession::EtcdSession(const std::string& endpoints, Seconds ttl, const Log& l
 }
 
 void EtcdSession::call(TimePoint deadline, const std::function<void(EtcdClient&)>& calls) {
-  const std::lock_guard lock(mutex_);
+  require_outside_call();
+  const std::unique_lock lock = lock_interruptibly(mutex_);
   callers_client_->deadline = deadline;
-  if (const Outcome failure = attempt([&] { calls(*callers_client_); })) throw Error(*failure);
+  caller_ = std::this_thread::get_id();
+  const Outcome failure = attempt([&] { calls(*callers_client_); });
+  caller_ = std::thread::id();
+  if (failure) throw Error(*failure);
+}
+
+void EtcdSession::require_outside_call() const {
+  if (caller_ == std::this_thread::get_id()) {
+    fail(ErrorCode::Busy, "this signal handler has interrupted a call that waits for etcd; raise from it instead");
+  }
 }
 
 void EtcdSession::call_with_lease(TimePoint deadline, const std::function<void(EtcdClient&, int64_t lease)>& calls) {

@@ -31,6 +31,9 @@ class EtcdSession {
   // Takes the keys away at once. `then` runs under the lock, whatever etcd says.
   void give_up_lease(TimePoint deadline, const std::function<void()>& then);
 
+  // Throws ErrorCode::Busy in a signal handler that runs inside call(), where waiting for the lock would never end.
+  void require_outside_call() const;
+
   void wake() const { wakeup_.set(); }
   // Ends the thread and any call that waits. Calls can be made again afterwards.
   void stop();
@@ -47,6 +50,7 @@ class EtcdSession {
   std::atomic<bool> stopping_{false};
 
   std::mutex mutex_;
+  std::atomic<std::thread::id> caller_;
   const std::unique_ptr<EtcdClient> callers_client_;
   int64_t lease_ = 0;
   std::vector<int64_t> unrevoked_;  // Given up, but etcd has yet to hear of it.

@@ -3,6 +3,7 @@
 #include <array>
 #include <memory>
 
+#include "base/interruption.h"
 #include "base/text.h"
 #include "net/curl.h"
 
@@ -102,10 +103,10 @@ class HttpExchange {
   bool wait() {
     const TimePoint now = Clock::now();
     if (std::exchange(has_moved_, false)) moved_at_ = now;
-    const Clock::duration longest_nap = request_.stop != nullptr ? 10ms : 10s;
+    const Clock::duration longest_nap = request_.stop != nullptr || can_be_interrupted() ? 10ms : 10s;
     const auto left = std::chrono::ceil<std::chrono::milliseconds>(
         std::min({request_.until - now, request_.longest_stall - (now - moved_at_), longest_nap}));
-    if (left <= 0ms || (request_.stop != nullptr && *request_.stop)) return false;
+    if (left <= 0ms || (request_.stop != nullptr && *request_.stop) || is_interrupted()) return false;
     curl_waitfd interrupt{request_.interrupt, CURL_WAIT_POLLIN, 0};
     curl().multi_poll(transfers_, &interrupt, interrupt.fd >= 0 ? 1 : 0, static_cast<int>(left.count()), nullptr);
     return interrupt.revents == 0;

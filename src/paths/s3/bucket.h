@@ -7,9 +7,6 @@
 
 namespace tensorferry::detail {
 
-// If set, a query or a removal on this thread asks it now and then, and ends as cancelled once it says so.
-inline thread_local bool (*is_bucket_call_interrupted)() = nullptr;
-
 // Thread-safe. Its calls that ask the store block, while the pool's threads do the asking.
 class StoredBucket {
  public:

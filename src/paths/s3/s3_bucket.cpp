@@ -1,5 +1,6 @@
 #include <future>
 
+#include "base/interruption.h"
 #include "base/limits.h"
 #include "base/text.h"
 #include "paths/s3/bucket.h"
@@ -22,8 +23,8 @@ class ForEachKey final : public StorageWork {
     work->action_ = std::move(action);
     auto finished = work->finished_.get_future();
     pool.start(work);
-    while (!work->is_stopped_ && finished.wait_for(20ms) != std::future_status::ready) {
-      work->is_stopped_ = closing || (is_bucket_call_interrupted != nullptr && is_bucket_call_interrupted());
+    while (!work->is_stopped_ && finished.wait_for(kInterruptionInterval) != std::future_status::ready) {
+      work->is_stopped_ = closing || is_interrupted();
     }
     if (work->is_stopped_) pool.hurry(work);
     finished.wait();
