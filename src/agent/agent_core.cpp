@@ -26,6 +26,11 @@ Contact make_contact(std::string name, const Config& config) {
   return contact;
 }
 
+bool started_before(const Contact& one, const Contact& other) {
+  return one.host.same_host(other.host) ? one.started.since_boot < other.started.since_boot
+                                        : one.started.wall_clock < other.started.wall_clock;
+}
+
 }  // namespace
 
 AgentCore::AgentCore(std::string name, Config agent_config)
@@ -56,19 +61,35 @@ std::shared_ptr<PeerState> AgentCore::add_peer(const Metadata& metadata) {
   {
     const std::lock_guard lock(peers_mutex_);
     require_open();
-    std::shared_ptr<PeerState>& known = peers_by_name_[contact.name];
-    if (!known || known->contact.credentials.incarnation != contact.credentials.incarnation) {
-      replaced = std::exchange(known, std::make_shared<PeerState>(shared_from_this(), contact));
+    if (const auto known = peers_by_name_.find(contact.name); known != peers_by_name_.end()) peer = known->second;
+    if (!peer || peer->contact.credentials.incarnation != contact.credentials.incarnation) {
+      if (peer && started_before(contact, peer->contact) && !peer->is_out_of_reach()) {
+        fail(ErrorCode::Stale,
+             "the metadata is of an earlier start of {0} than the one that is known; if it is the one to use, remove "
+             "{0} first",
+             quote(contact.name));
+      }
+      replaced = std::exchange(peer, make_peer(contact));
     }
-    peer = known;
     // Before anyone can find the peer: programs poll for its name, and then use its regions at once.
     peer->regions.merge(metadata);
+    peers_by_name_[contact.name] = peer;
   }
   if (replaced) {
     replaced->retire(make_error(ErrorCode::Stale, "{} has restarted; prepare its lists again", quote(contact.name)));
   }
   loop.run([peer, regions = metadata.regions]() mutable { peer->warm_up(std::move(regions)); });
   return peer;
+}
+
+std::shared_ptr<PeerState> AgentCore::make_peer(const Contact& contact) {
+  if (outboxes_.size() > 2 * peers_by_name_.size()) {
+    std::erase_if(outboxes_, [](const auto& entry) { return entry.second.expired(); });
+  }
+  std::weak_ptr<Outbox>& known = outboxes_[contact.credentials.incarnation];
+  auto outbox = known.lock();
+  if (!outbox) known = outbox = std::make_shared<Outbox>();
+  return std::make_shared<PeerState>(shared_from_this(), contact, std::move(outbox));
 }
 
 void AgentCore::remove_peer(const std::shared_ptr<PeerState>& peer) {
@@ -111,7 +132,7 @@ std::string AgentCore::metadata(std::optional<std::span<const Region>> regions) 
 std::shared_ptr<PeerState> AgentCore::self_as_peer() {
   const std::lock_guard lock(peers_mutex_);
   require_open();
-  if (!self_as_peer_) self_as_peer_ = std::make_shared<PeerState>(shared_from_this(), self);
+  if (!self_as_peer_) self_as_peer_ = std::make_shared<PeerState>(shared_from_this(), self, std::make_shared<Outbox>());
   return self_as_peer_;
 }
 

@@ -29,6 +29,7 @@ class AgentCore : public std::enable_shared_from_this<AgentCore> {
   void require_own_process() const;
   void require_open() const;
 
+  // Throws ErrorCode::Stale for an earlier start of a peer that is within reach.
   std::shared_ptr<PeerState> add_peer(const Metadata& metadata);
   void remove_peer(const std::shared_ptr<PeerState>& peer);
   // Only that start of it, and with `cause` as the end of a sentence about it.
@@ -82,6 +83,7 @@ class AgentCore : public std::enable_shared_from_this<AgentCore> {
  private:
   // Does a little of the agent's work on the calling thread. True if there was some.
   bool lend_thread(TimePoint now, bool for_bulk);
+  std::shared_ptr<PeerState> make_peer(const Contact& contact);  // Under the peers' lock.
   void retire(const std::shared_ptr<PeerState>& peer, std::string_view cause);
   void wait_until_unused(const RegionRef& region, TimePoint deadline);
   void wait_for_own_work(TimePoint deadline);
@@ -94,6 +96,7 @@ class AgentCore : public std::enable_shared_from_this<AgentCore> {
   std::mutex peers_mutex_;
   std::unordered_map<std::string, std::shared_ptr<PeerState>> peers_by_name_;
   std::shared_ptr<PeerState> self_as_peer_;
+  std::unordered_map<uint64_t, std::weak_ptr<Outbox>> outboxes_;  // By incarnation.
 
   std::unordered_map<const PeerState*, std::shared_ptr<PeerState>> connected_peers_;
   bool shut_down_ = false;

@@ -94,6 +94,12 @@ void AgentMetrics::count_fall(Path taken) {
   ++by_path_[taken].falls;
 }
 
+void AgentMetrics::count_dropped_notifications(size_t count) {
+  if (!is_on_) return;
+  const std::lock_guard lock(mutex_);
+  dropped_notifications_ += static_cast<double>(count);
+}
+
 void AgentMetrics::count_registration(uint64_t bytes, bool is_undone) {
   if (!is_on_) return;
   const std::lock_guard lock(mutex_);
@@ -101,6 +107,9 @@ void AgentMetrics::count_registration(uint64_t bytes, bool is_undone) {
 }
 
 void AgentMetrics::report(Samples& samples) const {
+  samples.add("tensorferry_notifications_dropped_total",
+              "Notifications given up on before their peer acknowledged them.", spell_labels({{"agent", name_}}),
+              dropped_notifications_);
   for (const auto& [path, figures] : by_path_) {
     const std::string labels = spell_labels({{"agent", name_}, {"path", path ? to_string(*path) : "none"}});
     double failures = 0;

@@ -18,6 +18,7 @@ class AgentMetrics {
   void count_post(Seconds post_time);
   void count_end(Direction direction, const TransferStats& stats, const Outcome& outcome);
   void count_fall(Path taken);
+  void count_dropped_notifications(size_t count);
   void count_registration(uint64_t bytes, bool is_undone);
 
   void close() { serving_.reset(); }
@@ -51,6 +52,7 @@ class AgentMetrics {
   std::map<std::optional<Path>, OfPath> by_path_;
   std::array<Sum, 2> bytes_;
   std::array<Sum, 2> registrations_;  // Made, and undone.
+  double dropped_notifications_ = 0;
   Sum microseconds_;
   Sum post_microseconds_;
   Histogram microseconds_histogram_{nixl_buckets_};

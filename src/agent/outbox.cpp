@@ -7,7 +7,9 @@ void Outbox::require_room(size_t bytes, const std::string& peer_name) const {
     fail(ErrorCode::LimitExceeded, "a notification has {} bytes; the limit is {}", bytes, kMaxNotificationBytes);
   }
   if (counted_messages_ >= kMaxUnsentNotifications || counted_bytes_ + bytes > kMaxUnsentNotificationBytes) {
-    fail(ErrorCode::LimitExceeded, "{} is not taking its notifications: {} of {} bytes in all are waiting here",
+    fail(ErrorCode::LimitExceeded,
+         "{} is not taking its notifications: {} are waiting here, and with those of running transfers they have {} "
+         "bytes",
          quote(peer_name), counted_messages_.load(), counted_bytes_.load());
   }
 }
@@ -21,7 +23,7 @@ void Outbox::send_over(Requester& link) {
   for (; next_to_send_ - first_number_ < std::min(window_, messages_.size()); ++next_to_send_) {
     link.send_notice(next_to_send_, messages_[next_to_send_ - first_number_]);
   }
-  never_sent_from_ = std::max(never_sent_from_, next_to_send_);
+  undelivered_from_ = std::max(undelivered_from_, next_to_send_);
 }
 
 void Outbox::acknowledge(uint64_t next_expected) {
@@ -36,13 +38,14 @@ void Outbox::rewind() {
   if (!messages_.empty()) window_ = 1;
 }
 
-size_t Outbox::drop_all() {
-  if (messages_.empty()) return 0;
-  const size_t never_sent = first_number_ + messages_.size() - never_sent_from_;
+Outbox::Dropped Outbox::drop_all() {
+  if (messages_.empty()) return {};
+  const size_t unconfirmed = undelivered_from_ - first_number_;
+  const Dropped dropped{messages_.size() - unconfirmed, unconfirmed};
   while (!messages_.empty()) pop();
   window_ = kWindow;
   sequence_id_ = random_value<uint64_t>();  // The peer would wait for ever for the missing numbers.
-  return never_sent;
+  return dropped;
 }
 
 void Outbox::pop() {
@@ -51,7 +54,7 @@ void Outbox::pop() {
   messages_.pop_front();
   ++first_number_;
   next_to_send_ = std::max(next_to_send_, first_number_);
-  never_sent_from_ = std::max(never_sent_from_, first_number_);
+  undelivered_from_ = std::max(undelivered_from_, first_number_);
 }
 
 }  // namespace tensorferry::detail

@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <deque>
+#include <memory>
 #include <string>
 
 #include "base/crypto.h"
@@ -9,13 +10,24 @@
 
 namespace tensorferry::detail {
 
-// The notifications for one peer that it has not acknowledged. They are numbered and kept, so a broken link or a
-// full inbox loses none. Lives in the loop, except where noted.
+class PeerState;
+
+// The notifications for one start of a peer that it has not acknowledged. They are numbered and kept, so a broken link
+// or a full inbox loses none. A peer that is removed and added again keeps its outbox, and thus their order. Lives in
+// the loop, except where noted.
 class Outbox {
  public:
+  struct Dropped {
+    size_t undelivered = 0;
+    size_t unconfirmed = 0;  // Sent, but not acknowledged.
+  };
+
   // From any thread. count() is called for each message on its way to push().
   void require_room(size_t bytes, const std::string& peer_name) const;
   void count(size_t bytes);
+  // From any thread, for the notification of a running transfer.
+  void reserve(size_t bytes) { counted_bytes_ += bytes; }
+  void unreserve(size_t bytes) { counted_bytes_ -= bytes; }
 
   void push(std::string message) { messages_.push_back(std::move(message)); }
   bool empty() const { return messages_.empty(); }
@@ -27,8 +39,13 @@ class Outbox {
   // Starts again from the oldest, with that one alone until it is acknowledged.
   void rewind();
 
-  // Gives up on all. Returns how many never left this process.
-  size_t drop_all();
+  // The peer's inbox was full, so none of those that are left has arrived.
+  void note_turned_away() { undelivered_from_ = first_number_; }
+
+  Dropped drop_all();
+
+  // The one whose link carries the messages.
+  std::weak_ptr<PeerState> sender;
 
  private:
   static constexpr size_t kWindow = 4096;
@@ -39,7 +56,7 @@ class Outbox {
   std::deque<std::string> messages_;
   uint64_t first_number_ = 1;
   uint64_t next_to_send_ = 1;
-  uint64_t never_sent_from_ = 1;
+  uint64_t undelivered_from_ = 1;
   size_t window_ = kWindow;
   std::atomic<size_t> counted_messages_{0};
   std::atomic<size_t> counted_bytes_{0};

@@ -26,10 +26,12 @@ void PeerState::notify(std::string message, NoticeKind kind) {
   require_current();
   require_notice_room(message.size());
   if (const std::lock_guard lock(mutex_); gone_) {
+    // A network may come back, and a caller who only notifies has no other way to try again.
+    if (gone_->code() == ErrorCode::NoPath) core->loop.post([self = shared_from_this()] { self->warm_up({}); });
     fail(gone_->code(), "cannot notify {}: {}", quote(contact.name), gone_->what());
   }
   message.insert(message.begin(), static_cast<char>(kind));
-  outbox_.count(message.size());
+  outbox->count(message.size());
   core->loop.run(
       [self = shared_from_this(), message = std::move(message)]() mutable { self->push_notice(std::move(message)); });
 }
@@ -69,15 +71,14 @@ void PeerState::retire(const Error& reason) {
     retiring_ = true;
     if (postings_ > 0) core->stop_postings(reason, [this](const Posting& posting) { return &posting.peer() == this; });
     tell_waiters(reason);
-    if (!outbox_.empty()) {
-      give_up_timer_ = core->loop.at(time_after(core->config.timeout), [this, reason] { give_up_notices(reason); });
-    }
     close_if_retired_and_idle();
   });
 }
 
 void PeerState::warm_up(std::vector<RegionRef> new_regions) {
   if (retiring_) return;
+  claim_outbox();
+  if (unprobed_.size() > kMaxRegions) unprobed_.clear();  // They are mapped when they are first used.
   unprobed_.insert(unprobed_.end(), new_regions.begin(), new_regions.end());
   if (!connection_) return connect();
   if (connection_->notice_link() != nullptr) connection_->probe(std::exchange(unprobed_, {}));
@@ -112,8 +113,9 @@ void PeerState::warn_of_fall(const Connection::Choice& choice) {
 
 void PeerState::connect() {
   if (connection_ || !core->track(shared_from_this())) return;
+  claim_outbox();  // Only the sender may give up on the sequence that the greeting names.
   const Greeting greeting{core->self.name,
-                          outbox_.sequence_id(),
+                          outbox->sequence_id(),
                           random_value<uint64_t>(),
                           core->broken_connections.latest_to(contact.credentials.incarnation),
                           false,
@@ -140,6 +142,7 @@ void PeerState::tell_waiters(const Outcome& outcome) {
 void PeerState::on_changed() {
   unreachable_since_.reset();
   was_reached_ = true;
+  out_of_reach_ = false;
   if (const std::lock_guard lock(mutex_); gone_) gone_.reset();
   if (!unprobed_.empty()) connection_->probe(std::exchange(unprobed_, {}));
   flush_notices();
@@ -152,35 +155,47 @@ void PeerState::on_lost(const Error& reason, bool gone) {
   if (was_reached_) core->broken_connections.add(contact.credentials.incarnation, connection_->id());
   reports_when_lost_ = std::exchange(connection_, nullptr)->probe({}).value_or(std::vector<PathReport>());
   unprobed_.clear();
-  outbox_.rewind();
+  if (has_notices()) outbox->rewind();
+  out_of_reach_ = gone || !was_reached_;
+  const bool has_ended = gone;
   gone |= reason.code() == ErrorCode::NoPath;
   if (const std::lock_guard lock(mutex_); gone) gone_ = reason;
   if (!unreachable_since_) unreachable_since_ = Clock::now();
-  if (gone || Clock::now() - *unreachable_since_ > core->config.timeout) {
-    give_up_notices(reason);
-  }
+  if (gone || Clock::now() - *unreachable_since_ > core->config.timeout) give_up_notices(reason, has_ended);
   // Even with nothing to send, one more attempt tells a dead peer from a broken link.
-  if (std::exchange(was_reached_, false) || !outbox_.empty()) retry_later();
-  if (outbox_.empty()) unreachable_since_.reset();
+  if (std::exchange(was_reached_, false) || has_notices()) retry_later();
+  if (!has_notices()) unreachable_since_.reset();
   tell_waiters(reason);
   close_if_retired_and_idle();
 }
 
 void PeerState::send_notice(std::string message) {
   message.insert(message.begin(), static_cast<char>(NoticeKind::Notification));
-  outbox_.count(message.size());
+  outbox->count(message.size());
   push_notice(std::move(message));
 }
 
+bool PeerState::has_notices() const { return !outbox->empty() && outbox->sender.lock().get() == this; }
+
+std::shared_ptr<PeerState> PeerState::claim_outbox() {
+  auto sender = outbox->sender.lock();
+  if (sender && (sender.get() == this || retirement())) return sender;
+  outbox->sender = weak_from_this();
+  outbox->rewind();
+  if (sender) sender->close_if_retired_and_idle();
+  return shared_from_this();
+}
+
 void PeerState::push_notice(std::string message) {
-  outbox_.push(std::move(message));
-  flush_notices();
+  const auto sender = claim_outbox();
+  outbox->push(std::move(message));
+  sender->flush_notices();
 }
 
 void PeerState::flush_notices() {
-  if (outbox_.empty() || retry_timer_) return;
+  if (!has_notices() || retry_timer_) return;
   if (!connection_) return connect();
-  if (Requester* link = connection_->notice_link()) outbox_.send_over(*link);
+  if (Requester* link = connection_->notice_link()) outbox->send_over(*link);
 }
 
 void PeerState::retry_later() {
@@ -192,20 +207,29 @@ void PeerState::retry_later() {
 }
 
 void PeerState::on_notice_ack(uint64_t next_expected, bool turned_away) {
-  outbox_.acknowledge(next_expected);
+  if (!has_notices()) return;  // The sender's own link brings the same answers.
+  outbox->acknowledge(next_expected);
   if (turned_away) {
-    outbox_.rewind();
+    outbox->note_turned_away();
+    outbox->rewind();
     retry_later();
   }
   flush_notices();
   close_if_retired_and_idle();
 }
 
-void PeerState::give_up_notices(const Error& reason) {
-  if (const size_t never_sent = outbox_.drop_all(); never_sent > 0) {
-    core->log(LogLevel::Warning, "{} notifications for {} were not delivered: {}", never_sent, quote(contact.name),
+void PeerState::give_up_notices(const Error& reason, bool peer_is_gone) {
+  const auto [undelivered, unconfirmed] = has_notices() ? outbox->drop_all() : Outbox::Dropped();
+  if (undelivered > 0) {
+    core->log(LogLevel::Warning, "{} notifications for {} were not delivered: {}", undelivered, quote(contact.name),
               reason.what());
   }
+  if (unconfirmed > 0) {
+    // It is usual for a program to end as soon as it has a notification, before its agent has acknowledged that.
+    core->log(peer_is_gone ? LogLevel::Info : LogLevel::Warning, "{} notifications for {} may not have arrived: {}",
+              unconfirmed, quote(contact.name), reason.what());
+  }
+  core->metrics.count_dropped_notifications(undelivered + unconfirmed);
   close_if_retired_and_idle();
 }
 
@@ -218,9 +242,9 @@ void PeerState::close_if_retired_and_idle() {
   if (!retiring_) return;
   // Later, because this may be a callback of the link that would be closed.
   core->loop.post([this, self = shared_from_this()] {
-    if (postings_ > 0 || !outbox_.empty()) return;
+    if (postings_ > 0 || has_notices()) return;
     retry_timer_ = {};
-    give_up_timer_ = {};
+    if (outbox->sender.lock() == self) outbox->sender.reset();
     if (const auto connection = std::move(connection_)) connection->close({ErrorCode::Stale, "the peer was removed"});
     core->untrack(*this);
   });

@@ -16,16 +16,19 @@ class AgentCore;
 // One start of a peer. It connects on demand, so work resumes unaided after a broken link.
 class PeerState : public std::enable_shared_from_this<PeerState> {
  public:
-  PeerState(std::shared_ptr<AgentCore> agent, Contact peer_contact)
-      : core(std::move(agent)), contact(std::move(peer_contact)) {}
+  PeerState(std::shared_ptr<AgentCore> agent, Contact peer_contact, std::shared_ptr<Outbox> peer_outbox)
+      : core(std::move(agent)), contact(std::move(peer_contact)), outbox(std::move(peer_outbox)) {}
 
   // From any thread.
   void require_current() const;
   Outcome retirement() const;
-  void require_notice_room(size_t bytes) const { outbox_.require_room(bytes, contact.name); }
+  // True once it has refused a connection or has not answered one, until it is reached again.
+  bool is_out_of_reach() const { return out_of_reach_; }
+  void require_notice_room(size_t bytes) const { outbox->require_room(bytes, contact.name); }
   void notify(std::string message, NoticeKind kind = NoticeKind::Notification);
   std::vector<PathReport> paths();
-  // Makes every handle of this peer fail with `reason`. The links stay until their work has ended.
+  // Makes every handle of this peer fail with `reason`. The links stay until their transfers have stopped and the
+  // peer has taken its notifications.
   void retire(const Error& reason);
 
   // In the loop. warm_up() connects and maps ahead of the first transfer.
@@ -35,10 +38,11 @@ class PeerState : public std::enable_shared_from_this<PeerState> {
   void send_notice(std::string message);
   void posting_started() { ++postings_; }
   void posting_ended();
-  void give_up_notices(const Error& reason);
+  void give_up_notices(const Error& reason, bool peer_is_gone = false);
 
   const std::shared_ptr<AgentCore> core;
   const Contact contact;
+  const std::shared_ptr<Outbox> outbox;
   RemoteRegions regions;
 
  private:
@@ -48,6 +52,9 @@ class PeerState : public std::enable_shared_from_this<PeerState> {
   void on_changed();
   void on_lost(const Error& reason, bool gone);
   void on_notice_ack(uint64_t next_expected, bool turned_away);
+  bool has_notices() const;
+  // Takes the outbox over from a removed handle of the same peer. Returns whichever sends.
+  std::shared_ptr<PeerState> claim_outbox();
   void push_notice(std::string message);
   void flush_notices();
   void retry_later();
@@ -57,6 +64,7 @@ class PeerState : public std::enable_shared_from_this<PeerState> {
   mutable std::mutex mutex_;
   Outcome retired_;
   Outcome gone_;
+  std::atomic<bool> out_of_reach_{false};
 
   std::shared_ptr<Connection> connection_;
   std::vector<PathReport> reports_when_lost_;
@@ -68,10 +76,8 @@ class PeerState : public std::enable_shared_from_this<PeerState> {
   bool was_reached_ = false;
   bool retiring_ = false;
 
-  Outbox outbox_;
   std::optional<TimePoint> unreachable_since_;
   Loop::Subscription retry_timer_;
-  Loop::Subscription give_up_timer_;
 };
 
 }  // namespace tensorferry::detail

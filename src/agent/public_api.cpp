@@ -66,6 +66,7 @@ Loan Peer::borrow(std::string_view token) const {
 const std::string& Peer::name() const { return state_->contact.name; }
 
 std::vector<Region> Peer::regions() const {
+  state_->core->require_own_process();
   std::vector<Region> regions;
   for (const detail::RegionRef& region : state_->regions.oldest_first()) regions.push_back(region->describe());
   return regions;
@@ -154,6 +155,7 @@ PieceList Agent::prepare(std::span<const Run> runs, std::optional<MemoryType> ty
 
 Transfer Agent::make_transfer(Direction direction, const PieceList& local, const PieceList& remote,
                               Indices local_indices, Indices remote_indices, const std::optional<Loan>& loan) {
+  core_->require_own_process();
   const uint64_t incarnation = core_->self.credentials.incarnation;
   if (local.list_->agent_incarnation != incarnation || remote.list_->agent_incarnation != incarnation) {
     fail(ErrorCode::InvalidArgument, "a list was prepared for another agent");
@@ -172,7 +174,10 @@ Transfer Agent::make_transfer(Direction direction, const PieceList& local, const
 }
 
 std::vector<Notification> Agent::notifications(Seconds timeout) { return core_->take_notifications(timeout); }
-int Agent::notification_descriptor() { return core_->inbox.descriptor(); }
+int Agent::notification_descriptor() {
+  core_->require_own_process();
+  return core_->inbox.descriptor();
+}
 void Agent::close(Seconds timeout) { core_->close(timeout); }
 
 }  // namespace tensorferry

@@ -22,7 +22,8 @@ void TransferState::post(PostOptions options) {
   require_unreleased();
   peer->require_current();
   if (options.deadline) time_after(*options.deadline, now);
-  if (options.notification) peer->require_notice_room(options.notification->size());
+  const size_t notice_bytes = options.notification ? options.notification->size() : 0;
+  if (options.notification) peer->require_notice_room(notice_bytes);
   if (core.running_transfers >= kMaxRunningTransfers) {
     fail(ErrorCode::LimitExceeded, "an agent runs at most {} transfers at once", kMaxRunningTransfers);
   }
@@ -35,6 +36,7 @@ void TransferState::post(PostOptions options) {
     if (stopped_posts_ != posts_) fail(ErrorCode::Busy, "the transfer's last post is still running or has not stopped");
     ++posts_;
     ++core.running_transfers;
+    peer->outbox->reserve(reserved_notice_bytes_ = notice_bytes);
     phase_ = Phase::Running;
     is_bulk_ = is_bulk;
     posting_ = posting;
@@ -49,18 +51,25 @@ void TransferState::post(PostOptions options) {
 }
 
 bool TransferState::poll() {
+  peer->core->require_own_process();
   const auto ended = [this] { return phase_ != Phase::Running; };
   if (!ended()) spin_.help_if_spinning([&] { peer->core->linger(ended, is_bulk_); });
   return result();
 }
 
 bool TransferState::wait_until(TimePoint deadline) {
+  peer->core->require_own_process();
   const auto ended = [this] { return phase_ != Phase::Running; };
   if (!peer->core->help_until(ended, deadline, is_bulk_)) {
     std::unique_lock lock(mutex_);
     changed_.wait_until(lock, deadline, ended);
   }
   return result();
+}
+
+std::unique_lock<std::mutex> TransferState::lock_for_caller() const {
+  peer->core->require_own_process();
+  return std::unique_lock(mutex_);
 }
 
 bool TransferState::result() const {
@@ -73,7 +82,7 @@ bool TransferState::result() const {
 }
 
 int TransferState::descriptor() {
-  const std::lock_guard lock(mutex_);
+  const std::unique_lock lock = lock_for_caller();
   require_unreleased();
   if (!event_) {
     event_.emplace();
@@ -84,7 +93,7 @@ int TransferState::descriptor() {
 
 void TransferState::on_end(Task callback) {
   {
-    const std::lock_guard lock(mutex_);
+    const std::unique_lock lock = lock_for_caller();
     if (phase_ == Phase::Running) return callbacks_.push_back(std::move(callback));
     if (phase_ == Phase::Unposted) fail(ErrorCode::NotPosted, "the transfer has not been posted");
     require_unreleased();
@@ -94,14 +103,13 @@ void TransferState::on_end(Task callback) {
 
 void TransferState::cancel(Seconds timeout, bool release) {
   const TimePoint deadline = time_after(timeout);
-  std::unique_lock lock(mutex_);
+  std::unique_lock lock = lock_for_caller();
   // A release must also outlast a post that another thread slips in.
   for (bool first = true; stopped_posts_ != posts_ && (first || release); first = false) {
     const uint64_t post = posts_;
     const std::weak_ptr<Posting> weak = posting_;
     lock.unlock();
     AgentCore& core = *peer->core;
-    core.require_own_process();
     core.loop.stop_assisting();
     core.loop.run([weak] {
       if (const auto posting = weak.lock()) posting->stop({ErrorCode::Cancelled, "it was cancelled"});
@@ -116,13 +124,13 @@ void TransferState::cancel(Seconds timeout, bool release) {
 }
 
 TransferStats TransferState::stats() const {
-  const std::lock_guard lock(mutex_);
+  const std::unique_lock lock = lock_for_caller();
   require_unreleased();
   return stats_;
 }
 
 StoredFailures TransferState::stored_failures() const {
-  const std::lock_guard lock(mutex_);
+  const std::unique_lock lock = lock_for_caller();
   require_unreleased();
   if (phase_ == Phase::Unposted) fail(ErrorCode::NotPosted, "the transfer has not been posted");
   if (phase_ == Phase::Running) fail(ErrorCode::Busy, "the transfer is still running");
@@ -160,6 +168,7 @@ void TransferState::end(const Outcome& outcome, bool stopped) {
     if (stopped) {
       ++stopped_posts_;
       --peer->core->running_transfers;
+      peer->outbox->unreserve(std::exchange(reserved_notice_bytes_, 0));
     }
     if (phase_ == Phase::Running) {
       failure_ = outcome;

@@ -48,6 +48,8 @@ class TransferState : public std::enable_shared_from_this<TransferState> {
  private:
   enum class Phase : uint8_t { Unposted, Running, Done, Failed, Released };
 
+  // Throws in a forked child, where the holder may not exist.
+  std::unique_lock<std::mutex> lock_for_caller() const;
   bool result() const;
   void require_unreleased() const;
   Gpu* local_gpu() const;
@@ -59,6 +61,7 @@ class TransferState : public std::enable_shared_from_this<TransferState> {
   std::weak_ptr<Posting> posting_;
   uint64_t posts_ = 0;
   uint64_t stopped_posts_ = 0;
+  size_t reserved_notice_bytes_ = 0;
   Outcome failure_;
   StoredFailures stored_failures_;
   TransferStats stats_;
