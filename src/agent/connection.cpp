@@ -205,12 +205,17 @@ void Connection::close(const Error& reason) {
 std::optional<Connection::Choice> Connection::choose(const Plan& plan) {
   if (stage_ != Stage::Ready) return std::nullopt;
   Choice choice;
+  choice.link = host_ ? host_->requester : network_;
   std::array<Verdict, kPathsFastestFirst.size()> verdicts;
   for (const Path path : kPathsFastestFirst) {
     const Candidate& option = candidate(path);
     if (path == Path::CudaIpc && cuda_ipc_mismatch(plan) != nullptr) continue;
     if (!option.route && option.verdict.kind == Kind::Unsuited) continue;
-    Verdict verdict = option.route ? option.route->admit(plan) : option.verdict;
+    Verdict verdict;
+    if (const Outcome failure = attempt([&] { verdict = option.route ? option.route->admit(plan) : option.verdict; })) {
+      if (failure->code() != ErrorCode::Stale) throw Error(*failure);
+      return Choice{path, nullptr, std::nullopt, failure, choice.link};
+    }
     if (verdict.kind == Kind::Pending) return std::nullopt;
     if (verdict.kind == Kind::Usable) {
       choice.path = path;

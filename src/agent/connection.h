@@ -36,6 +36,10 @@ class Connection : public std::enable_shared_from_this<Connection> {
     Route* route = nullptr;
     // The fastest path that was meant for the plan and failed, or the chosen one if it is slow.
     std::optional<PathReport> passed_over;
+    // Instead of a route, if a region of the plan is known to be deregistered.
+    Outcome stale;
+    // Where to ask the peer about its regions.
+    std::weak_ptr<Requester> link;
   };
 
   Connection(const Reach& reach, const Contact& remote, Greeting greeting, Events events);

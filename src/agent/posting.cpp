@@ -2,6 +2,7 @@
 
 #include "agent/agent_core.h"
 #include "agent/transfer_state.h"
+#include "memory/rebinding.h"
 
 namespace tensorferry::detail {
 namespace {
@@ -10,6 +11,26 @@ namespace {
 constexpr auto kStopGrace = 100ms;
 // Of a plan whose memory was replaced during the copy.
 constexpr unsigned kMostRepeats = 64;
+
+bool any_revoked(const std::vector<RegionRef>& regions) {
+  return std::any_of(regions.begin(), regions.end(), [](const RegionRef& region) { return region->revoked.load(); });
+}
+
+Survivors survivors_in(const Registry& registry) {
+  return {[&registry](const RegionRecord& region) {
+            return region.revoked ? registry.last_contemporary(region.generation) : 0;
+          },
+          std::bind_front(&Registry::oldest_covering, &registry)};
+}
+
+Survivors survivors_in(const RemoteRegions& known) {
+  return {[&known](const RegionRecord& region) { return known.last_contemporary(region.generation); },
+          [&known](uint64_t address, uint64_t length, const RegionIndex::Filter& accepts) {
+            return known.oldest_covering(address, length, [&](const RegionInfo& region) {
+              return known.last_contemporary(region.generation) == 0 && accepts(region);
+            });
+          }};
+}
 
 }  // namespace
 
@@ -37,10 +58,8 @@ bool Posting::uses(const StoredItem& item) const {
 }
 
 bool Posting::uses_revoked_region() const {
-  for (const PlanRef& plan : transfer_->plans) {
-    for (const RegionRef& region : plan->local_regions) {
-      if (region->revoked) return true;
-    }
+  for (size_t i = plans_done_; i < transfer_->plans.size(); ++i) {
+    if (any_revoked((i == plans_done_ && job_ ? plan_ : transfer_->plans[i])->local_regions)) return true;
   }
   return false;
 }
@@ -64,45 +83,111 @@ void Posting::start() {
 
 void Posting::advance(const Outcome& previous) {
   if (finished_) return;
-  if (stop_reason_ || previous) return finish(stop_reason_ ? stop_reason_ : previous);
-  if (next_plan_ == transfer_->plans.size()) return finish({});
-  if (const Outcome failure = attempt([this] { start_plan(); })) finish(failure);
+  if (stop_reason_) return finish(stop_reason_);
+  if (previous) return recover(*previous);
+  if (plans_done_ == transfer_->plans.size()) return finish({});
+  if (const Outcome failure = attempt([this] { start_plan(); })) recover(*failure);
 }
 
 void Posting::start_plan() {
-  const PlanRef& plan = transfer_->plans[next_plan_];
-  if (plan->storage) return start_storage();
+  plan_ = bind(transfer_->plans[plans_done_]);
+  if (plan_->storage) return start_storage();
   waiting_for_ = "the connection";
   const auto choice = peer().choose(
-      *plan, [this](const Outcome& outcome) { shared_from_this()->advance(outcome); }, waiting_);
+      *plan_, [this](const Outcome& outcome) { shared_from_this()->advance(outcome); }, waiting_);
   if (!choice) return;
+  link_ = choice->link;
+  if (choice->stale) throw Error(*choice->stale);
   waiting_for_ = "the peer or the GPU";
   path_ = std::max(choice->path, path_.value_or(choice->path));
   transfer_->set_path(*path_, choice->route->transport());
   choice->route->start(make_job());
 }
 
+// The plan itself, if none of its regions is known to be deregistered or if no others can take their place.
+PlanRef Posting::bind(const PlanRef& plan) const {
+  const RemoteRegions& known = peer().regions;
+  const auto is_gone = [&known](const RegionRef& region) { return known.last_contemporary(region->generation) != 0; };
+  // Only this agent's own records are ever revoked, so then the copy is within the agent.
+  const bool lost_own_remote = any_revoked(plan->remote_regions);
+  if (!lost_own_remote && !any_revoked(plan->local_regions) &&
+      std::none_of(plan->remote_regions.begin(), plan->remote_regions.end(), is_gone)) {
+    return plan;
+  }
+  const Survivors own = survivors_in(peer().core->registry);
+  const PlanRef rebound = rebind(*plan, own, lost_own_remote ? own : survivors_in(known));
+  return rebound ? rebound : plan;
+}
+
+bool Posting::can_rebind() const {
+  return std::none_of(transfer_->plans.begin() + static_cast<ptrdiff_t>(plans_done_), transfer_->plans.end(),
+                      [this](const PlanRef& plan) { return any_revoked(bind(plan)->local_regions); });
+}
+
+bool Posting::binds_anew() const {
+  PlanRef bound = plan_;
+  attempt([&] { bound = bind(transfer_->plans[plans_done_]); });
+  return bound->local_regions != plan_->local_regions || bound->remote_regions != plan_->remote_regions;
+}
+
+void Posting::recover(const Error& failure) {
+  job_.reset();
+  if (failure.code() != ErrorCode::Stale || !plan_ || peer().retirement()) return finish(failure);
+  if (binds_anew()) return advance({});
+  if (attempt([&] { inquire(peer().regions.overlapped(plan_->remote_regions), failure); })) finish(failure);
+}
+
+// Only the owner knows which of its regions are gone, and which others were the same memory.
+void Posting::inquire(std::vector<uint64_t> generations, const Error& failure) {
+  const auto link = link_.lock();
+  if (generations.empty() || !link) return binds_anew() ? advance({}) : finish(failure);
+  const size_t left = generations.size() - std::min(generations.size(), kSegmentPieces);
+  const std::vector<uint64_t> asked(generations.begin() + static_cast<ptrdiff_t>(left), generations.end());
+  generations.resize(left);
+  waiting_for_ = "the peer to say which regions it has deregistered";
+  link->inquire(asked, [weak = weak_from_this(), asked, rest = std::move(generations),
+                        failure](const std::vector<uint64_t>& answers) {
+    const auto self = weak.lock();
+    if (!self || self->finished_) return;
+    if (answers.empty()) return self->finish(failure);
+    for (size_t i = 0; i < asked.size(); ++i) {
+      if (answers[i] != 0) self->peer().regions.note_deregistered(asked[i], answers[i]);
+    }
+    self->inquire(rest, failure);
+  });
+}
+
 void Posting::start_storage() {
   waiting_for_ = "the storage";
   path_ = storage_report_.path = peer().core->storage.first_path(transfer_->storage()->kind());
   transfer_->set_path(*path_, {});
+  std::fill(storage_report_.items.begin(), storage_report_.items.end(), StorageReport::Item());
   peer().core->storage.start(make_job(), storage_report_);
 }
 
 JobRef Posting::make_job() {
   return job_ = std::make_shared<Job>(
-             transfer_->plans[next_plan_++],
-             [self = shared_from_this()](const Outcome& outcome) {
-               const bool repeats = std::exchange(self->job_, nullptr)->must_repeat && ++self->repeats_ <= kMostRepeats;
-               if (repeats) --self->next_plan_;
-               self->advance(repeats ? std::nullopt : outcome);
-             },
-             priority_);
+             plan_, [self = shared_from_this()](const Outcome& outcome) { self->on_job_end(outcome); }, priority_);
+}
+
+void Posting::on_job_end(const Outcome& outcome) {
+  const bool repeats = std::exchange(job_, nullptr)->must_repeat && ++repeats_ <= kMostRepeats;
+  if (std::exchange(must_start_over_, false) || repeats) return advance({});
+  if (!outcome) {
+    ++plans_done_;
+    plan_.reset();
+  }
+  advance(outcome);
 }
 
 void Posting::stop(const Error& reason) {
   if (finished_ || stop_reason_) return;
   const auto self = shared_from_this();
+  if (reason.code() == ErrorCode::Stale && uses_revoked_region() && !peer().retirement() && can_rebind()) {
+    if (!job_ || !any_revoked(plan_->local_regions)) return;
+    must_start_over_ = true;
+    return JobRef(job_)->stop();
+  }
   stop_reason_ = reason;
   if (!job_) return finish(reason);
   JobRef(job_)->stop();
@@ -125,7 +210,7 @@ void Posting::on_timer() {
                            waiting_for_));
   }
   const Seconds timeout = peer().core->config.timeout;
-  const std::pair progress(next_plan_, job_ ? job_->bytes_moved.load() : 0);
+  const std::pair progress(plans_done_, job_ ? job_->bytes_moved.load() : 0);
   if (std::exchange(progress_, progress) != progress) progressed_at_ = Clock::now();
   if (Clock::now() - progressed_at_ < timeout) return arm_timer();
   stop(make_error(ErrorCode::Timeout, "nothing moved for {} s while it waited for {}", timeout.count(), waiting_for_));
@@ -135,6 +220,7 @@ void Posting::finish(const Outcome& outcome) {
   if (std::exchange(finished_, true)) return;
   const auto self = shared_from_this();
   job_.reset();
+  plan_.reset();
   timer_ = {};
   waiting_ = {};
   trace_.end();

@@ -14,10 +14,13 @@
 namespace tensorferry::detail {
 
 class PeerState;
+class Requester;
 class TransferState;
 
 // One post of a transfer: waits for its stream and its route, runs its plans, and sends the notification. Lives in
 // the loop.
+//
+// When a region of a plan is deregistered and others still hold its pieces, the plan starts over on those.
 class Posting : public std::enable_shared_from_this<Posting> {
  public:
   using List = std::list<std::shared_ptr<Posting>>;
@@ -36,7 +39,13 @@ class Posting : public std::enable_shared_from_this<Posting> {
  private:
   void advance(const Outcome& previous);
   void start_plan();
+  PlanRef bind(const PlanRef& plan) const;
+  bool can_rebind() const;
+  bool binds_anew() const;
+  void recover(const Error& failure);
+  void inquire(std::vector<uint64_t> generations, const Error& failure);
   JobRef make_job();
+  void on_job_end(const Outcome& outcome);
   void start_storage();
   void arm_timer();
   void on_timer();
@@ -54,9 +63,12 @@ class Posting : public std::enable_shared_from_this<Posting> {
   TraceRange trace_;
 
   std::optional<List::iterator> place_in_list_;
-  size_t next_plan_ = 0;
+  size_t plans_done_ = 0;
   unsigned repeats_ = 0;
+  PlanRef plan_;  // The one that is being tried, as it is bound.
+  std::weak_ptr<Requester> link_;
   JobRef job_;
+  bool must_start_over_ = false;
   std::optional<Path> path_;
   StorageReport storage_report_;
   Outcome stop_reason_;

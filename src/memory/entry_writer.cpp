@@ -77,7 +77,7 @@ std::optional<NarrowEntryWriter> NarrowEntryWriter::if_suited(std::byte* memory,
   const Plan& plan = copy.plan;
   const uint64_t length = plan.batches.front().length;
   const auto differs = [length](const Plan::Batch& batch) { return batch.length != length; };
-  if (length > tile || plan.batches.size() > kMostBatches ||
+  if (!plan.is_aligned_in_regions || length > tile || plan.batches.size() > kMostBatches ||
       std::any_of(plan.batches.begin(), plan.batches.end(), differs)) {
     return std::nullopt;
   }

@@ -40,7 +40,8 @@ struct Plan {
   std::shared_ptr<Piece[]> pieces;  // NOLINT(modernize-avoid-c-arrays): a vector would zero them first.
   unsigned local_unit = 0;          // As powers of two.
   unsigned remote_unit = 0;
-  uint64_t piece_count = 0;  // With a grid, of cells.
+  bool is_aligned_in_regions = true;  // Whether each piece also starts a whole number of units into its region.
+  uint64_t piece_count = 0;           // With a grid, of cells.
   uint64_t bytes = 0;
   // Resharding makes millions of slices, too many to list. A piece is then the first cell of a grid.
   CopyGrid grid;

@@ -10,8 +10,8 @@
 // The protocol of a link, over TCP, UCX or a shared ring. A frame is a header, a control part and a payload.
 //
 // A transfer is cut into segments that each name their own pieces, so the owner keeps no state for a transfer and
-// checks every range as it arrives. Each Read and Write gets one Reply, in order. Their control part is the
-// generation of a lease, or 0, and then groups of pieces.
+// checks every range as it arrives. Each Read, Write and Inquiry gets one Reply, in order. The control part of the
+// first two is the generation of a lease, or 0, and then groups of pieces.
 namespace tensorferry::detail {
 
 enum class FrameType : uint32_t {
@@ -20,6 +20,8 @@ enum class FrameType : uint32_t {
   Reply = 3,      // control: an outcome; payload: the bytes of a successful Read
   Notice = 4,     // control: its number, its kind, then the message
   NoticeAck = 5,  // control: the number expected next, and a flag if a notice was turned away
+  // control: generations. Its Reply has Registry::last_contemporary() of each behind the outcome.
+  Inquiry = 6,
 };
 
 enum class NoticeKind : char { Notification = 0, LeaseReturn = 1 };

@@ -31,6 +31,21 @@ void Requester::start(const JobRef& job) {
 
 void Requester::make_ready(const FlowRef& flow) { (flow->job->is_bulk ? ready_bulk_ : ready_).push_back(flow); }
 
+void Requester::inquire(std::vector<uint64_t> generations, Answered answered) {
+  if (!is_open()) return answered({});
+  inquiries_.push_back(std::make_unique<Inquiry>(Inquiry{std::move(generations), std::move(answered)}));
+  wake();
+}
+
+void Requester::send_inquiry() {
+  WireWriter control;
+  for (const uint64_t generation : inquiries_.front()->values) control.put(generation);
+  queue(FrameType::Inquiry, control.bytes());
+  unanswered_.emplace_back(std::make_shared<Request>(Request{nullptr, next_segment_++}))->inquiry =
+      std::move(inquiries_.front());
+  inquiries_.pop_front();
+}
+
 void Requester::send_notice(uint64_t number, std::string_view notice) {
   if (!is_open()) return;
   queue(FrameType::Notice, WireWriter().put(number).put_raw(notice).bytes());
@@ -40,6 +55,7 @@ void Requester::send_notice(uint64_t number, std::string_view notice) {
 
 bool Requester::produce(TimePoint now) {
   const auto may_request = [this] { return has_room() && unanswered_.size() < kMaxUnansweredSegments; };
+  while (!inquiries_.empty() && may_request()) send_inquiry();
   bool waits = false;
   if (!ready_.empty() && may_request()) RightOfWay::note_normal_step(now);
   while (!waits && !ready_bulk_.empty() && unanswered_bulk_ < kBulkSegments && may_request()) {
@@ -131,6 +147,9 @@ PayloadRef Requester::begin_frame(const FrameHeader& header, std::string_view co
     if (!forget(request.segment)) fail(ErrorCode::Refused, "a refusal came with a payload");
     --request.awaited;
   }
+  if (request.inquiry) {
+    for (uint64_t& value : request.inquiry->values) value = reader.get<uint64_t>();
+  }
   if (!request.outcome) request.outcome = refusal;
   request.sum = header.payload_sum;
   return request.destination;
@@ -140,6 +159,7 @@ void Requester::end_frame(const FrameHeader& header) {
   if (header.type != FrameType::Reply) return;
   const auto request = std::move(unanswered_.front());
   unanswered_.pop_front();
+  if (request->inquiry) return request->inquiry->answered(request->inquiry->values);
   unanswered_bulk_ -= request->is_bulk ? 1 : 0;
   if (!request->is_bulk) RightOfWay::note_normal_step(Clock::now());
   conclude(*request, {});
@@ -210,9 +230,11 @@ void Requester::on_close(const Error& reason) {
   for (FlowRef& flow : std::exchange(ready_bulk_, {})) flows.push_back(std::move(flow));
   for (const auto& request : unanswered_) {
     if (request->flow) flows.push_back(request->flow);
+    if (request->inquiry) inquiries_.push_back(std::move(request->inquiry));
   }
   for (const FlowRef& flow : flows) halt(flow, reason);
   unanswered_.clear();
+  for (const auto& inquiry : std::exchange(inquiries_, {})) inquiry->answered({});
 }
 
 }  // namespace tensorferry::detail

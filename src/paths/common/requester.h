@@ -16,6 +16,11 @@ class Requester final : public FramedLink {
 
   void start(const JobRef& job);
 
+  // Asks the owner for Registry::last_contemporary() of up to kSegmentPieces generations. `answered` is called once,
+  // with nothing if the link ends first.
+  using Answered = std::function<void(const std::vector<uint64_t>&)>;
+  void inquire(std::vector<uint64_t> generations, Answered answered);
+
   // Written to the stream before this returns, unless the stream is backed up. `notice` starts with its kind.
   void send_notice(uint64_t number, std::string_view notice);
   std::function<void(uint64_t next_expected, bool turned_away)> on_notice_ack;
@@ -32,6 +37,11 @@ class Requester final : public FramedLink {
   };
   using FlowRef = std::shared_ptr<Flow>;
 
+  struct Inquiry {
+    std::vector<uint64_t> values;  // The generations, and then the answers.
+    Answered answered;
+  };
+
   struct Request {
     FlowRef flow;  // Null once the answer no longer matters.
     uint64_t segment = 0;
@@ -42,6 +52,7 @@ class Requester final : public FramedLink {
     unsigned awaited = 1;  // The reply, and a carried payload, in either order.
     uint32_t sum = 0;
     Outcome outcome = {};
+    std::unique_ptr<Inquiry> inquiry = {};  // Instead of a flow.
   };
 
   PayloadRef begin_frame(const FrameHeader& header, std::string_view control) override;
@@ -51,6 +62,7 @@ class Requester final : public FramedLink {
 
   void make_ready(const FlowRef& flow);
   bool serve_first(std::deque<FlowRef>& flows);
+  void send_inquiry();
   void request_check(const FlowRef& flow);
   bool request_segment(const FlowRef& flow);
   std::shared_ptr<Request> add_request(const FlowRef& flow, size_t bytes);
@@ -59,6 +71,7 @@ class Requester final : public FramedLink {
   void halt(const FlowRef& flow, const Error& reason);
   void end_if_settled(const FlowRef& flow);
 
+  std::deque<std::unique_ptr<Inquiry>> inquiries_;
   std::deque<FlowRef> ready_;
   std::deque<FlowRef> ready_bulk_;
   std::deque<std::shared_ptr<Request>> unanswered_;

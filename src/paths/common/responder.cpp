@@ -46,10 +46,15 @@ PayloadRef Responder::begin_frame(const FrameHeader& header, std::string_view co
     return nullptr;
   }
   const bool writing = header.type == FrameType::Write;
-  if (!writing && header.type != FrameType::Read) fail(ErrorCode::Refused, "an unexpected frame arrived");
+  const bool inquiring = header.type == FrameType::Inquiry;
+  if (!writing && !inquiring && header.type != FrameType::Read) fail(ErrorCode::Refused, "an unexpected frame arrived");
   if (replies_.size() == kMaxUnansweredSegments) fail(ErrorCode::Refused, "too many requests are outstanding");
 
   Reply& reply = *replies_.emplace_back(std::make_shared<Reply>(Reply{next_segment_++}));
+  if (inquiring) {
+    reply.answer = answer_inquiry(control);
+    return nullptr;
+  }
   PayloadRef& payload = writing ? reply.destination : reply.source;
   reply.outcome = attempt([&] { payload = resolve(control, writing); });
   if (writing && payload && payload->size() != header.payload_bytes) {
@@ -111,6 +116,17 @@ PayloadRef Responder::resolve(std::string_view control, bool writing) const {
   return std::make_shared<Payload>(std::move(memory), gpu, std::move(uses));
 }
 
+std::string Responder::answer_inquiry(std::string_view control) const {
+  if (control.size() > kSegmentPieces * sizeof(uint64_t)) {
+    fail(ErrorCode::Refused, "an inquiry is larger than the protocol allows");
+  }
+  WireWriter answer;
+  for (WireReader reader(control); reader.remaining() > 0;) {
+    answer.put(services_.registry.last_contemporary(reader.get<uint64_t>()));
+  }
+  return answer.take();
+}
+
 // The sender keeps a notice until it is acknowledged, and starts again from the first that was turned away.
 void Responder::take_notice(std::string_view control) {
   WireReader reader(control);
@@ -147,7 +163,7 @@ bool Responder::queue_replies() {
       reply.outcome = attempt([&] { queued = try_queue(FrameType::Reply, encode({}), reply.segment, reply.source); });
     }
     if (!queued) return true;
-    if (reply.outcome || !reply.source) queue(FrameType::Reply, encode(reply.outcome));
+    if (reply.outcome || !reply.source) queue(FrameType::Reply, encode(reply.outcome) + reply.answer);
   }
   return false;
 }

@@ -26,6 +26,7 @@ class Responder final : public FramedLink {
     Outcome outcome = {};
     PayloadRef source = {};
     PayloadRef destination = {};
+    std::string answer = {};  // To an Inquiry.
   };
 
   PayloadRef begin_frame(const FrameHeader& header, std::string_view control) override;
@@ -34,6 +35,7 @@ class Responder final : public FramedLink {
   void on_close(const Error& reason) override;
 
   PayloadRef resolve(std::string_view control, bool writing) const;
+  std::string answer_inquiry(std::string_view control) const;
   void finish_request(const std::shared_ptr<Reply>& reply, uint32_t sum);
   void take_notice(std::string_view control);
   bool queue_replies();
