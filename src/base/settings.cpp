@@ -3,8 +3,8 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cmath>
-#include <mutex>
 #include <vector>
 
 #include "base/error.h"
@@ -68,18 +68,26 @@ bool parse_token(Config& config, std::string_view text) {
   return text.empty() || text.size() >= kLeastTokenLength;
 }
 
+// A bare number is seconds.
+bool parse_duration(std::string_view text, Seconds& duration) {
+  static constexpr std::array<std::pair<std::string_view, double>, 6> kUnits{
+      {{"", 1}, {"ms", 1e-3}, {"s", 1}, {"m", 60}, {"min", 60}, {"h", 3600}}};
+  const std::string lowered = lower(text);
+  for (const auto& [unit, seconds] : kUnits) {
+    double count = 0;
+    if (!lowered.ends_with(unit) || !parse_number(trim(text.substr(0, text.size() - unit.size())), count)) continue;
+    duration = Seconds(count * seconds);
+    return true;
+  }
+  return false;
+}
+
 bool parse_etcd_ttl(Config& config, std::string_view text) {
-  double seconds = 0;
-  if (!parse_number(text, seconds)) return false;
-  config.etcd_ttl = Seconds(seconds);
-  return seconds >= 1 && seconds <= 3600;
+  return parse_duration(text, config.etcd_ttl) && config.etcd_ttl.count() >= 1 && config.etcd_ttl.count() <= 3600;
 }
 
 bool parse_timeout(Config& config, std::string_view text) {
-  double seconds = 0;
-  if (!parse_number(text, seconds)) return false;
-  config.timeout = Seconds(seconds);
-  return seconds > 0;
+  return parse_duration(text, config.timeout) && config.timeout.count() > 0;
 }
 
 bool parse_sm_budget(Config& config, std::string_view text) {
@@ -97,7 +105,14 @@ bool parse_storage_threads(Config& config, std::string_view text) {
 
 bool parse_log(Config& config, std::string_view text) {
   static constexpr std::array<std::string_view, 5> kLevels{"debug", "info", "warning", "error", "off"};
-  const auto* found = std::find(kLevels.begin(), kLevels.end(), lower(text));
+  // Those of NIXL, UCX and Python's logging.
+  static constexpr std::array<std::pair<std::string_view, std::string_view>, 5> kOtherNames{
+      {{"trace", "debug"}, {"warn", "warning"}, {"fatal", "error"}, {"critical", "error"}, {"none", "off"}}};
+  std::string name = lower(text);
+  for (const auto& [other, ours] : kOtherNames) {
+    if (name == other) name = ours;
+  }
+  const auto* found = std::find(kLevels.begin(), kLevels.end(), name);
   config.log = static_cast<LogLevel>(found - kLevels.begin());
   return found != kLevels.end();
 }
@@ -116,7 +131,7 @@ constexpr std::array kSettings{
     Setting{"bind", "an IP address, a host name or an interface name", parse_text<&Config::bind>},
     Setting{"port", "a number from 0 to 65535", parse_port},
     Setting{"strict", kFlag, parse_flag<&Config::strict>},
-    Setting{"timeout", "a number of seconds above 0", parse_timeout},
+    Setting{"timeout", "a number of seconds above 0, which may have the unit ms, s, min or h", parse_timeout},
     Setting{"sm_budget", "a number of SMs, or all", parse_sm_budget},
     Setting{"copy_threads", "a number from 0 to 64", parse_copy_threads},
     Setting{"log", "debug, info, warning, error or off", parse_log},
@@ -183,13 +198,13 @@ Config Config::from_environment() {
       apply(*setting, config, name, value);
     }
   }
-  static std::once_flag warned;
-  std::call_once(warned, [&] {
+  static constinit std::atomic<bool> has_warned{false};
+  if (!has_warned.exchange(true)) {
     const detail::Log settings_log("settings", config.log);
     for (const std::string_view name : unknown) settings_log(LogLevel::Warning, "{}", unknown_setting(name));
     const std::string sink = detail::nixl_telemetry::unsupported_sink();
     if (!sink.empty()) settings_log(LogLevel::Warning, "{}", sink);
-  });
+  }
   return config;
 }
 
