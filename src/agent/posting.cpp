@@ -93,8 +93,11 @@ void Posting::start_plan() {
   plan_ = bind(transfer_->plans[plans_done_]);
   if (plan_->storage) return start_storage();
   waiting_for_ = "the connection";
-  const auto choice = peer().choose(
-      *plan_, [this](const Outcome& outcome) { shared_from_this()->advance(outcome); }, waiting_);
+  const auto changed = [this](const Outcome& outcome) {
+    progressed_at_ = Clock::now();  // The queue of regions to map has moved.
+    shared_from_this()->advance(outcome);
+  };
+  const auto choice = peer().choose(*plan_, changed, waiting_);
   if (!choice) return;
   link_ = choice->link;
   if (choice->stale) throw Error(*choice->stale);

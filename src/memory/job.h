@@ -11,11 +11,38 @@
 
 namespace tensorferry::detail {
 
+// Counts the bytes that a job has moved together with those of the jobs in the same queue, since time in a queue that
+// moves is no stall.
+class JobProgress {
+ public:
+  using Counter = std::atomic<uint64_t>;
+
+  explicit JobProgress(const Plan& plan) {
+    if (Counter* queue = queue_in_process(plan)) join(*queue);
+  }
+
+  // For a path with a queue of its own, which must outlast the job.
+  void join(Counter& queue) { counter_ = &queue; }
+
+  void operator+=(uint64_t bytes) { counter_->fetch_add(bytes, std::memory_order_relaxed); }
+  void operator++() { *this += 1; }
+  uint64_t load() const { return *counter_; }
+
+ private:
+  static Counter* queue_in_process(const Plan& plan);
+
+  Counter own_{0};
+  Counter* counter_ = &own_;
+};
+
 // One execution of a plan, shared by the agent and the path that carries it. Only the atomics may be touched
 // outside the loop.
 struct Job {
   Job(PlanRef job_plan, Completion completion, Priority priority = Priority::Normal)
-      : plan(std::move(job_plan)), is_bulk(priority == Priority::Bulk), on_end_(std::move(completion)) {}
+      : plan(std::move(job_plan)),
+        is_bulk(priority == Priority::Bulk),
+        bytes_moved(*plan),
+        on_end_(std::move(completion)) {}
 
   // Asks for an early end. The outcome no longer matters then.
   void stop() {
@@ -31,7 +58,7 @@ struct Job {
 
   const PlanRef plan;
   const bool is_bulk;
-  std::atomic<uint64_t> bytes_moved{0};
+  JobProgress bytes_moved;
   std::atomic<bool> stopping{false};
   std::atomic<bool> must_repeat{false};  // It failed only because a mapping was out of date.
   Task on_stop;                          // For a path that does not look at `stopping` by itself.

@@ -20,8 +20,9 @@ inline constexpr size_t kStagingBlockBytes = kSegmentBytes + 128 * kKiB;
 // Each use has its own quota. With a common one, two agents could fill it with bytes that neither can receive.
 enum class BlockUse : uint8_t { Sending, Receiving, CopyList, Storage };
 inline constexpr size_t kBlocksPerUse = 16;
-// Links to frozen peers keep their blocks, so a link that has none may go beyond the quota, up to this.
-inline constexpr size_t kMostBlocksPerUse = 64;
+// Links to frozen peers keep their blocks, so a link that has none may go beyond the quota. It waits only while this
+// many were borrowed so recently that they may soon come back.
+inline constexpr size_t kMostRecentBlocksPerUse = 64;
 
 // The blocks that one link holds, by use.
 using BlockCounts = std::array<size_t, 4>;
@@ -30,6 +31,7 @@ struct ReturnBlock {
   BlockUse use = BlockUse::Sending;
   bool pinned = false;
   std::shared_ptr<BlockCounts> holder = {};
+  int64_t period = 0;  // In which it was borrowed.
   void operator()(std::byte* block) const;
 };
 using StagingBlock = std::unique_ptr<std::byte, ReturnBlock>;

@@ -8,8 +8,7 @@ namespace {
 // A link keeps its order, so this much bulk can be ahead of a normal transfer.
 constexpr size_t kBulkSegments = 4;
 constexpr size_t kBulkSegmentBytes = kSegmentBytes / 2;
-
-size_t segment_bytes(const Job& job) { return job.is_bulk ? kBulkSegmentBytes : kSegmentBytes; }
+constexpr size_t kMostSmallBytes = 64 * kKiB;
 
 WireWriter begin_control(const Plan& plan) {
   return std::move(WireWriter().put(plan.lease ? plan.lease->generation : 0));
@@ -23,13 +22,25 @@ void Requester::start(const JobRef& job) {
   // The owner checks a segment at a time. Asking first keeps a transfer with one stale region out of the others.
   const bool one_segment = plan.bytes <= segment_bytes(*job) && plan.piece_count <= kSegmentPieces;
   if (plan.remote_regions.size() > 1 && !one_segment) flow->unchecked_regions = plan.remote_regions.size();
+  flow->is_one_segment = plan.remote_regions.size() > 1 && one_segment;
+  flow->is_small = !job->is_bulk && plan.bytes <= kMostSmallBytes;
+  job->bytes_moved.join(progress_);
   flow->lease_unconfirmed = plan.lease && plan.is_read();
   job->on_stop = [this, flow] { halt(flow, Error(ErrorCode::Cancelled, "stopped")); };
   make_ready(flow);
   wake();
 }
 
-void Requester::make_ready(const FlowRef& flow) { (flow->job->is_bulk ? ready_bulk_ : ready_).push_back(flow); }
+void Requester::make_ready(const FlowRef& flow) {
+  (flow->job->is_bulk ? ready_bulk_ : flow->is_small ? ready_small_ : ready_).push_back(flow);
+}
+
+size_t Requester::segment_bytes(const Job& job) const {
+  const size_t most = job.is_bulk ? kBulkSegmentBytes : kSegmentBytes;
+  // A staged segment of VRAM takes a kernel, which may wait for the model's. That is no sign of a slow link.
+  const bool has_vram = job.plan->local_place().is_vram() || job.plan->remote_place().is_vram();
+  return has_vram ? most : std::min(most, window_.segment_bytes());
+}
 
 void Requester::inquire(std::vector<uint64_t> generations, Answered answered) {
   if (!is_open()) return answered({});
@@ -54,18 +65,38 @@ void Requester::send_notice(uint64_t number, std::string_view notice) {
 }
 
 bool Requester::produce(TimePoint now) {
-  const auto may_request = [this] { return has_room() && unanswered_.size() < kMaxUnansweredSegments; };
+  produced_at_ = now;
   while (!inquiries_.empty() && may_request()) send_inquiry();
-  bool waits = false;
-  if (!ready_.empty() && may_request()) RightOfWay::note_normal_step(now);
-  while (!waits && !ready_bulk_.empty() && unanswered_bulk_ < kBulkSegments && may_request()) {
+  const bool normal_may_step = !ready_small_.empty() || (!ready_.empty() && window_.has_room());
+  if (normal_may_step && may_request()) RightOfWay::note_normal_step(now);
+  bool waits = serve_bulk(now);
+  waits |= serve_normal();
+  if (!ready_.empty() || (!ready_bulk_.empty() && !window_.has_room())) window_.note_backlog();
+  return waits;
+}
+
+bool Requester::serve_bulk(TimePoint now) {
+  while (!ready_bulk_.empty() && unanswered_bulk_ < kBulkSegments && window_.has_room() && may_request()) {
     const bool has_ended = ready_bulk_.front()->outcome.has_value();
-    waits = !(has_ended || RightOfWay::bulk_may_step(now)) || !serve_first(ready_bulk_);
+    if (!has_ended && !RightOfWay::bulk_may_step(now)) {
+      if (unanswered_.empty()) ++progress_;  // It waits for work that moves on other links, not for the peer.
+      return true;
+    }
+    if (!serve_first(ready_bulk_)) return true;
   }
-  // Flows without a staging block go to the back, so they hold up nobody else.
+  return false;
+}
+
+// Flows without a staging block go to the back, so they hold up nobody else.
+bool Requester::serve_normal() {
   size_t starved = 0;
-  while (starved < std::min<size_t>(ready_.size(), 4) && may_request()) starved += serve_first(ready_) ? 0 : 1;
-  return waits || starved > 0;
+  while (starved < std::min<size_t>(ready_small_.size() + ready_.size(), 4) && may_request()) {
+    const bool large_may_step = !ready_.empty() && window_.has_room();
+    if (!large_may_step && ready_small_.empty()) break;
+    served_small_last_ = !ready_small_.empty() && !(large_may_step && served_small_last_);
+    starved += serve_first(served_small_last_ ? ready_small_ : ready_) ? 0 : 1;
+  }
+  return starved > 0;
 }
 
 bool Requester::serve_first(std::deque<FlowRef>& flows) {
@@ -98,7 +129,8 @@ bool Requester::request_segment(const FlowRef& flow) {
   WireWriter control = begin_control(plan);
   Spans local;
   PlanCursor after = flow->cursor;
-  const size_t bytes = after.take(segment_bytes(*flow->job), kSegmentPieces, [&](const Slice& slice) {
+  const size_t most_bytes = flow->is_one_segment ? kSegmentBytes : segment_bytes(*flow->job);
+  const size_t bytes = after.take(most_bytes, kSegmentPieces, [&](const Slice& slice) {
     control.put(PieceGroup{plan.remote_regions[slice.batch.remote_region]->generation,
                            static_cast<uint32_t>(slice.length), static_cast<uint32_t>(slice.pieces.size())});
     for (const Plan::Piece& piece : slice.pieces) {
@@ -127,7 +159,10 @@ bool Requester::request_segment(const FlowRef& flow) {
 std::shared_ptr<Requester::Request> Requester::add_request(const FlowRef& flow, size_t bytes) {
   ++flow->unsettled;
   unanswered_bulk_ += flow->job->is_bulk ? 1 : 0;
-  return unanswered_.emplace_back(std::make_shared<Request>(Request{flow, next_segment_++, bytes, flow->job->is_bulk}));
+  const size_t in_window = flow->is_small ? 0 : bytes;
+  window_.note_request(in_window);
+  return unanswered_.emplace_back(
+      std::make_shared<Request>(Request{flow, next_segment_++, bytes, flow->job->is_bulk, in_window, produced_at_}));
 }
 
 PayloadRef Requester::begin_frame(const FrameHeader& header, std::string_view control) {
@@ -161,7 +196,10 @@ void Requester::end_frame(const FrameHeader& header) {
   unanswered_.pop_front();
   if (request->inquiry) return request->inquiry->answered(request->inquiry->values);
   unanswered_bulk_ -= request->is_bulk ? 1 : 0;
-  if (!request->is_bulk) RightOfWay::note_normal_step(Clock::now());
+  const TimePoint now = Clock::now();
+  if (!request->is_bulk) RightOfWay::note_normal_step(now);
+  window_.note_reply(request->bytes_in_window, request->requested_at, now);
+  ++progress_;  // Also for a request without bytes, or of a job that has ended.
   conclude(*request, {});
 }
 
@@ -227,6 +265,7 @@ void Requester::end_if_settled(const FlowRef& flow) {
 void Requester::on_close(const Error& reason) {
   on_notice_ack = nullptr;
   std::deque<FlowRef> flows = std::exchange(ready_, {});
+  for (FlowRef& flow : std::exchange(ready_small_, {})) flows.push_back(std::move(flow));
   for (FlowRef& flow : std::exchange(ready_bulk_, {})) flows.push_back(std::move(flow));
   for (const auto& request : unanswered_) {
     if (request->flow) flows.push_back(request->flow);

@@ -6,10 +6,12 @@
 
 #include "memory/job.h"
 #include "paths/common/framed_link.h"
+#include "paths/common/link_window.h"
 
 namespace tensorferry::detail {
 
-// The dialer's end of a link: streams jobs, a segment of each in turn, and sends notices.
+// The dialer's end of a link: streams jobs, a segment of each in turn, and sends notices. Small jobs have a queue of
+// their own, which takes turns with that of the large ones and needs no room in the window.
 class Requester final : public FramedLink {
  public:
   explicit Requester(const Services& services) : FramedLink(services) {}
@@ -31,6 +33,8 @@ class Requester final : public FramedLink {
     PlanCursor cursor;
     std::shared_ptr<RegionUses> uses;
     size_t unchecked_regions = 0;
+    bool is_small = false;
+    bool is_one_segment = false;     // Whatever the window.
     bool lease_unconfirmed = false;  // The lease must be seen to outlast the last byte.
     unsigned unsettled = 0;          // Replies and kernels that the job's end must wait for.
     Outcome outcome = {};
@@ -47,6 +51,8 @@ class Requester final : public FramedLink {
     uint64_t segment = 0;
     size_t bytes = 0;
     bool is_bulk = false;
+    size_t bytes_in_window = 0;
+    TimePoint requested_at = {};
     PayloadRef destination = {};
     std::weak_ptr<Payload> source = {};
     unsigned awaited = 1;  // The reply, and a carried payload, in either order.
@@ -61,6 +67,10 @@ class Requester final : public FramedLink {
   void on_close(const Error& reason) override;
 
   void make_ready(const FlowRef& flow);
+  size_t segment_bytes(const Job& job) const;
+  bool serve_bulk(TimePoint now);
+  bool serve_normal();
+  bool may_request() const { return has_room() && unanswered_.size() < kMaxUnansweredSegments; }
   bool serve_first(std::deque<FlowRef>& flows);
   void send_inquiry();
   void request_check(const FlowRef& flow);
@@ -72,11 +82,16 @@ class Requester final : public FramedLink {
   void end_if_settled(const FlowRef& flow);
 
   std::deque<std::unique_ptr<Inquiry>> inquiries_;
+  std::deque<FlowRef> ready_small_;
   std::deque<FlowRef> ready_;
   std::deque<FlowRef> ready_bulk_;
   std::deque<std::shared_ptr<Request>> unanswered_;
   size_t unanswered_bulk_ = 0;
   uint64_t next_segment_ = 0;
+  LinkWindow window_;
+  bool served_small_last_ = false;
+  TimePoint produced_at_;
+  JobProgress::Counter progress_{0};
 };
 
 }  // namespace tensorferry::detail

@@ -1,0 +1,154 @@
+"""Transfers that share a link, a queue or the staging blocks, and peers that all connect at once."""
+
+import collections
+import os
+import resource
+import shutil
+import signal
+import time
+
+import numpy as np
+import pytest
+
+import tensorferry
+from buffers import KIB, MIB, noise
+from harness import PATIENCE, Node, Route, ending, frozen, on
+from hosts import Host, run, start_isolated
+from tensorferry.cli.worker import Worker
+
+
+@pytest.fixture
+def slow_host(cleanup):
+    """Two agents on a loopback of 200 Mbit/s."""
+    if not shutil.which("tc"):
+        pytest.skip("limiting a link's rate needs iproute2")
+    host = start_isolated(cleanup, Host, None)
+    host.call("apply", limit_rate)
+    return host
+
+
+def limit_rate(_):
+    run("tc qdisc add dev lo root tbf rate 200mbit burst 256kb latency 20ms")
+
+
+def two_agents(length, **options):
+    near, far = Node("near", {"paths": "tcp", **options}), Node("far", {"paths": "tcp"})
+    near.add("dram", length, 1)
+    far.add("dram", length, 2)
+    peer = near.agent.add_peer(far.metadata())
+    peer.paths()
+    return (
+        near,
+        far,
+        lambda size: (near.agent.prepare(near.regions[0].blocks(size)), peer.prepare(far.regions[0].blocks(size))),
+    )
+
+
+def bytes_ahead_of_small_transfers(_, direction):
+    near, far, lists = two_agents(24 * MIB)
+    sink = (near if direction == "read" else far).buffers[0]
+    expected = noise(2 if direction == "read" else 1, 24 * MIB)
+    marks = expected.view(np.uint64)[:: 8 * KIB]
+
+    def arrived():
+        return 64 * KIB * np.count_nonzero(sink.array.view(np.uint64)[:: 8 * KIB] == marks)
+
+    small = near.agent.make_transfer(direction, *lists(4 * KIB), [1], [1])
+    large, ahead = near.agent.make_transfer(direction, *lists(MIB)).post(), []
+    while not large.poll():
+        before = arrived()
+        small.post().wait(PATIENCE)
+        ahead.append(arrived() - before)
+    assert np.array_equal(near.contents(), expected)
+    assert np.array_equal(far.contents(), expected)
+    return ahead
+
+
+@pytest.mark.parametrize("direction", ["read", "write"])
+def test_little_of_a_large_transfer_goes_ahead_of_a_small_one(slow_host, direction):
+    ahead = slow_host.call("apply", bytes_ahead_of_small_transfers, direction)
+    assert np.median(ahead) <= 1.5 * MIB, ahead
+
+
+def endings_of_a_long_queue(_, priority):
+    near, far, lists = two_agents(40 * MIB, timeout=0.6)
+    blocks = lists(64 * KIB)
+    transfers = [near.agent.read(*blocks, [block], [block], priority=priority) for block in range(640)]
+    endings = collections.Counter(map(ending, transfers))
+    assert np.array_equal(near.contents(), far.contents())
+    return endings, transfers[-1].stats.duration
+
+
+@pytest.mark.parametrize("priority", ["normal", "bulk"])
+def test_time_in_the_queue_of_a_moving_link_is_no_stall(slow_host, priority):
+    endings, longest = slow_host.call("apply", endings_of_a_long_queue, priority)
+    assert endings == {"done": 640}
+    assert longest > 1.2
+
+
+@on([Route("local", "dram", "dram"), Route("local", "vram", "vram")])
+def test_time_behind_other_copies_is_no_stall(connect, route):
+    link = connect(route, MIB, timeout=0.6)
+    lists, order = link.lists(128 * KIB), np.tile(np.arange(8)[::-1], 200_000)
+    endless = link.agent.read(*lists, order, order)
+    bulk = [link.agent.read(*lists, [0], [0], priority="bulk") for _ in range(300)]
+    time.sleep(1)
+    assert not endless.poll()
+    endless.cancel(PATIENCE)
+    assert set(map(ending, bulk)) == {"done"}
+
+
+def test_a_frozen_peer_still_times_out_beside_a_moving_one(connect, new_node):
+    link, moving = connect(Route("tcp", "dram", "dram"), MIB, timeout=0.5), new_node("moving")
+    moving.add("dram", MIB)
+    peer, order = link.agent.add_peer(moving.metadata()), np.tile(np.arange(16)[::-1], 100_000)
+    link.peer.paths()
+    endless = link.agent.read(link.lists()[0], peer.prepare(peer.regions[0].blocks(64 * KIB)), order, order)
+    with frozen(link.far):
+        assert ending(link.transfer("read").post()) == "TIMEOUT"
+        assert not endless.poll()
+
+
+def raise_descriptor_limit(_=None):
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+
+class Readers:
+    def __init__(self, count, paths, length):
+        raise_descriptor_limit()
+        self.agents = [tensorferry.Agent(f"reader-{n}", paths=paths, copy_threads=1, log="off") for n in range(count)]
+        self.copy = np.zeros(length, np.uint8)
+
+    def connect(self, metadata, waits):
+        self.transfers = []
+        for agent in self.agents:
+            peer = agent.add_peer(metadata)
+            if waits:
+                peer.paths()
+            lists = agent.prepare(agent.register(self.copy)), peer.prepare(peer.regions[0])
+            self.transfers.append(agent.make_transfer("read", *lists))
+
+    def post(self):
+        for transfer in self.transfers:
+            transfer.post()
+
+    def paths_taken(self):
+        return collections.Counter(
+            each.stats.path if (end := ending(each)) == "done" else end for each in self.transfers
+        )
+
+
+def test_more_frozen_readers_than_staging_blocks_starve_nobody(connect, cleanup):
+    link = connect(Route("tcp", "dram", "dram"), 16 * MIB, far_options={"checksum": True, "log": "off"}, timeout=10)
+    readers = cleanup.enter_context(Worker(Readers, 150, "tcp", link.length))
+    readers.call("connect", link.far.call("metadata"), True)
+    link.peer.paths()
+    with frozen(link.far):
+        readers.call("post")
+        time.sleep(0.2)
+        os.kill(readers.process.pid, signal.SIGSTOP)
+    time.sleep(1)
+    link.transfer("read").post().wait(PATIENCE)
+    readers.kill()
+    assert np.array_equal(link.near.contents(), noise(1, link.length))
