@@ -41,7 +41,7 @@ class Buffer:
 
     def __init__(self, kind, length, chunk=2 * MIB):
         self.kind, self.length = kind, length
-        self._frees = []
+        self._frees, self._mapped = [], []
         if kind in HOST_KINDS:
             self.array = tensorferry.allocate_shared(length) if kind == "shared" else np.zeros(length, np.uint8)
             self.address = self.array.ctypes.data
@@ -52,19 +52,30 @@ class Buffer:
             self.address = first_gpu().create("cuMemAlloc_v2", length)
             self._frees.append(("cuMemFree_v2", self.address))
         else:
-            self._map_chunks(-(-length // chunk) * chunk, chunk, exportable=kind == "chunked")
+            self._reserve_chunks(-(-length // chunk) * chunk, chunk)
 
-    def _map_chunks(self, size, chunk, exportable):
-        gpu = first_gpu()
-        self.address = gpu.create("cuMemAddressReserve", size, 0, 0, 0)
-        pinned_on_first_device = struct.pack("4i16x", 1, exportable, 1, 0)
-        for address in range(self.address, self.address + size, chunk):
-            handle = gpu.create("cuMemCreate", chunk, pinned_on_first_device, 0)
-            gpu.call("cuMemMap", address, chunk, 0, handle, 0)
-            gpu.call("cuMemRelease", handle)
-            self._frees.append(("cuMemUnmap", address, chunk))
-        gpu.call("cuMemSetAccess", self.address, size, struct.pack("3i", 1, 0, 3), 1)
+    def _reserve_chunks(self, size, chunk):
+        self.address = first_gpu().create("cuMemAddressReserve", size, 0, 0, 0)
+        self._chunk = chunk
         self._frees.append(("cuMemAddressFree", self.address, size))
+        self.map_chunks(range(size // chunk))
+
+    def map_chunks(self, numbers):
+        """Puts new physical memory there."""
+        gpu = first_gpu()
+        pinned_on_first_device = struct.pack("4i16x", 1, self.kind == "chunked", 1, 0)
+        for number in numbers:
+            handle = gpu.create("cuMemCreate", self._chunk, pinned_on_first_device, 0)
+            gpu.call("cuMemMap", self.address + number * self._chunk, self._chunk, 0, handle, 0)
+            gpu.call("cuMemRelease", handle)
+            self._mapped.append(number)
+        start, size = self.address + numbers[0] * self._chunk, len(numbers) * self._chunk
+        gpu.call("cuMemSetAccess", start, size, struct.pack("3i", 1, 0, 3), 1)
+
+    def unmap_chunks(self, numbers):
+        for number in numbers:
+            first_gpu().call("cuMemUnmap", self.address + number * self._chunk, self._chunk)
+            self._mapped.remove(number)
 
     def _copy(self, destination, source, length):
         (ctypes.memmove if self.kind in (*HOST_KINDS, "pinned") else first_gpu().copy)(destination, source, length)
@@ -78,6 +89,7 @@ class Buffer:
         return values
 
     def free(self):
+        self.unmap_chunks(list(self._mapped))
         while self._frees:
             first_gpu().call(*self._frees.pop(0))
 

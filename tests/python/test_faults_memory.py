@@ -1,0 +1,106 @@
+"""Host memory that would crash its owner or exhaust a reader, and processes at their limits."""
+
+import ctypes
+import mmap
+import os
+import resource
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import tensorferry
+from buffers import KIB, MIB, noise
+from harness import PATIENCE, Route, on, raises
+
+PAGE = mmap.PAGESIZE
+libc = ctypes.CDLL(None)
+
+
+def protect_one_page(page, protection):
+    pages = np.frombuffer(mmap.mmap(-1, 64 * PAGE), np.uint8)
+    assert libc.mprotect(ctypes.c_void_p(pages.ctypes.data + page * PAGE), PAGE, protection) == 0
+    return pages
+
+
+every_place = pytest.mark.parametrize("page", [0, 1, 31, 62, 63])
+
+
+@every_place
+def test_a_range_with_an_inaccessible_page_is_refused(new_node, page):
+    with raises("INVALID_ARGUMENT", "not all accessible"):
+        new_node("owner").agent.register(protect_one_page(page, 0))
+
+
+@every_place
+def test_a_range_with_a_read_only_page_can_be_read_but_not_written(new_node, page):
+    owner, writer = new_node("owner"), new_node("writer", paths="tcp")
+    region = owner.agent.register(protect_one_page(page, mmap.PROT_READ))
+    local = writer.agent.prepare(writer.add("dram", region.length, 1).blocks(512))
+    remote = writer.agent.add_peer(owner.metadata()).prepare(region.blocks(512))
+    with raises("INVALID_ARGUMENT", "read-only"):
+        writer.agent.write(local, remote).wait(PATIENCE)
+    writer.agent.read(local, remote).wait(PATIENCE)
+    assert not writer.contents().any()
+
+
+def register_in_parts(node, count):
+    pool = tensorferry.allocate_shared(count * PAGE)
+    pool[:] = noise(2, count * PAGE)
+    return node.agent.metadata([node.agent.register(part) for part in pool.reshape(count, PAGE)])
+
+
+def mapping_count():
+    return len(Path("/proc/self/maps").read_text().splitlines())
+
+
+def test_a_shared_pool_is_mapped_once_for_all_its_regions(connect):
+    link, count = connect(Route("shm", "dram", "shared"), 1000 * PAGE), 1000
+    link.transfer("read", PAGE).post().wait(PATIENCE)
+    before = mapping_count()
+    peer = link.agent.add_peer(link.far.call("apply", register_in_parts, count))
+    local = link.agent.prepare(link.local_region.blocks(PAGE))
+    assert link.agent.read(local, peer.prepare(peer.regions[1:])).wait(PATIENCE).path == "shm"
+    assert np.array_equal(link.near.contents(), noise(2, count * PAGE))
+    assert mapping_count() - before < 100
+
+
+def address_space():
+    return int(Path("/proc/self/statm").read_text().split()[0]) * PAGE
+
+
+LIMITS = {
+    "address space": (resource.RLIMIT_AS, lambda step: address_space() + step * step * 64 * KIB),
+    "descriptors": (resource.RLIMIT_NOFILE, lambda step: len(os.listdir("/proc/self/fd")) - 1 + step),
+}
+
+
+def read_at_every_limit(node, metadata, path, shortage):
+    """A whole life of an agent, with more room each time. Gives what came of each."""
+    which, room = LIMITS[shortage]
+    usual, outcomes = resource.getrlimit(which), []
+    for step in [*range(24), 1000]:
+        mine, agent = np.zeros(4 * MIB, np.uint8), None
+        resource.setrlimit(which, (min(room(step), usual[0]) if usual[0] > 0 else room(step), usual[1]))
+        try:
+            agent = tensorferry.Agent(paths=path, timeout=0.3 if step < 1000 else PATIENCE, log="off")
+            peer = agent.add_peer(metadata)
+            agent.read(agent.prepare(agent.register(mine)), peer.prepare(peer.regions[0])).wait(PATIENCE)
+            outcome = "done"
+        except (tensorferry.Error, MemoryError):
+            outcome = "error"
+        resource.setrlimit(which, usual)
+        outcomes.append("wrong" if outcome == "done" and not np.array_equal(mine, noise(3, 4 * MIB)) else outcome)
+        if agent:
+            agent.close(PATIENCE)
+    return outcomes
+
+
+@on([Route("shm", "shared", "dram"), Route("shm", "dram", "dram"), Route("tcp", "dram", "dram")])
+@pytest.mark.parametrize("shortage", LIMITS)
+def test_running_out_at_any_point_is_an_error_that_does_not_last(connect, route, shortage):
+    link = connect(route)
+    link.near.fill(3)
+    outcomes = link.far.call("apply", read_at_every_limit, link.near.metadata(), route.path, shortage)
+    assert (outcomes[0], outcomes[-1]) == ("error", "done")
+    assert "wrong" not in outcomes
