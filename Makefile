@@ -37,8 +37,9 @@ test-cpp: .venv/installed-dev test-packages
 
 # Without a GPU the tests of VRAM run on the fake driver, which can be built wherever there is a CUDA toolkit.
 # On a real GPU they run one at a time, because some read its free memory.
+# DeepEP publishes no wheel; this one is SGLang's build of DeepEP 1.2.1.
 test-python: build/check/build.ninja
-	@scripts/install_peer.sh $(BIN)/python build/peer
+	@scripts/install_peer.sh $(BIN)/python build/peer 'sgl-deep-ep==0.1.0; python_version < "3.14"'
 	set -e; if ! nvidia-smi -L >/dev/null 2>&1 && grep -q fake_cuda build/check/build.ninja; then \
 	  cmake --build build/check --target fake_cuda fake_cufile fake_profiler; \
 	  export LD_LIBRARY_PATH="$(CURDIR)/build/check/fake_cuda$${LD_LIBRARY_PATH:+:$$LD_LIBRARY_PATH}"; \

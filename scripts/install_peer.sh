@@ -1,10 +1,11 @@
 #!/usr/bin/env bash
-# Usage: install_peer.sh PYTHON FOLDER
-# Installs the real NIXL in FOLDER, for comparisons: apart from any environment, and without PyTorch.
+# Usage: install_peer.sh PYTHON FOLDER [PACKAGE ...]
+# Installs the real NIXL and the other packages in FOLDER, for comparisons: apart from any environment, and without
+# PyTorch.
 set -euo pipefail
 python=$1
 folder=$2
-packages=(nixl==1.5.2 nixl-cu13==1.5.2)
+packages=(nixl==1.5.2 nixl-cu13==1.5.2 "${@:3}")
 wanted="${packages[*]} for $("$python" --version)"
 
 [[ -f $folder/installed && $(<"$folder/installed") == "$wanted" ]] && exit 0

@@ -1,9 +1,11 @@
 """The nixl_ep and deep_ep packages, called as vLLM and SGLang call them. A rank is a process, on a GPU if any."""
 
 import ast
+import contextlib
 import importlib
 import inspect
 import os
+import signal
 import warnings
 from unittest import mock
 
@@ -12,7 +14,7 @@ import pytest
 from buffers import require_real_gpu
 from etcd_server import Etcd
 from harness import raises
-from nixl_peer import PEER, needs_peer
+from nixl_peer import PEER
 from tensorferry.cli.run import STANDINS
 from tensorferry.cli.worker import Worker
 
@@ -40,6 +42,7 @@ class Rank:
         count = TOKENS - 3 * rank if tokens is None else tokens
         weights, ids = torch.rand(count, experts, generator=random).topk(TOP_K)
         ids[::5, 1] = -1
+        ids[::7, 2] = ids[::7, 0]
         x = torch.randn(count, HIDDEN, generator=random).bfloat16()
         return x.to(self.device), ids.to(self.device), weights.to(self.device)
 
@@ -101,30 +104,67 @@ def on_all_ranks(tmp_path_factory):
         worker.kill()
 
 
-def released_signatures(me):
-    """From NIXL EP's source, since importing it takes a GPU."""
-    compared = 0
-    for module in ("buffer", "utils"):
-        source = ast.parse((PEER / "nixl_ep_cu13" / f"{module}.py").read_text())
-        (theirs,) = (node for node in source.body if isinstance(node, ast.ClassDef))
-        ours = getattr(importlib.import_module(f"nixl_ep.{module}"), theirs.name)
-        for method in theirs.body:
-            if not isinstance(method, ast.FunctionDef) or (method.name[0] == "_" and method.name != "__init__"):
-                continue
-            parameters = inspect.signature(getattr(ours, method.name)).parameters
-            names = [argument.arg for argument in method.args.args]
-            if not method.args.vararg:
-                extra = {"num_worst_tokens"}  # Which DeepEP has.
-                assert [name for name in parameters if name not in extra] == names, method.name
-            for name, default in zip(reversed(names), reversed(method.args.defaults), strict=False):
-                assert not isinstance(default, ast.Constant) or parameters[name].default == default.value, name
-            compared += 1
-    assert compared > 25
+def compare_class(theirs, ours):
+    """Gives the number of methods."""
+    methods = [node for node in theirs.body if isinstance(node, ast.FunctionDef)]
+    methods = [method for method in methods if method.name[0] != "_" or method.name == "__init__"]
+    for method in methods:
+        parameters = inspect.signature(getattr(ours, method.name)).parameters
+        names = [argument.arg for argument in method.args.args]
+        if not method.args.vararg:
+            later = {"num_worst_tokens", "enable_shrink", "use_fabric"} - set(names)  # Of later DeepEPs and forks.
+            assert [name for name in parameters if name not in later] == names, method.name
+        for name, default in zip(reversed(names), reversed(method.args.defaults), strict=False):
+            assert not isinstance(default, ast.Constant) or parameters[name].default == default.value, name
+    return len(methods)
 
 
-@needs_peer
-def test_nixl_ep_has_the_released_signatures(on_all_ranks):
-    on_all_ranks(released_signatures)
+def released_interface(me, package, folder):
+    """From the source, since importing it takes a GPU."""
+    methods = 0
+    for path in folder.glob("*.py"):
+        if path.stem in ("_build_info", "prerequisites"):  # SGLang's packaging adds them to DeepEP.
+            continue
+        ours = importlib.import_module(package if path.stem == "__init__" else f"{package}.{path.stem}")
+        for node in ast.parse(path.read_text()).body:
+            names = []
+            if isinstance(node, ast.ClassDef):
+                methods += compare_class(node, getattr(ours, node.name))
+            elif isinstance(node, ast.FunctionDef):
+                names = [node.name]
+            elif isinstance(node, ast.ImportFrom) and node.module and (node.level or node.module.endswith("_cpp")):
+                names = [alias.asname or alias.name for alias in node.names]
+            elif isinstance(node, ast.Assign) and isinstance(target := node.targets[0], ast.Name):
+                names = [target.id]
+                if isinstance(node.value, ast.Constant):
+                    assert getattr(ours, target.id) == node.value.value
+            for name in names:
+                assert name[0] == "_" or hasattr(ours, name), f"{ours.__name__} lacks {name}"
+    assert methods > 20
+
+
+@pytest.mark.parametrize(("package", "folder"), [("nixl_ep", "nixl_ep_cu13"), ("deep_ep", "deep_ep")])
+def test_the_names_and_signatures_are_those_of_the_released_wheel(on_all_ranks, package, folder):
+    if not (PEER / folder).is_dir():
+        pytest.skip(f"needs the real {package} in {PEER}, where `make test-python` installs it")
+    on_all_ranks(released_interface, package, PEER / folder)
+
+
+def imports(me):
+    import deep_ep_cpp
+    from deep_ep.buffer import Buffer
+    from deep_ep.utils import EventHandle, EventOverlap
+
+    assert (Buffer, EventHandle, EventOverlap) == (deep_ep.Buffer, deep_ep_cpp.EventHandle, deep_ep.EventOverlap)
+    assert (deep_ep_cpp.Config, deep_ep_cpp.topk_idx_t) == (deep_ep.Config, torch.int64)
+    assert (nixl_ep.buffer.Buffer, nixl_ep.utils.EventOverlap) == (nixl_ep.Buffer, nixl_ep.EventOverlap)
+    assert (nixl_ep.nixl_ep_cpp.topk_idx_t, nixl_ep.DEFAULT_TIMEOUT_MS) == (torch.int32, 30000)
+    for build in ("nixl_ep_cu12", "nixl_ep_cu13"):
+        assert importlib.import_module(f"{build}.buffer") is nixl_ep.buffer
+
+
+def test_the_modules_that_programs_import(on_all_ranks):
+    on_all_ranks(imports)
 
 
 def low_latency_tensors(me, package):
@@ -336,6 +376,15 @@ def normal_mode(me, package, async_finish):
     assert torch.equal(local_ids, torch.where(mine, all_ids % LOCAL, -1)[chosen])
     assert torch.equal(local_weights, (all_weights * mine)[chosen])
     assert listed == [-(-count // 128) * 128 for count in counts]
+    ends = chosen.view(RANKS, -1).sum(1).cumsum(0).tolist()
+    if package == "deep_ep":
+        rank_prefix_matrix, _, _, source_tokens, same_in_rank, _ = handle
+        assert (rank_prefix_matrix.shape, rank_prefix_matrix[:, me.rank].tolist()) == ((RANKS, RANKS), ends)
+        assert torch.equal(source_tokens, chosen.nonzero().flatten().int() % 300)
+    else:
+        same_in_rank, _, _, _, _, _, rank_prefix_sum, _, _, _ = handle
+        assert rank_prefix_sum.tolist() == ends
+    assert torch.equal(same_in_rank, in_rank)
     y = (rows * (local_weights * (local_ids + me.rank * LOCAL + 1)).sum(1, True)).bfloat16()
     sums, returned_weights = finished(combine, y, handle, topk_weights=local_weights)
     me.check(sums, batch)
@@ -363,6 +412,91 @@ def normal_mode(me, package, async_finish):
 @pytest.mark.parametrize(("package", "async_finish"), [("deep_ep", False), ("deep_ep", True), ("nixl_ep", True)])
 def test_normal_mode(on_all_ranks, package, async_finish):
     on_all_ranks(normal_mode, package, async_finish)
+
+
+def layout_for_two_hosts(me):
+    buffer = nixl_ep.Buffer(rank=me.rank)
+    buffer.update_memory_buffers(num_ranks=16, num_experts_per_rank=2, num_rdma_bytes=0)
+    ids = torch.tensor([[0, 15], [16, 3], [-1, 2], [-1, -1]], device=me.device)
+    assert buffer.get_dispatch_layout(ids, 32)[1].tolist() == [3, 1]
+    assert buffer.get_dispatch_layout(ids[:0], 32)[1].tolist() == [0, 0]
+    buffer.destroy()
+
+
+def test_the_layout_counts_tokens_for_each_eight_ranks(on_all_ranks):
+    on_all_ranks(layout_for_two_hosts)
+
+
+@contextlib.contextmanager
+def odd_defaults():
+    torch.set_default_dtype(torch.float64)
+    try:
+        with torch.device("meta"):
+            yield
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+def modes(me, first):
+    x, ids, weights = batch = me.batch(13)
+    bias = torch.zeros_like(x).requires_grad_()
+
+    def use(buffer, totals, gain):
+        rows, counts, handle, _, _ = buffer.low_latency_dispatch(x, ids, TOKENS, EXPERTS, totals, use_fp8=False)
+        y = buffer.get_next_low_latency_combine_buffer(handle).copy_(me.experts(rows) * gain)
+        sums, _, _ = buffer.low_latency_combine(y, ids, weights, handle, zero_copy=True)
+        scratch = buffer.get_local_buffer_tensor(torch.int8).zero_()
+        layout = buffer.get_dispatch_layout(ids, EXPERTS)
+        *arrived, _, normal, _ = buffer.dispatch(x, None, *layout[:2], layout[3], layout[2], ids, weights)
+        biased, returned_weights, _ = buffer.combine(arrived[0], normal, arrived[2], bias)
+        me.check(sums, batch)
+        results = [rows, counts, *handle, y, sums, scratch, *layout, *arrived, *normal, biased, returned_weights]
+        return [each for each in results if isinstance(each, torch.Tensor)]
+
+    others = {"grad": torch.enable_grad, "defaults": odd_defaults}
+    with ({"inference": torch.inference_mode, "no_grad": torch.no_grad} | others)[first]():
+        buffer, totals = me.deep_buffer(), torch.zeros(LOCAL, dtype=torch.int32, device=me.device)
+        earlier = use(buffer, totals, torch.ones((), device=me.device, requires_grad=True))
+    later = use(buffer, totals, 1)
+    assert [(each.dtype, each.device) for each in earlier] == [(each.dtype, x.device) for each in later]
+    assert not any(each.is_inference() or each.requires_grad for each in later)
+    assert torch.equal(totals, 2 * later[1])
+    buffer.destroy()
+
+
+@pytest.mark.parametrize("first", ["inference", "no_grad", "grad", "defaults"])
+def test_no_result_depends_on_the_mode_of_the_first_call(on_all_ranks, first):
+    on_all_ranks(modes, first)
+
+
+def interruption(me, mode):
+    buffer = me.deep_buffer()
+    x, ids, _ = me.batch(14)
+    per_expert = buffer.get_dispatch_layout(ids, EXPERTS)[2]
+
+    def dispatch():
+        if mode == "normal":
+            return buffer.dispatch(x, num_tokens_per_expert=per_expert, topk_idx=ids)[3]
+        return buffer.low_latency_dispatch(x, ids, TOKENS, EXPERTS)[1].tolist()
+
+    counts = dispatch()
+    dist.barrier()
+    if me.rank == 0:
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        signal.setitimer(signal.ITIMER_REAL, 0.5)
+        with pytest.raises(KeyboardInterrupt):
+            dispatch()
+    dist.barrier()
+    for _ in range(3 if me.rank == 0 else 4):
+        assert dispatch() == counts
+    buffer.destroy()
+
+
+@pytest.mark.parametrize("mode", ["normal", "low latency"])
+def test_a_buffer_is_usable_after_ctrl_c(on_all_ranks, mode):
+    if mode != "normal" and importlib.import_module("torch").cuda.is_available():
+        pytest.skip("on a GPU this call does not wait")
+    on_all_ranks(interruption, mode)
 
 
 def mistakes(me):

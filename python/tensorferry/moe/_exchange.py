@@ -40,6 +40,8 @@ class RankReport(NamedTuple):
 class Pending(Generic[_Output]):
     """An operation between its halves. `output` is what receive() fills and returns."""
 
+    _is_of_whole_call = False  # Which an exception ended, so that its caller does not have this object.
+
     def __init__(
         self,
         exchange: Exchange,
@@ -70,6 +72,10 @@ class Pending(Generic[_Output]):
             self._keep_if_sent()
         return self
 
+    def _keep_whole_call(self) -> None:
+        self._is_of_whole_call = True
+        self._keep_if_sent()
+
     def _keep_if_sent(self) -> None:
         if self._progress.is_sent():
             self._exchange._pending[self._progress] = self
@@ -77,6 +83,8 @@ class Pending(Generic[_Output]):
 
 class _ExactDispatch(Pending[Any]):
     """Its output is made once the counts have come."""
+
+    _is_of_whole_call = True
 
     def __init__(self, exchange: Exchange, handle: Handle, format: str, read: object) -> None:
         receive = functools.partial(exchange._native.receive_dispatch, handle._progress)
@@ -241,7 +249,7 @@ class Exchange:
         try:
             self._native.dispatch(handle._progress, handle._shape._native, tokens, routing, fields, self._stream())
         except BaseException:
-            self._pending_dispatch(arrivals, fields, (x, scales))._keep_if_sent()
+            self._pending_dispatch(arrivals, fields, (x, scales))._keep_whole_call()
             raise
         return arrivals
 
@@ -277,7 +285,7 @@ class Exchange:
             self._native.combine(progress, dispatch, rows, y.shape[-1], sums_address, weights_address, self._stream())
         except BaseException:
             receive = functools.partial(self._native.receive_combine, progress, sums_address, weights_address)
-            Pending(self, progress, sums, receive, (handle, y, weights))._keep_if_sent()
+            Pending(self, progress, sums, receive, (handle, y, weights))._keep_whole_call()
             raise
         return sums
 
@@ -308,6 +316,11 @@ class Exchange:
             if not pending._progress.is_received():
                 pending._receive()
         return [pending.receive() for pending in unfinished]  # Only now, so that another Ctrl-C loses no output.
+
+    def _finish_whole_calls(self) -> None:
+        """For the stand-ins, whose callers have no receive_all(). The outputs are dropped."""
+        for pending in [each for each in self._pending.values() if each._is_of_whole_call]:
+            pending.receive()
 
     def _pending_dispatch(self, arrivals: Arrivals, fields: list[int], read: object) -> Pending[Arrivals]:
         progress = arrivals.handle._progress

@@ -85,7 +85,12 @@ class BufferBase:
         self._store = AnyStore(store)
         self._device = f"cuda:{torch.cuda.current_device()}" if torch.cuda.is_available() else "cpu"
         self._comm_stream = None if self._device == "cpu" else torch.cuda.Stream(priority=-1)
-        self._scratch = torch.zeros(_SCRATCH_BYTES, dtype=torch.uint8, device=self._device)
+        self._scratch = self._lasting_tensor((_SCRATCH_BYTES,), torch.uint8).zero_()
+
+    def _lasting_tensor(self, sizes: tuple[int, ...], dtype: Any) -> Any:
+        """For one that is handed out again. Made in inference mode, it could never be written outside that mode."""
+        with torch.inference_mode(False):
+            return torch.empty(sizes, dtype=dtype, device=self._device)
 
     def _new_exchange(self, name: str, total_bytes: int, in_flight: int, **options: Any) -> moe.Exchange:
         if self.runtime is None:
@@ -134,11 +139,3 @@ class BufferBase:
     @classmethod
     def get_combine_config(cls, num_ranks: int) -> Config:
         return Config(cls.num_sms)
-
-
-def require_whole_group(exchange: moe.Exchange) -> None:
-    """For callers who read no mask, and would take a sum that lacks a rank for the whole."""
-    exchange.check()
-    for rank, report in enumerate(exchange.ranks()):
-        if report.state in DROPPED:
-            raise Error(ErrorCode.PEER_LOST, f"rank {rank} was lost, and this buffer cannot go on without it")

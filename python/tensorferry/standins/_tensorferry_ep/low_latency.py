@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from _tensorferry_ep.buffer import DROPPED, BufferBase, require_whole_group
+from _tensorferry_ep.buffer import DROPPED, BufferBase
 from _tensorferry_ep.events import EventHandle, EventOverlap
-from tensorferry import moe
+from tensorferry import _core, moe
 from tensorferry._errors import Error, ErrorCode, invalid
 
 Hook = Callable[[], None] | None
@@ -59,8 +59,8 @@ class LowLatencyBuffer(BufferBase):
         def hook() -> None:
             if pending is not None:
                 pending.receive()
-            if not self._reads_masks:
-                require_whole_group(self._low_latency)
+            if not self._reads_masks:  # The caller would take a sum that lacks a rank for the whole.
+                self._low_latency.check()
             if after is not None:
                 after()
 
@@ -97,12 +97,13 @@ class LowLatencyBuffer(BufferBase):
         shape = shape_of(
             ranks=ranks, experts_per_rank=experts, hidden=x.shape[1], top_k=topk_idx.shape[1], max_tokens=tokens
         )
+        exchange._finish_whole_calls()
         pending = exchange.send_dispatch(x, topk_idx, format=format, shape=shape) if return_recv_hook else None
         arrivals = pending.output if pending else exchange.dispatch(x, topk_idx, format=format, shape=shape)
         handle = self._make_handle(arrivals.source_tokens, arrivals.ranges, tokens, shape.hidden)
         handle.routing = arrivals.handle
         counts = arrivals.expert_counts
-        event, hook = self._finish(pending, async_finish, None if totals is None else lambda: totals.add_(counts))
+        event, hook = self._finish(pending, async_finish, None if totals is None else lambda: _add_to(totals, counts))
         return (arrivals.rows, arrivals.scales) if use_fp8 else arrivals.rows, counts, handle, event, hook
 
     def low_latency_combine(
@@ -126,6 +127,7 @@ class LowLatencyBuffer(BufferBase):
             if self._combine_buffer is None or self._combine_buffer.shape != x.shape:
                 raise invalid("zero_copy needs the results in the next combine buffer, and x of the same shape")
             x = self._combine_buffer
+        exchange._finish_whole_calls()
         pending = exchange.send_combine(x, routing, topk_weights, out=out) if return_recv_hook else None
         sums = pending.output if pending else exchange.combine(x, routing, topk_weights, out=out)
         return sums, *self._finish(pending, async_finish)
@@ -133,8 +135,8 @@ class LowLatencyBuffer(BufferBase):
     def _next_combine_buffer(self, handle: Handle) -> Any:
         sizes = (*handle[0].shape, handle[3])
         if self._combine_buffer is None or self._combine_buffer.shape != sizes:
-            self._combine_buffer = torch.empty(sizes, dtype=torch.bfloat16, device=self._device)
-        return self._combine_buffer
+            self._combine_buffer = self._lasting_tensor(sizes, torch.bfloat16)
+        return self._combine_buffer.detach()  # Or what a caller writes with gradients would mark it for good.
 
     def _update_mask(self, rank: int, mask: bool) -> None:
         (self._low_latency.mask if mask else self._low_latency.unmask)(rank)
@@ -157,8 +159,14 @@ class LowLatencyBuffer(BufferBase):
         return [rank for rank, report in enumerate(self._low_latency.ranks()) if report.state in states]
 
     def _synchronize(self) -> None:
+        """PyTorch's own wait does not end at Ctrl-C."""
         if self._device != "cpu":
-            torch.cuda.current_stream(self._device).synchronize()
+            _core.drain_stream(torch.device(self._device).index, torch.cuda.current_stream(self._device).cuda_stream)
+
+
+def _add_to(totals: Any, counts: Any) -> None:
+    with torch.inference_mode():  # The one mode that can write a tensor from any mode.
+        totals.add_(counts)
 
 
 def _refuse_both(async_finish: bool, return_recv_hook: bool) -> None:

@@ -16,6 +16,7 @@ from tensorferry import moe
 from tensorferry._errors import invalid
 
 _MOST_TOKENS = 65536
+_RANKS_PER_HOST = 8
 
 
 class _NormalHandle(Handle):
@@ -32,6 +33,13 @@ class NormalBuffer(buffer.BufferBase):
     def _members(self) -> list[int]:
         return list(range(self.group_size))
 
+    def _hosts(self) -> int:
+        """As DeepEP counts them, wherever the ranks are."""
+        return 1 if self.group_size % _RANKS_PER_HOST else self.group_size // _RANKS_PER_HOST
+
+    def _has_internode_handles(self) -> bool:
+        return self._hosts() > 1
+
     def _normal(self, hidden: int, config: buffer.Config | None) -> moe.Exchange:
         """Made by the first dispatch, which is the first call to tell the size of a row."""
         if self._normal_exchange is None:
@@ -41,7 +49,12 @@ class NormalBuffer(buffer.BufferBase):
             self._message_bytes = max(self.num_nvl_bytes // self.group_size, least)
             options = {"sm_budget": (config or self).num_sms, "timeout": self._normal_timeout, "nan_for_missing": True}
             exchange = self._new_exchange("normal", self._message_bytes * self.group_size, 1, **options)
-            exchange.connect(self._members())
+            try:
+                exchange.connect(self._members())
+            except BaseException:
+                self._exchanges.remove(exchange)
+                exchange.close()
+                raise
             self._normal_exchange = exchange
         return self._normal_exchange
 
@@ -87,16 +100,30 @@ class NormalBuffer(buffer.BufferBase):
         previous_event: EventOverlap | None = None,
         async_finish: bool = False,
         allocate_on_comm_stream: bool = False,
-    ) -> tuple[Any, None, Any, Any, EventOverlap]:
+    ) -> tuple[Any, Any, Any, Any, EventOverlap]:
         require_matrix("topk_idx", topk_idx)
         per_rank = buffer.experts_per_rank(num_experts, self.group_size)
         with self._beside_compute(previous_event, async_finish, used := [topk_idx]) as event:
             columns = torch.where((topk_idx >= 0) & (topk_idx < num_experts), topk_idx, num_experts).long()
-            chosen = topk_idx.new_zeros((len(topk_idx), num_experts + 1), dtype=torch.bool).scatter_(1, columns, True)
-            in_rank = chosen[:, :-1].unflatten(1, (self.group_size, per_rank)).any(-1)
-            rank_counts, expert_counts = (each.sum(0, dtype=torch.int32) for each in (in_rank, chosen[:, :-1]))
-            used += [rank_counts, expert_counts, in_rank]
-        return rank_counts, None, expert_counts, in_rank, event
+            chosen = topk_idx.new_zeros((len(topk_idx), num_experts + 1), dtype=torch.uint8)
+            # An expert that a token names twice counts twice, as its ids are delivered.
+            chosen = chosen.scatter_add_(1, columns, chosen.new_ones(()).expand_as(columns))[:, :-1]
+            in_rank = chosen.unflatten(1, (self.group_size, per_rank)).amax(-1) > 0
+            rank_counts, expert_counts = (each.sum(0, dtype=torch.int32) for each in (in_rank, chosen))
+            host_counts = None
+            if self._hosts() > 1:
+                host_counts = in_rank.unflatten(1, (-1, _RANKS_PER_HOST)).any(-1).sum(0, dtype=torch.int32)
+            used += [rank_counts, host_counts, expert_counts, in_rank]
+        return rank_counts, host_counts, expert_counts, in_rank, event
+
+    def _handle_fields(self, got: moe.Arrivals, is_token_in_rank: Any) -> tuple[Any, ...]:
+        """None stands for each field that describes the queues of DeepEP's kernels."""
+        ends = got.rank_counts.cumsum(0, dtype=torch.int32)
+        if self._has_internode_handles():
+            return is_token_in_rank, None, None, None, None, None, ends, None, None, None
+        matrix = ends.new_zeros((self.group_size, self.group_size))
+        matrix[:, self.rank] = ends  # DeepEP too fills this column alone.
+        return matrix, None, None, got.source_tokens, is_token_in_rank, None
 
     def _normal_dispatch(
         self,
@@ -126,6 +153,7 @@ class NormalBuffer(buffer.BufferBase):
         exchange = self._normal(x.shape[1], config)
         used = [x, scales, topk_idx, topk_weights, is_token_in_rank, num_tokens_per_expert]
         with self._beside_compute(previous_event, async_finish, used) as event:
+            exchange._finish_whole_calls()
             rows: Any = num_worst_tokens or "exact"
             if isinstance(handle, _NormalHandle):
                 ids, experts, rows = handle.ids, handle.shape.ranks * handle.shape.experts_per_rank, handle.rows
@@ -144,11 +172,13 @@ class NormalBuffer(buffer.BufferBase):
             received = got.rows if scales is None else (got.rows, got.scales)
             local_ids = None if topk_idx is None else got.ids.to(topk_idx.dtype)
             counts = [] if rows != "exact" else self._count(exchange, got, topk_idx, num_tokens_per_expert)
-            made = _NormalHandle((None, None, None, got.source_tokens, is_token_in_rank, None))
-            made.routing, made.ids, made.shape, made.rows = got.handle, ids.clone(), shape, len(got.rows)
-            used += [*(getattr(got, field.name) for field in dataclasses.fields(got)), local_ids, ids, made.ids]
+            used += [*(getattr(got, field.name) for field in dataclasses.fields(got)), local_ids, ids]
             used.append(got.handle._routing)
-        buffer.require_whole_group(exchange)
+            if handle is None:
+                made = _NormalHandle(self._handle_fields(got, is_token_in_rank))
+                made.routing, made.ids, made.shape, made.rows = got.handle, ids.clone(), shape, len(got.rows)
+                used += [*made, made.ids]
+        exchange.check()
         if handle is not None:
             return received, None, None, None, None, event
         return received, local_ids, got.weights, [count + -count % expert_alignment for count in counts], made, event
@@ -186,12 +216,13 @@ class NormalBuffer(buffer.BufferBase):
         if any(each.shape != (len(handle.ids), x.shape[-1]) for each in biases):
             raise invalid(f"a bias must have the shape of the result, [{len(handle.ids)}, {x.shape[-1]}]")
         with self._beside_compute(previous_event, async_finish, used := [x, topk_weights, *biases]) as event:
+            exchange._finish_whole_calls()
             sums = exchange.combine(x, routing)
             if biases:
-                sums = sum(biases, sums.float()).bfloat16()
+                sums = sum((each.detach() for each in biases), sums.float()).bfloat16()
             weights = None if topk_weights is None else _combine_weights(exchange, routing, topk_weights)
             used += [sums, weights, routing._routing]
-        buffer.require_whole_group(exchange)
+        exchange.check()
         return sums, weights, event
 
 

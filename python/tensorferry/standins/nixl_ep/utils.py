@@ -1,4 +1,5 @@
 """Where NIXL EP keeps its events."""
 
-from nixl_ep import EventHandle as EventHandle
-from nixl_ep import EventOverlap as EventOverlap
+from _tensorferry_ep.events import EventHandle, EventOverlap
+
+__all__ = ["EventHandle", "EventOverlap"]
