@@ -1,8 +1,13 @@
 import json
+import time
 
 import pytest
 
+from buffers import require_real_gpu
+from tensorferry.cli.moe.scenario import Model, Scenario
 from test_cli import tensorferry
+
+SMALL_MODEL = Model(hidden=256, top_k=2, experts=8, sm_budget=0)
 
 
 def test_the_demo_loses_a_rank_and_replaces_it():
@@ -30,6 +35,29 @@ def test_the_benchmark_on_the_cpu_runs_beside_gloo(tmp_path):
     timings = {timing["name"]: timing for timing in json.loads((tmp_path / "out.json").read_text())["timings"]}
     assert timings["2 ranks, 128 tokens, packed, BF16, by gloo"]["pair"] > 0
     assert 0 < timings["2 ranks, 128 tokens, packed, BF16"]["combine_link_bytes"] <= 128 * 256
+
+
+@pytest.fixture
+def gpu_timing():
+    require_real_gpu()
+    import torch
+
+    from tensorferry.cli.moe import gpu_timing
+
+    with torch.cuda.stream(torch.cuda.current_stream()):  # Puts it back afterwards.
+        yield gpu_timing
+
+
+@pytest.mark.parametrize("layout", ["expert_major", "packed"])
+def test_the_benchmark_on_a_gpu_finds_its_bf16_sums_right(gpu_timing, layout):
+    assert gpu_timing.measure(SMALL_MODEL, Scenario("test", format="bf16", layout=layout)).pair > 0
+
+
+def test_the_benchmark_on_a_gpu_does_not_time_a_slow_host(gpu_timing, monkeypatch):
+    launch, delay = gpu_timing._Replay.launch, 1e-3
+    monkeypatch.setattr(gpu_timing._Replay, "launch", lambda replay: (time.sleep(delay), launch(replay)))
+    timing = gpu_timing.measure(SMALL_MODEL, Scenario("test", ranks=2, tokens=1, calls="streams"))
+    assert 0 < timing.dispatch < delay / 20  # A graph has ten steps, so the host's pace is a tenth of the delay.
 
 
 @pytest.mark.parametrize(

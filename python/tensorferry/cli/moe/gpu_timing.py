@@ -21,6 +21,7 @@ from tensorferry.cli.moe.scenario import Model, Scenario, Timing, link_bytes
 
 _STEPS = 10
 _REPLAYS = 21
+_HEAD_START_CYCLES = 100_000_000  # About 50 ms.
 _FLUSH_BYTES = 256 << 20
 _CHECKED_TOKENS = 32
 
@@ -83,7 +84,10 @@ class _Rank:
         """The tests check every bit. This shows that the timed graph does the work."""
         self.exchange.check()
         x, ids, weights = (values[-_CHECKED_TOKENS:] for values in self.batch)
-        rows = torch.from_numpy(reference.quantize(x, self._format)[0]).view(torch.float8_e4m3fn).float().numpy()
+        if self._format == "bf16":
+            rows = reference.from_bf16(x)
+        else:
+            rows = torch.from_numpy(reference.quantize(x, self._format)[0]).view(torch.float8_e4m3fn).float().numpy()
         hosts = [len(set(each)) for each in ids // self.exchange.shape.experts_per_rank]
         factors = np.array(hosts) if self.arrivals.ranges is None else weights.sum(1)
         if not np.allclose(self._sums[-_CHECKED_TOKENS:].float().cpu(), rows * factors[:, None], rtol=0.02):
@@ -98,7 +102,7 @@ class _Replay:
             for _ in range(_STEPS):
                 step(team)
 
-        self._graphs = []
+        self._graphs: list[tuple[Any, Callable[[], object]]] = []
         for team in teams:
             device = team[0].device
             with torch.cuda.stream(device.stream):
@@ -112,10 +116,16 @@ class _Replay:
     def seconds(self) -> float:
         """Of one step. The replays follow each other without a gap, so that no launch by the host is timed."""
         marks = [torch.cuda.Event(enable_timing=True) for _ in range(_REPLAYS + 1)]
+        first, *others = (stream for stream, _ in self._graphs)
         self.launch()
+        # Short graphs run faster than the host launches them, so the streams are held while it queues them all.
+        with torch.cuda.stream(first):
+            torch.cuda._sleep(_HEAD_START_CYCLES)
+        for stream in others:
+            stream.wait_stream(first)
         for mark in marks:
             self.launch()
-            mark.record(self._graphs[0][0])
+            mark.record(first)
         torch.cuda.synchronize()
         return float(statistics.median(map(torch.cuda.Event.elapsed_time, marks, marks[1:]))) / 1e3 / _STEPS
 
