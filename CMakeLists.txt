@@ -54,6 +54,7 @@ endif()
 add_library(tensorferry_objects OBJECT ${sources})
 target_include_directories(tensorferry_objects PUBLIC include src)
 target_link_libraries(tensorferry_objects PUBLIC ${TENSORFERRY_FMT} ${TENSORFERRY_CRYPTO} Threads::Threads ${CMAKE_DL_LIBS})
+target_link_options(tensorferry_objects INTERFACE LINKER:--wrap=_Znwm)  # See src/base/memory_reserve.h.
 target_sources(tensorferry_objects PRIVATE ${TENSORFERRY_CRYPTO_SOURCES})
 target_compile_options(tensorferry_objects PRIVATE ${TENSORFERRY_WARNINGS})
 include(cmake/gpu.cmake)

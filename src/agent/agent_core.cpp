@@ -1,6 +1,7 @@
 #include "agent/agent_core.h"
 
 #include "base/interruption.h"
+#include "base/memory_reserve.h"
 
 namespace tensorferry::detail {
 namespace {
@@ -13,6 +14,7 @@ constexpr auto kLinger = 4us;
 constexpr auto kIdleBeforeYield = 100us;
 
 Contact make_contact(std::string name, const Config& config) {
+  require_memory_reserve();
   validate(config);
   if (name.empty() || name.size() > kMaxNameBytes) {
     fail(ErrorCode::InvalidArgument, "an agent's name must have 1 to {} bytes, not {}", kMaxNameBytes, name.size());
@@ -55,6 +57,7 @@ void AgentCore::require_open() const {
 }
 
 std::shared_ptr<PeerState> AgentCore::add_peer(const Metadata& metadata) {
+  require_memory_reserve();
   const Contact& contact = metadata.contact;
   std::shared_ptr<PeerState> peer;
   std::shared_ptr<PeerState> replaced;

@@ -4,6 +4,7 @@
 
 #include "agent/agent_core.h"
 #include "base/interruption.h"
+#include "base/memory_reserve.h"
 
 namespace tensorferry::detail {
 namespace {
@@ -24,6 +25,7 @@ Outcome PeerState::retirement() const {
 
 void PeerState::notify(std::string message, NoticeKind kind) {
   require_current();
+  require_memory_reserve();
   require_notice_room(message.size());
   if (const std::lock_guard lock(mutex_); gone_) {
     // A network may come back, and a caller who only notifies has no other way to try again.

@@ -2,6 +2,7 @@
 
 #include "agent/agent_core.h"
 #include "base/interruption.h"
+#include "base/memory_reserve.h"
 
 namespace tensorferry::detail {
 
@@ -21,6 +22,7 @@ void TransferState::post(PostOptions options) {
   AgentCore& core = *peer->core;
   require_unreleased();
   peer->require_current();
+  require_memory_reserve();
   if (options.deadline) time_after(*options.deadline, now);
   const size_t notice_bytes = options.notification ? options.notification->size() : 0;
   if (options.notification) peer->require_notice_room(notice_bytes);

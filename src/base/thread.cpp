@@ -27,19 +27,21 @@ class SignalsBlocked {
   sigset_t previous_{};
 };
 
-// A library that was loaded at run time gets a thread's thread-local storage at its first use, a first exception
-// included, and glibc ends the process if there is no memory for it then.
-bool claim_thread_storage() {
+bool try_to_claim_thread_storage() {
   constexpr size_t kAmple = size_t{32} << 10;
   void* volatile room = std::malloc(kAmple);
   if (room == nullptr) return false;
   std::free(room);
-  thread_local volatile int exceptions = 0;
-  exceptions = std::uncaught_exceptions();  // Those of the C++ runtime lie apart from ours.
-  return exceptions == 0;
+  claim_thread_storage();
+  return true;
 }
 
 }  // namespace
+
+void claim_thread_storage() {
+  [[maybe_unused]] thread_local volatile int exceptions = 0;
+  exceptions = std::uncaught_exceptions();  // Those of the C++ runtime lie apart from ours.
+}
 
 std::thread start_thread(const char* name, Task body) {
   const SignalsBlocked inherited;
@@ -49,7 +51,7 @@ std::thread start_thread(const char* name, Task body) {
   std::thread thread;
   const Outcome failure = attempt([&] {
     thread = std::thread([name, start, body = std::move(body)] {
-      const bool can_run = claim_thread_storage();
+      const bool can_run = try_to_claim_thread_storage();
       pthread_setname_np(pthread_self(), name);
       *start = can_run ? Start::Running : Start::Failed;
       if (can_run) body();

@@ -10,6 +10,10 @@ namespace tensorferry::detail {
 
 using Task = std::function<void()>;
 
+// A library that was loaded at run time gets a thread's thread-local storage at its first use, a first exception
+// included, and glibc ends the process if there is no memory for it then. This is that first use.
+void claim_thread_storage();
+
 // Starts a named thread that takes no signals, which belong to the application. Throws ErrorCode::System if it cannot.
 std::thread start_thread(const char* name, Task body);
 

@@ -3,6 +3,7 @@
 #include <mutex>
 
 #include "base/error.h"
+#include "base/memory_reserve.h"
 #include "platform/host.h"
 
 namespace tensorferry::detail {
@@ -75,6 +76,7 @@ RegionRef Registry::add_lease() {
 
 void Registry::enter_locked(const RegionRef& region) {
   if (closed_) fail(ErrorCode::Released, "the agent is closed");
+  require_memory_reserve();
   if (unforgotten_.size() == kMaxRegions) {
     fail(ErrorCode::LimitExceeded, "an agent can have at most {} regions and leases", kMaxRegions);
   }

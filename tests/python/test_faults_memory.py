@@ -1,5 +1,6 @@
 """Host memory that would crash its owner or exhaust a reader, and processes at their limits."""
 
+import contextlib
 import ctypes
 import mmap
 import os
@@ -11,7 +12,8 @@ import pytest
 
 import tensorferry
 from buffers import KIB, MIB, noise
-from harness import PATIENCE, Route, on, raises
+from harness import PATIENCE, Node, Route, ending, on, raises
+from tensorferry.cli.worker import Worker
 
 PAGE = mmap.PAGESIZE
 libc = ctypes.CDLL(None)
@@ -104,3 +106,55 @@ def test_running_out_at_any_point_is_an_error_that_does_not_last(connect, route,
     outcomes = link.far.call("apply", read_at_every_limit, link.near.metadata(), route.path, shortage)
     assert (outcomes[0], outcomes[-1]) == ("error", "done")
     assert "wrong" not in outcomes
+
+
+def take_whole_heap():
+    """Gives the head of a chain of blocks, each of which holds the address of the next."""
+    head = None
+    for size in (MIB, 16 * KIB, *range(1024, 0, -16)):
+        while block := libc.malloc(size):
+            ctypes.c_void_p.from_address(block).value, head = head, block
+    return head
+
+
+def give_heap_back(head):
+    while head:
+        block, head = head, ctypes.c_void_p.from_address(head).value
+        libc.free(block)
+
+
+def run_out_of_heap_with_work_in_flight(node, metadata):
+    libc.malloc.restype, libc.free.argtypes = ctypes.c_void_p, [ctypes.c_void_p]
+    usual, agent, region = resource.getrlimit(resource.RLIMIT_AS), node.agent, node.regions[0]
+    for _ in range(5):
+        node.fill(None)
+        peer = agent.add_peer(metadata)
+        lists = agent.prepare(region.blocks(KIB)), peer.prepare(peer.regions[0].blocks(KIB))
+        backwards = np.arange(region.length // KIB)[::-1]
+        transfers = [agent.read(*lists, backwards, backwards, notify=bytes(100)) for _ in range(50)]
+        resource.setrlimit(resource.RLIMIT_AS, (address_space(), usual[1]))
+        heap = take_whole_heap()
+        for transfer in transfers:
+            with contextlib.suppress(tensorferry.Error, MemoryError):
+                transfer.wait(PATIENCE)
+        with contextlib.suppress(tensorferry.Error, MemoryError):
+            while True:
+                agent.register_address(region.address, 1)
+        give_heap_back(heap)
+        resource.setrlimit(resource.RLIMIT_AS, usual)
+        assert {ending(transfer) for transfer in transfers} <= {"done", "SYSTEM", "PEER_LOST", "TIMEOUT"}
+        agent.remove_peer(peer)
+    peer = agent.add_peer(metadata)
+    agent.read(agent.prepare(region), peer.prepare(peer.regions[0])).wait(PATIENCE)
+    return node.contents()
+
+
+@pytest.mark.parametrize("path", ["shm", "tcp"])
+def test_running_work_ends_and_new_work_is_refused_when_the_heap_is_exhausted(new_node, monkeypatch, path):
+    owner = new_node("owner")
+    owner.add("dram", 4 * MIB, 1)
+    monkeypatch.setenv("MALLOC_ARENA_MAX", "1")  # Or each thread has a heap of its own, with room to spare.
+    with Worker(Node, "short", {"paths": path, "timeout": 2}) as short:
+        short.call("add", "dram", 4 * MIB)
+        contents = short.call("apply", run_out_of_heap_with_work_in_flight, owner.metadata())
+    assert np.array_equal(contents, noise(1, 4 * MIB))

@@ -1,0 +1,61 @@
+#include "base/memory_reserve.h"
+
+#include <array>
+#include <atomic>
+#include <cstdlib>
+#include <new>
+
+#include "base/error.h"
+#include "base/limits.h"
+#include "base/thread.h"
+
+namespace tensorferry::detail {
+namespace {
+
+// Anything larger is sized by a caller or a peer, and its failure is handled as an error of that call or link.
+constexpr size_t kReserveBlockBytes = 256 * kKiB;
+
+// Never written to, so they take address space but hardly any memory.
+constinit std::array<std::atomic<void*>, 16> reserve_blocks{};
+constinit std::atomic<bool> reserve_is_full{false};
+
+bool free_reserve_block() {
+  for (std::atomic<void*>& place : reserve_blocks) {
+    if (void* block = place.exchange(nullptr)) {
+      reserve_is_full = false;
+      std::free(block);
+      return true;
+    }
+  }
+  return false;
+}
+
+}  // namespace
+
+void require_memory_reserve() {
+  claim_thread_storage();
+  if (reserve_is_full.load(std::memory_order_relaxed)) return;
+  for (std::atomic<void*>& place : reserve_blocks) {
+    if (place != nullptr) continue;
+    void* block = std::malloc(kReserveBlockBytes);
+    if (block == nullptr) throw Error(*kOutOfMemory);
+    std::free(place.exchange(block));  // Another thread may have been quicker.
+  }
+  reserve_is_full = true;
+}
+
+// The linker's --wrap sends the library's calls of `operator new` to the second, and the first to the usual one.
+void* usual_operator_new(size_t bytes) asm("__real__Znwm");
+void* operator_new_with_reserve(size_t bytes) asm("__wrap__Znwm");
+
+void* operator_new_with_reserve(size_t bytes) {
+  for (;;) {
+    try {
+      return usual_operator_new(bytes);
+    } catch (const std::bad_alloc&) {
+      if (bytes > kReserveBlockBytes || !free_reserve_block()) throw;
+    }
+  }
+}
+
+}  // namespace tensorferry::detail
