@@ -77,9 +77,10 @@ nb::class_<Transfer> bind_transfer(nb::module_& module) {
   nb::class_<Transfer> transfer(module, "Transfer");
   transfer.def("post", post, nb::arg().none(), nb::arg().none(), nb::arg().none(), nb::arg() = false)
       .def("poll", &Transfer::poll, ReleaseGil())
-      .def(
-          "wait_for", [](const Transfer& self, double timeout) { return self.wait_for(Seconds(timeout)); },
-          ReleaseGil())
+      .def("wait_for",
+           [](const Transfer& self, double timeout) {
+             return until_interrupted([&] { return self.wait_for(Seconds(timeout)); });
+           })
       .def("cancel",
            [](const Transfer& self, double timeout) { until_interrupted([&] { self.cancel(Seconds(timeout)); }); })
       .def("release",
@@ -90,8 +91,11 @@ nb::class_<Transfer> bind_transfer(nb::module_& module) {
   nb::class_<EndQueue>(module, "EndQueue")
       .def(nb::init<>())
       .def("descriptor", &EndQueue::descriptor)
-      .def("watch", &EndQueue::watch)
       .def("take", &EndQueue::take);
+  nb::class_<EndWaiters>(module, "EndWaiters")
+      .def(nb::init<Transfer>())
+      .def("add", &EndWaiters::add)
+      .def("remove", &EndWaiters::remove);
   return transfer;
 }
 
@@ -204,11 +208,24 @@ Transfer make_transfer(Agent& agent, bool write, const PieceList& local, const P
 nb::list notifications(Agent& agent, double timeout, const nb::type_object& record) {
   static const auto new_tuple = reinterpret_cast<newfunc>(PyType_GetSlot(&PyTuple_Type, Py_tp_new));
   nb::list list;
-  for (const Notification& each : without_gil([&] { return agent.notifications(Seconds(timeout)); })) {
+  const auto take = [&] { return agent.notifications(Seconds(timeout)); };
+  for (const Notification& each : timeout == 0 ? without_gil(take) : until_interrupted(take)) {
     const nb::tuple arguments = nb::make_tuple(nb::make_tuple(to_text(each.sender), to_bytes(each.message)));
     PyObject* made = new_tuple(reinterpret_cast<PyTypeObject*>(record.ptr()), arguments.ptr(), nullptr);
     if (made == nullptr) throw nb::python_error();
     list.append(nb::steal(made));
+  }
+  return list;
+}
+
+// Each in a `wrapper`, which is filled here because a signal handler could raise in its constructor, and lose them all.
+nb::list returned_leases(Agent& agent, double timeout, const nb::type_object& wrapper, nb::handle python_agent) {
+  nb::list list;
+  for (Lease& lease : until_interrupted([&] { return agent.returned_leases(Seconds(timeout)); })) {
+    const nb::object wrapped = wrapper.attr("__new__")(wrapper);
+    wrapped.attr("_agent") = python_agent;
+    wrapped.attr("_native") = nb::cast(std::move(lease));
+    list.append(wrapped);
   }
   return list;
 }
@@ -231,9 +248,7 @@ nb::class_<Agent> bind_agent(nb::module_& module) {
       .def("fetch_peer", fetch_peer)
       .def("kv_cache", kv_cache)
       .def("lend", lend, nb::arg().none(), nb::arg(), nb::arg())
-      .def(
-          "returned_leases", [](Agent& self, double timeout) { return self.returned_leases(Seconds(timeout)); },
-          ReleaseGil())
+      .def("returned_leases", returned_leases)
       .def("notifications", notifications)
       .def("notification_descriptor", &Agent::notification_descriptor)
       .def("close", [](Agent& self, double timeout) { until_interrupted([&] { self.close(Seconds(timeout)); }); });
@@ -297,6 +312,7 @@ NB_MODULE(_core, module) {
   auto agent = python::bind_agent(module);
   python::bind_storage(module, agent, transfer);
   python::bind_moe(module);
+  python::bind_tensor_holds(module);
   module.def("optional_parts", python::optional_parts);
   module.def("allowed_paths", python::allowed_paths);
   module.def("allocate_shared", python::allocate_shared);

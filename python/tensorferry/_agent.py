@@ -1,14 +1,14 @@
 from __future__ import annotations
 
+import math
 import os
-import warnings
-import weakref
 from collections.abc import Iterable, Mapping
+from itertools import starmap
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from tensorferry import _core
 from tensorferry._arrays import extent_of
-from tensorferry._errors import Error, ErrorCode
+from tensorferry._closing import close_when_forgotten
 from tensorferry._kv import KvCache, KvLayout, plane_table
 from tensorferry._lease import Lease, Loan, native_loan
 from tensorferry._memory import (
@@ -25,7 +25,7 @@ from tensorferry._memory import (
 from tensorferry._peer import Peer
 from tensorferry._storage import Bucket, File, Stored, StoredRun, native_file, stored_table
 from tensorferry._transfer import Direction, PostOptions, Transfer, is_write
-from tensorferry._waiting import until_readable, wait_slices
+from tensorferry._waiting import until_readable
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
@@ -35,19 +35,6 @@ if TYPE_CHECKING:
 class Notification(NamedTuple):
     sender: str
     message: bytes
-
-
-# Agents that could not stop, with their arrays: freeing those would let a late copy land in someone else's memory.
-_abandoned: list[object] = []
-
-
-def _close_forgotten(native: _core.Agent, owners: dict[int, object]) -> None:
-    try:
-        native.close(_core.STOP_TIMEOUT)
-    except Error as error:
-        _abandoned.append((native, owners))
-        if error.code is ErrorCode.NOT_STOPPED:
-            warnings.warn(f"an agent's memory is kept because it did not close: {error}", RuntimeWarning, stacklevel=1)
 
 
 def spell_settings(settings: Mapping[str, Any]) -> dict[str, str]:
@@ -98,7 +85,7 @@ class Agent:
         self._name = f"agent-{os.urandom(6).hex()}" if name is None else name
         self._native = _core.Agent(self._name, spell_settings(settings))
         self._owners: dict[int, object] = {}
-        weakref.finalize(self, _close_forgotten, self._native, self._owners)
+        close_when_forgotten(self, self._native, self._owners)
 
     def __repr__(self) -> str:
         return f"<Agent {self._name!r}>"
@@ -114,11 +101,15 @@ class Agent:
         return self._name
 
     def register(self, array: Any, *, read_only: bool = False) -> Region:
-        """Registers a PyTorch, NumPy or CuPy array or any buffer in place, and keeps it alive until deregister()."""
+        """Registers a PyTorch, NumPy or CuPy array or any buffer in place, and keeps it alive until deregister().
+
+        Until then its library refuses to resize it.
+        """
         extent = extent_of(array)
-        region = self.register_address(extent.address, extent.length, read_only=read_only or extent.read_only)
-        self._owners[region.generation] = extent.owner
-        return region
+        arguments = extent.address, extent.length, None, bool(read_only or extent.read_only)
+        [region] = starmap(self._native.register_memory, [arguments])  # See notifications().
+        self._owners[region[3]] = extent.owner
+        return region_from_native(region)
 
     def register_address(
         self, address: int, length: int, *, memory: Memory | None = None, read_only: bool = False
@@ -168,7 +159,7 @@ class Agent:
         if isinstance(region, Stored):
             self._native.deregister_stored(region._native, timeout)
         else:
-            self._native.deregister(region_to_native(region), timeout)
+            [_] = starmap(self._native.deregister, [(region_to_native(region), timeout)])  # See notifications().
             self._owners.pop(region.generation, None)
 
     def metadata(self, regions: Iterable[Region] | None = None) -> bytes:
@@ -229,10 +220,9 @@ class Agent:
 
     def returned_leases(self, timeout: float | None = 0) -> list[Lease]:
         """Takes the leases whose blocks can be reused, each once, waiting up to `timeout` for the first."""
-        for seconds in wait_slices(timeout):
-            if taken := self._native.returned_leases(seconds):
-                return [Lease(self, each) for each in taken]
-        return []
+        arguments = math.inf if timeout is None else timeout, Lease, self
+        [taken] = starmap(self._native.returned_leases, [arguments])  # See notifications().
+        return taken
 
     def prepare(self, pieces: Pieces, *, memory: Memory | None = None) -> PieceList:
         """Checks pieces of this agent's memory once: a Region or Run, a sequence of them, or an Nx4 or Nx2 array."""
@@ -291,12 +281,9 @@ class Agent:
 
     def notifications(self, timeout: float | None = 0) -> list[Notification]:
         """Takes the notifications that have arrived, waiting up to `timeout` (None: for ever) for the first."""
-        if timeout == 0:
-            return self._native.notifications(0.0, Notification)
-        for seconds in wait_slices(timeout):
-            if taken := self._native.notifications(seconds, Notification):
-                return taken
-        return []
+        # Python runs signal handlers after a call, and drops its result if one raises. It runs none after unpacking.
+        [taken] = starmap(self._native.notifications, [(math.inf if timeout is None else timeout, Notification)])
+        return taken
 
     async def next_notifications(self) -> list[Notification]:
         """Awaits at least one notification and takes all that have arrived."""
@@ -310,5 +297,5 @@ class Agent:
 
     def close(self, timeout: float = _core.STOP_TIMEOUT) -> None:
         """Cancels all transfers, sends queued notifications and deregisters everything. Repeat after NOT_STOPPED."""
-        self._native.close(timeout)
+        [_] = starmap(self._native.close, [(timeout,)])  # See notifications().
         self._owners.clear()

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from tensorferry import _core
 from tensorferry._errors import invalid
+from tensorferry._holds import hold
 from tensorferry._numpy import np
 
 
@@ -33,9 +34,10 @@ def view_of(array: Any) -> View:
             raise invalid("an array of Python objects cannot be registered")
         return View(array.ctypes.data, array.shape, array.strides, array.itemsize, not array.flags.writeable, array)
     if hasattr(array, "data_ptr"):  # PyTorch, whose DLPack export refuses parameters and tensors on other devices.
+        _require_own_memory(array)
         size = array.element_size()
         strides = [stride * size for stride in array.stride()]
-        return View(array.data_ptr(), array.shape, strides, size, False, (array, array.untyped_storage()))
+        return View(array.data_ptr(), array.shape, strides, size, False, array)
     if hasattr(getattr(array, "data", None), "ptr"):  # CuPy, whose DLPack export does work on a stream.
         return View(array.data.ptr, array.shape, array.strides, array.itemsize, False, array)
     if hasattr(array, "__dlpack__"):
@@ -48,9 +50,27 @@ def view_of(array: Any) -> View:
     return view_of(np.asarray(buffer))
 
 
+def _require_own_memory(tensor: Any) -> None:
+    kind = type(tensor).__name__
+    if hasattr(tensor, "to_local"):
+        raise invalid(f"a {kind} has no memory of its own; use this rank's shard, from to_local()")
+    if str(tensor.layout) != "torch.strided":
+        raise invalid(f"a tensor of layout {tensor.layout} is not one dense range; use the tensors that it is made of")
+    if tensor.numel() == 0:
+        return
+    if tensor.is_meta:
+        raise invalid("a tensor on the meta device has no memory")
+    last = tensor.storage_offset() + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+    if (held := tensor.untyped_storage().nbytes()) < (needed := (last + 1) * tensor.element_size()):
+        raise invalid(f"the tensor needs {needed} bytes, but its storage was resized to {held}, as FSDP does")
+    if tensor.data_ptr() == 0:
+        raise invalid(f"this {kind} has no memory of its own; use the plain tensors that it wraps")
+
+
 def extent_of(array: Any) -> Extent:
     view = view_of(array)
-    return Extent(view.address, dense_length(view.shape, view.strides, view.item_size), view.read_only, view.owner)
+    length = dense_length(view.shape, view.strides, view.item_size)
+    return Extent(view.address, length, view.read_only, hold(view.owner))
 
 
 def dense_length(shape: Sequence[int], strides: Sequence[int], unit: int) -> int:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import operator
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from tensorferry import _core
@@ -62,7 +61,7 @@ class KvLayout:
         ranks = _count("tp_rank", self.tp_rank), _count("tp_size", self.tp_size)
         return _core.KvLayout(*shape, _DTYPES.index(self.dtype), bool(self.head_major), bool(self.mla), *ranks)
 
-    @cached_property
+    @property
     def heads(self) -> range:
         """The model's heads that this rank holds."""
         native = self._native

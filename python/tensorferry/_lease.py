@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from itertools import starmap
 from typing import TYPE_CHECKING, Literal, TypeAlias, get_args
 
 from tensorferry import _core
@@ -51,7 +52,8 @@ class Lease(AgentBound[_core.Lease]):
 
         False if an earlier call or returned_leases() has reported that. After NOT_STOPPED it goes on ending by itself.
         """
-        return self._native.revoke(timeout)
+        [is_first_report] = starmap(self._native.revoke, [(timeout,)])  # See Agent.notifications().
+        return is_first_report
 
 
 class Loan(AgentBound[_core.Loan]):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import reprlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
@@ -89,23 +90,37 @@ def unsigned(value: int, what: str) -> int:
     return number
 
 
+_ARRAY_HINT = "to move an array's own bytes, prepare the Region that register(array) returns"
+
+
 def run_table(pieces: Pieces) -> NDArray[np.uint64]:
     if isinstance(pieces, np.ndarray):
         if pieces.ndim != 2 or pieces.shape[1] not in (2, 4) or pieces.dtype.kind not in "iu":
             raise invalid(
                 "an array of pieces must have integer rows of (address, length) or (address, length, stride, count), "
-                f"not shape {pieces.shape} of {pieces.dtype}"
+                f"not shape {pieces.shape} of {pieces.dtype}; {_ARRAY_HINT}"
             )
         return pieces.view(np.uint64) if pieces.dtype == np.int64 else pieces.astype(np.uint64, copy=False)
+    if _holds_data(pieces, 2) or isinstance(pieces, bytes | bytearray):
+        raise invalid(f"this {type(pieces).__name__} is no list of pieces; {_ARRAY_HINT}")
     rows = [_row(each) for each in ([pieces] if isinstance(pieces, Region | Run) else pieces)]
     return np.array(rows, np.uint64).reshape(-1, 4)
+
+
+def _holds_data(value: Any, axes: int) -> bool:
+    """True for an array, unless it has that many axes and rows of integers that could be pieces."""
+    if not hasattr(value, "dtype"):
+        return False
+    return len(value.shape) != axes or value.shape[-1] not in (2, 4) or "int" not in str(value.dtype)
 
 
 def _row(piece: Region | Sequence[int]) -> list[int]:
     if isinstance(piece, Region):
         return [piece.address, piece.length, 0, 1]
+    if _holds_data(piece, 1):
+        raise invalid(f"a piece must be a Region, a Run or (address, length), not an array; {_ARRAY_HINT}")
     if not hasattr(piece, "__len__") or len(piece) not in (2, 4):
-        raise invalid(f"a piece must be a Region, a Run or (address, length), not {piece!r}")
+        raise invalid(f"a piece must be a Region, a Run or (address, length), not {reprlib.repr(piece)}")
     return [unsigned(value, name) for value, name in zip(Run(*piece), Run._fields, strict=True)]
 
 

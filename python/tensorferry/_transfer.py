@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import math
 from collections.abc import Generator
 from typing import Any, Literal, NamedTuple, TypeAlias, TypedDict
 
@@ -8,7 +9,7 @@ from tensorferry._agent_bound import AgentBound
 from tensorferry._arrays import stream_handle
 from tensorferry._errors import Error, invalid
 from tensorferry._storage import Stored
-from tensorferry._waiting import until_ended, wait_slices
+from tensorferry._waiting import until_ended
 
 Direction: TypeAlias = Literal["read", "write"]
 Priority: TypeAlias = Literal["normal", "bulk"]
@@ -51,7 +52,8 @@ def message_bytes(message: bytes | str) -> bytes:
 class Transfer(AgentBound[_core.Transfer]):
     """A read or write that can be posted any number of times. Dropping it lets a running post finish."""
 
-    __slots__ = ()
+    __slots__ = ("_waiters",)
+    _waiters: _core.EndWaiters  # From the first await on.
 
     def post(
         self,
@@ -81,14 +83,15 @@ class Transfer(AgentBound[_core.Transfer]):
 
     def wait(self, timeout: float | None = None) -> TransferStats:
         """Blocks until done. Raises the transfer's Error, or TimeoutError while it is still running."""
-        for seconds in wait_slices(timeout):
-            if self._native.wait_for(seconds):
-                return self.stats
+        if self._native.wait_for(math.inf if timeout is None else timeout):
+            return self.stats
         raise TimeoutError(f"the transfer is still running after {timeout} s")
 
     def __await__(self) -> Generator[Any, None, TransferStats]:
         while not self._native.poll():
-            yield from until_ended(self._native).__await__()
+            if not hasattr(self, "_waiters"):
+                self._waiters = _core.EndWaiters(self._native)
+            yield from until_ended(self._waiters).__await__()
         return self.stats
 
     def fileno(self) -> int:

@@ -184,7 +184,10 @@ std::vector<Notification> AgentCore::take_notifications(Seconds timeout) {
     return inbox.take();
   }
   for (const TimePoint deadline = time_after(timeout);; require_open()) {
-    if (!help_until([this] { return !inbox.empty(); }, deadline)) inbox.wait_until(deadline);
+    if (!help_until([this] { return !inbox.empty(); }, deadline)) {
+      inbox.wait_until(deadline);
+      fail_if_interrupted_by_now();
+    }
     std::vector<Notification> taken = inbox.take();  // Another thread may have been quicker.
     if (!taken.empty() || Clock::now() >= deadline) return taken;
   }
@@ -263,7 +266,7 @@ void AgentCore::linger(const std::function<bool()>& done, bool for_bulk) {
 bool AgentCore::help_until(const std::function<bool()>& done, TimePoint deadline, bool for_bulk) {
   TimePoint now = Clock::now();
   for (TimePoint worked_at = now; !done(); now = Clock::now()) {
-    if (now >= deadline || now - worked_at > kWaitSpin) {
+    if (now >= deadline || now - worked_at > kWaitSpin || is_interrupted()) {
       loop.stop_assisting();
       return false;
     }

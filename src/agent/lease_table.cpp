@@ -70,7 +70,13 @@ bool LeaseTable::revoke(const Record& record, Seconds timeout) {
 std::vector<LeaseTable::Record> LeaseTable::take_returned(Seconds timeout) {
   const TimePoint deadline = time_after(timeout);
   std::unique_lock lock(mutex_);
-  if (timeout > Seconds::zero()) changed_.wait_until(lock, deadline, [this] { return closed_ || !returned_.empty(); });
+  // Again if another thread was quicker.
+  while (!closed_ && returned_.empty() && Clock::now() < deadline) {
+    wait_until(changed_, lock, deadline, [this] { return closed_ || !returned_.empty(); });
+    lock.unlock();
+    fail_if_interrupted_by_now();
+    lock.lock();
+  }
   std::vector<Record> records;
   for (auto& entry : std::exchange(returned_, {})) records.push_back(std::move(entry.second));
   return records;

@@ -145,6 +145,7 @@ std::vector<Lease> Agent::returned_leases(Seconds timeout) {
   std::vector<Lease> leases;
   for (auto& record : core_->leases.take_returned(timeout))
     leases.push_back(Lease(core_, std::move(record)));  // NOLINT(modernize-use-emplace): private
+  if (leases.empty()) core_->require_open();            // A close ends the wait.
   return leases;
 }
 

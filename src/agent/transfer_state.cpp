@@ -64,7 +64,7 @@ bool TransferState::wait_until(TimePoint deadline) {
   const auto ended = [this] { return phase_ != Phase::Running; };
   if (!peer->core->help_until(ended, deadline, is_bulk_)) {
     std::unique_lock lock(mutex_);
-    changed_.wait_until(lock, deadline, ended);
+    detail::wait_until(changed_, lock, deadline, ended);
   }
   return result();
 }

@@ -39,6 +39,11 @@ void fail_if_interrupted() {
   if (is_interrupted()) fail(ErrorCode::Cancelled, "the call was interrupted");
 }
 
+void fail_if_interrupted_by_now() {
+  if (innermost_interruptible != nullptr) innermost_interruptible->checked_at_ -= kInterruptionInterval;
+  fail_if_interrupted();
+}
+
 bool wait_until(std::condition_variable& changed, std::unique_lock<std::mutex>& lock, TimePoint deadline,
                 const std::function<bool()>& done) {
   if (!can_be_interrupted()) return changed.wait_until(lock, deadline, done);

@@ -25,6 +25,7 @@ class Interruptible {
 
  private:
   friend bool is_interrupted();
+  friend void fail_if_interrupted_by_now();
 
   bool (*const check_)();
   Interruptible* const outer_;
@@ -37,6 +38,8 @@ bool can_be_interrupted();
 bool is_interrupted();
 // Throws ErrorCode::Cancelled.
 void fail_if_interrupted();
+// The same, however recently it asked: for a call that has slept and is about to take what it cannot put back.
+void fail_if_interrupted_by_now();
 
 // The waits below throw as fail_if_interrupted() does. False means that the deadline came first.
 bool wait_until(std::condition_variable& changed, std::unique_lock<std::mutex>& lock, TimePoint deadline,

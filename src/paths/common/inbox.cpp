@@ -1,5 +1,6 @@
 #include "paths/common/inbox.h"
 
+#include "base/interruption.h"
 #include "base/limits.h"
 
 namespace tensorferry::detail {
@@ -44,7 +45,7 @@ std::vector<Notification> Inbox::take() {
 
 void Inbox::wait_until(TimePoint deadline) {
   std::unique_lock lock(mutex_);
-  arrived_.wait_until(lock, deadline, [this] { return closed_ || !messages_.empty(); });
+  detail::wait_until(arrived_, lock, deadline, [this] { return closed_ || !messages_.empty(); });
 }
 
 int Inbox::descriptor() {
