@@ -55,7 +55,10 @@ SharedContext start_context(const Library& library, const Options& options) {
   ucp_context_h context = nullptr;
   library.check(library.ucp_init_version(1, 19, &parameters, settings.get(), &context),
                 "start (see UCX_TLS and UCX_NET_DEVICES)");
-  return {context, library.ucp_cleanup};
+  return {context, [&library, claim = options.claim](ucp_context_h unused) mutable {
+            library.ucp_cleanup(unused);
+            claim.reset();
+          }};
 }
 
 class UcxContext final : public Context {

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "base/error.h"
+#include "paths/ucx/plugin.h"
 
 namespace tensorferry::detail::ucx {
 namespace {
@@ -86,7 +87,10 @@ void* open_first_of(const std::vector<std::string>& files) {
   std::string reasons;
   for (const std::string& file : files) {
     if (void* handle = dlopen(file.c_str(), RTLD_NOW | RTLD_LOCAL | (shadowed ? RTLD_DEEPBIND : 0))) return handle;
-    reasons += fmt::format("{}{}", reasons.empty() ? "" : "; ", dlerror());
+    const std::string reason = dlerror();
+    // The next one may be a build without RDMA, and would stay.
+    if (tells_of_shortage(reason)) fail(ErrorCode::System, "cannot load UCX: {}", reason);
+    reasons += fmt::format("{}{}", reasons.empty() ? "" : "; ", reason);
   }
   fail(ErrorCode::NoPath, "UCX is not installed or does not load; see TENSORFERRY_UCX_LIBRARY ({})", reasons);
 }
@@ -119,7 +123,10 @@ Library open_library(const std::string& wanted) {
 }  // namespace
 
 void Library::check(ucs_status_t status, const char* action) const {
-  if (status != UCS_OK) fail(ErrorCode::System, "UCX cannot {}: {}", action, ucs_status_string(status));
+  if (status == UCS_OK) return;
+  const bool lasts = status == UCS_ERR_NO_DEVICE || status == UCS_ERR_UNREACHABLE || status == UCS_ERR_UNSUPPORTED ||
+                     status == UCS_ERR_INVALID_PARAM || status == UCS_ERR_NO_ELEM;
+  fail(lasts ? ErrorCode::NoPath : ErrorCode::System, "UCX cannot {}: {}", action, ucs_status_string(status));
 }
 
 const Library& load_library(const std::string& wanted) {
@@ -128,8 +135,9 @@ const Library& load_library(const std::string& wanted) {
   static auto* const failures = new std::map<std::string, Error>;
   const std::lock_guard lock(mutex);
   if (library == nullptr && !failures->contains(wanted)) {
-    if (const Outcome failure = attempt([&] { library = new Library(open_library(wanted)); }))
-      failures->emplace(wanted, *failure);
+    const Outcome failure = attempt([&] { library = new Library(open_library(wanted)); });
+    if (failure && failure->code() == ErrorCode::System) throw Error(*failure);  // A shortage, which may end.
+    if (failure) failures->emplace(wanted, *failure);
   }
   if (library == nullptr) throw Error(failures->at(wanted));
   return *library;

@@ -46,7 +46,8 @@ struct Library {
   void check(ucs_status_t status, const char* action) const;
 };
 
-// The first success holds for the whole process. `wanted` is a file, a folder or empty.
+// The first success holds for the whole process. `wanted` is a file, a folder or empty. A child that was forked
+// during this call never makes it: see Options::claim.
 const Library& load_library(const std::string& wanted);
 
 }  // namespace tensorferry::detail::ucx

@@ -1,5 +1,7 @@
 #include "agent/connection.h"
 
+#include <algorithm>
+
 #include "net/tcp_stream.h"
 #include "paths/cuda_ipc/cuda_ipc_route.h"
 #include "paths/local/local_route.h"
@@ -18,10 +20,44 @@ void append_reason(std::string& reasons, Path path, const std::string& reason) {
   reasons += fmt::format("{}{}: {}", reasons.empty() ? "" : "; ", to_string(path), reason);
 }
 
-// A peer that is only slow must not end up on TCP for good, so these end the attempt instead of rejecting a path.
-bool may_pass(const Error& error) { return error.code() == ErrorCode::Timeout || error.code() == ErrorCode::PeerLost; }
+constexpr std::string_view kAddressAdvice =
+    "If the peer runs, set TENSORFERRY_ADVERTISE or TENSORFERRY_BIND there to an address that this host can reach";
+
+// A peer that is only slow, or short of descriptors or memory, must not end up on TCP for good. So these end the
+// attempt instead of rejecting a path.
+bool may_pass(const Error& error) {
+  const ErrorCode code = error.code();
+  return code == ErrorCode::Timeout || code == ErrorCode::PeerLost || code == ErrorCode::System ||
+         code == ErrorCode::LimitExceeded;
+}
+
+bool is_unproven(const Contact& self, const Contact& remote) {
+  return !self.host.same_network(remote.host) && !remote.answered_at;
+}
+
+// An address that this host has too, as that of a container bridge, most likely leads here and comes last.
+std::vector<std::pair<Endpoint, DialRace::Address::Trust>> endpoints_to_dial(const Contact& self,
+                                                                             const Contact& remote) {
+  using Trust = DialRace::Address::Trust;
+  if (self.host.same_network(remote.host)) return {{remote.loopback, Trust::Certain}};
+  const std::vector<InterfaceAddress> own = interface_addresses();
+  std::vector<std::pair<Endpoint, Trust>> endpoints;
+  for (const Endpoint& endpoint : remote.advertised()) {
+    const bool is_own = std::ranges::count(own, endpoint.ip, &InterfaceAddress::ip) > 0;
+    endpoints.emplace_back(endpoint, endpoint == remote.answered_at ? Trust::Certain
+                                     : is_own                       ? Trust::Doubtful
+                                                                    : Trust::Plausible);
+  }
+  std::ranges::stable_sort(endpoints, std::greater(), [](const auto& each) { return each.second; });
+  return endpoints;
+}
 
 }  // namespace
+
+std::string describe_addresses(const Contact& self, const Contact& remote) {
+  if (!is_unproven(self, remote) || remote.outward.ip.empty()) return {};
+  return fmt::format(" to {}. {}", remote.list_advertised(), kAddressAdvice);
+}
 
 Connection::Connection(const Reach& reach, const Contact& remote, Greeting greeting, Events events)
     : reach_(reach),
@@ -55,26 +91,32 @@ void Connection::reject(std::span<const Path> paths, const Error& reason) {
 }
 
 void Connection::open() {
-  if (std::any_of(kHostPaths.begin(), kHostPaths.end(), [this](Path path) { return worth_trying(path); })) {
-    return dial_host();
-  }
-  dial_ucx();
+  guarded([this] {
+    std::any_of(kHostPaths.begin(), kHostPaths.end(), [this](Path path) { return worth_trying(path); }) ? dial_host()
+                                                                                                        : dial_ucx();
+  });
 }
 
-void Connection::dial(const std::function<UniqueFd()>& connect, Message greeting,
-                      std::function<void(MessageSocket, Message)> connected,
-                      const std::function<void(const Error&, bool)>& failed) {
-  const auto open_link = [connected = std::move(connected), failed](MessageSocket socket, Message welcome) {
-    if (const Outcome failure = attempt([&] { connected(std::move(socket), std::move(welcome)); })) {
+// A step that fails must end the attempt, or nothing would.
+void Connection::guarded(const Task& step) {
+  const auto self = shared_from_this();
+  if (const Outcome failure = attempt(step)) lose(*failure, false);
+}
+
+void Connection::dial(std::vector<DialRace::Address> addresses, DialRace::Callbacks callbacks) {
+  callbacks.failed = [this, failed = std::move(callbacks.failed)](const Error& error, bool gone) {
+    guarded([&] { failed(error, gone); });
+  };
+  callbacks.connected = [this, connected = std::move(callbacks.connected), failed = callbacks.failed](
+                            size_t address, MessageSocket socket, Message welcome) {
+    const auto self = shared_from_this();
+    if (const Outcome failure = attempt([&] { connected(address, std::move(socket), std::move(welcome)); })) {
       failed(*failure, false);
     }
   };
-  try {
-    dialer_ = std::make_unique<Dialer>(services_.loop, connect(), remote_.credentials, std::move(greeting),
-                                       services_.config.timeout, Dialer::Callbacks{open_link, failed});
-  } catch (const Error& error) {
-    failed(error, proves_peer_gone(error));
-  }
+  race_ = std::make_unique<DialRace>(services_.loop, std::move(addresses), remote_.credentials,
+                                     services_.config.timeout, std::move(callbacks));
+  race_->start();
 }
 
 void Connection::dial_host() {
@@ -82,17 +124,16 @@ void Connection::dial_host() {
     const std::string name = remote_.socket_name();
     return self_.host.same_network(remote_.host) ? connect_unix(name) : reach_.directory->connect(name);
   };
-  dial(
-      connect, HostLink::greeting(greeting_),
-      [this](MessageSocket socket, Message welcome) {
-        open_host_routes(std::move(socket), std::move(welcome));
-        dial_ucx();
-      },
-      [this](const Error& error, bool gone) {
-        if (gone || may_pass(error)) return lose(error, gone);
-        reject(kHostPaths, error);
-        dial_ucx();
-      });
+  const auto connected = [this](size_t /*address*/, MessageSocket socket, Message welcome) {
+    open_host_routes(std::move(socket), std::move(welcome));
+    dial_ucx();
+  };
+  const auto failed = [this](const Error& error, bool gone) {
+    if (gone || may_pass(error)) return lose(error, gone);
+    reject(kHostPaths, error);
+    dial_ucx();
+  };
+  dial({{"", connect}}, {[this] { return HostLink::greeting(greeting_); }, connected, failed});
 }
 
 void Connection::open_host_routes(MessageSocket socket, Message welcome) {
@@ -113,66 +154,103 @@ bool Connection::still_needed(Path path) {
   return worth_trying(path);
 }
 
-void Connection::dial_network(Path path, std::function<void(MessageSocket, bool checksums)> connected) {
-  const Endpoint& endpoint = self_.host.same_network(remote_.host) ? remote_.loopback : remote_.outward;
-  greeting_.for_ucx = path == Path::Ucx;
-  dial([&] { return connect_tcp(endpoint); }, Message{greeting_.encode(), {}},
-       [this, connected = std::move(connected)](MessageSocket socket, const Message& welcome) {
-         connected(std::move(socket), WireReader(welcome.bytes).get_flag() || greeting_.checksums);
-       },
-       [this, path, &endpoint](const Error& error, bool gone) {
-         lose(make_error(error.code(), "{} to {}: {}", to_string(path), endpoint.to_string(), error.what()), gone);
-       });
-}
-
-void Connection::open_network_link(std::unique_ptr<ByteStream> stream, LinkOptions options) {
-  network_ = new_requester();
-  network_->open(
-      std::move(stream), [this](const Error& reason) { lose(reason, false); }, options);
-}
-
-void Connection::dial_ucx() {
-  if (const Outcome objection = still_needed(Path::Ucx) ? reach_.ucx.objection() : std::nullopt) {
-    reject(std::array{Path::Ucx}, *objection);
+void Connection::dial_network(Path path, std::function<void(MessageSocket, bool checksums)> connected, Failed failed) {
+  const auto endpoints = endpoints_to_dial(self_, remote_);
+  std::vector<DialRace::Address> addresses;
+  for (const auto& [endpoint, trust] : endpoints) {
+    const bool is_own = trust == DialRace::Address::Trust::Doubtful;
+    addresses.push_back({endpoint.to_string() + (is_own ? " (an address of this host too)" : ""),
+                         std::bind_front(connect_tcp, endpoint), trust});
   }
-  if (!worth_trying(Path::Ucx)) return dial_tcp();
-  dial_network(Path::Ucx, [this](MessageSocket socket, bool checksums) {
+  greeting_.for_ucx = path == Path::Ucx;
+  const auto welcomed = [this, endpoints, connected = std::move(connected)](size_t address, MessageSocket socket,
+                                                                            const Message& welcome) {
+    remote_.answered_at = endpoints[address].first;
+    services_.log(LogLevel::Debug, "{} answered at {}", quote(remote_.name), remote_.answered_at->to_string());
+    connected(std::move(socket), WireReader(welcome.bytes).get_flag() || greeting_.checksums);
+  };
+  const auto explain = [this, path, failed = std::move(failed)](const Error& error, bool gone) {
+    const bool is_shortage = error.code() == ErrorCode::System || error.code() == ErrorCode::LimitExceeded;
+    const std::string advice = is_unproven(self_, remote_) && !is_shortage ? fmt::format(". {}", kAddressAdvice) : "";
+    failed(make_error(error.code(), "{} {}{}", to_string(path), error.what(), advice), gone);
+  };
+  dial(std::move(addresses), {[this] { return Message{greeting_.encode(), {}}; }, welcomed, explain});
+}
+
+std::shared_ptr<Requester> Connection::open_network_link(std::unique_ptr<ByteStream> stream, LinkOptions options) {
+  const auto link = network_links_.emplace_back(new_requester());
+  link->open(
+      std::move(stream), [this](const Error& reason) { lose(reason, false); }, options);
+  return link;
+}
+
+void Connection::dial_ucx() { still_needed(Path::Ucx) ? try_ucx() : dial_tcp(); }
+
+void Connection::try_ucx() {
+  if (const Outcome objection = reach_.ucx.objection()) return pass_over_ucx(*objection, false);
+  const auto connected = [this](MessageSocket socket, bool checksums) {
     untried_ucx_ = std::make_unique<UcxChannel>(
         services_, reach_.ucx, UcxHub::Side::Dialer, greeting_.within_host, std::move(socket),
-        [this, checksums](const Outcome& failure) { on_ucx_tried(failure, checksums); });
+        [this, checksums](const Outcome& failure) { guarded([&] { on_ucx_tried(failure, checksums); }); });
+  };
+  dial_network(Path::Ucx, connected, [this](const Error& error, bool gone) {
+    stage_ == Stage::Dialing ? lose(error, gone) : pass_over_ucx(error, gone);
   });
 }
 
 void Connection::on_ucx_tried(const Outcome& failure, bool checksums) {
-  const auto self = shared_from_this();
   std::unique_ptr<UcxChannel> channel = std::move(untried_ucx_);
-  if (failure && may_pass(*failure)) return lose(*failure, false);
+  if (failure) return pass_over_ucx(*failure, false);
   const UcxTransport transport = channel->transport();
-  if (failure || (transport.is_slow && worth_trying(Path::Tcp))) {  // Our own TCP is the faster one.
-    reject(std::array{Path::Ucx}, failure.value_or(Error(ErrorCode::SlowPath, why_slow(transport))));
-    return dial_tcp();
+  if (transport.is_slow && worth_trying(Path::Tcp)) {  // Our own TCP is the faster one.
+    return pass_over_ucx({ErrorCode::SlowPath, why_slow(transport)}, false);
   }
   const LinkOptions options{checksums, channel.get()};
-  open_network_link(std::move(channel), options);
-  candidate(Path::Ucx).route = make_ucx_route(network_, transport);
-  dial_tcp();
+  candidate(Path::Ucx) = {{}, make_ucx_route(open_network_link(std::move(channel), options), transport)};
+  ucx_shortage_.reset();
+  if (stage_ == Stage::Dialing) return dial_tcp();
+  services_.log(LogLevel::Info, "ucx now reaches {}", quote(remote_.name));
+}
+
+// UCX's errors do not tell a shortage from a lasting lack, as of locked memory. So after those another path is taken,
+// and UCX is tried again beside it.
+void Connection::pass_over_ucx(const Error& reason, bool gone) {
+  const bool is_first_try = stage_ == Stage::Dialing;
+  if (gone || (is_first_try && may_pass(reason) && reason.code() != ErrorCode::System)) return lose(reason, gone);
+  ucx_shortage_ = may_pass(reason) ? Outcome(reason) : std::nullopt;
+  candidate(Path::Ucx).verdict = {Kind::Rejected, reason.what(), ucx_shortage_.has_value()};
+  is_first_try ? dial_tcp() : retry_ucx_later();
+}
+
+// The fall outlasts its cause by a quarter of its length at most.
+void Connection::retry_ucx_later() {
+  if (!ucx_shortage_) return;
+  const TimePoint now = Clock::now();
+  const auto delay = std::clamp<Clock::duration>((now - opened_at_) / 4, 100ms, 60s);
+  ucx_retry_ = services_.loop.at(now + delay, [this] {
+    const auto self = shared_from_this();
+    if (const Outcome failure = attempt([this] { try_ucx(); })) guarded([&] { pass_over_ucx(*failure, false); });
+  });
 }
 
 void Connection::dial_tcp() {
   if (!still_needed(Path::Tcp)) return become_ready();
-  dial_network(Path::Tcp, [this](MessageSocket socket, bool checksums) {
+  const auto connected = [this](MessageSocket socket, bool checksums) {
     auto stream = std::make_unique<TcpStream>(services_.loop, socket.release(), services_.config.timeout);
-    open_network_link(std::move(stream), {checksums});
-    candidate(Path::Tcp).route = make_tcp_route(network_);
+    candidate(Path::Tcp).route = make_tcp_route(open_network_link(std::move(stream), {checksums}));
     become_ready();
-  });
+  };
+  dial_network(Path::Tcp, connected, std::bind_front(&Connection::lose, this));
 }
 
 void Connection::become_ready() {
-  if (host_ || network_) {
+  race_.reset();
+  if (host_ || !network_links_.empty()) {
     stage_ = Stage::Ready;
+    retry_ucx_later();
     return Task(events_.changed)();
   }
+  if (ucx_shortage_) return lose(Error(*ucx_shortage_), false);
   std::string reasons;
   for (const Path path : kPathsFastestFirst) append_reason(reasons, path, candidate(path).verdict.reason);
   lose(make_error(ErrorCode::NoPath, "no path reaches the peer ({})", reasons), false);
@@ -188,24 +266,27 @@ void Connection::lose(const Error& reason, bool gone) {
   if (stage_ == Stage::Closed) return;
   const auto self = shared_from_this();
   stage_ = Stage::Closed;
-  reject(kPathsFastestFirst, reason);
-  events_.lost(reason, gone);
+  attempt([&] { reject(kPathsFastestFirst, reason); });
+  // The links must close even if there is no memory to tell of it.
+  const Outcome untold = attempt([&] { events_.lost(reason, gone); });
   close(reason);
+  if (untold) throw Error(*untold);
 }
 
 void Connection::close(const Error& reason) {
   stage_ = Stage::Closed;
-  reject(kPathsFastestFirst, reason);
-  dialer_.reset();
+  attempt([&] { reject(kPathsFastestFirst, reason); });
+  race_.reset();
+  ucx_retry_ = {};
   if (const auto host = std::move(host_)) host->requester->close(reason);
   untried_ucx_.reset();
-  if (const auto network = std::move(network_)) network->close(reason);
+  for (const auto& link : std::exchange(network_links_, {})) link->close(reason);
 }
 
 std::optional<Connection::Choice> Connection::choose(const Plan& plan) {
   if (stage_ != Stage::Ready) return std::nullopt;
   Choice choice;
-  choice.link = host_ ? host_->requester : network_;
+  choice.link = host_ ? host_->requester : network_links_.front();
   std::array<Verdict, kPathsFastestFirst.size()> verdicts;
   for (const Path path : kPathsFastestFirst) {
     const Candidate& option = candidate(path);
@@ -232,7 +313,8 @@ std::optional<Connection::Choice> Connection::choose(const Plan& plan) {
         candidate(path).route ? verdicts.at(static_cast<size_t>(path)).reason : candidate(path).verdict.reason;
     append_reason(reasons, path, reason.empty() ? cuda_ipc_mismatch(plan) : reason);
   }
-  fail(ErrorCode::NoPath, "no allowed path can carry it ({})", reasons);
+  const bool is_for_now = std::ranges::any_of(verdicts, &Verdict::is_shortage);
+  fail(is_for_now ? ErrorCode::System : ErrorCode::NoPath, "no allowed path can carry it ({})", reasons);
 }
 
 std::optional<std::vector<PathReport>> Connection::probe(std::span<const RegionRef> remote_regions) {
@@ -251,7 +333,7 @@ std::optional<std::vector<PathReport>> Connection::probe(std::span<const RegionR
 
 Requester* Connection::notice_link() const {
   if (stage_ != Stage::Ready) return nullptr;
-  return host_ ? host_->requester.get() : network_.get();
+  return host_ ? host_->requester.get() : network_links_.front().get();
 }
 
 }  // namespace tensorferry::detail

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "agent/metadata.h"
+#include "net/dial_race.h"
 #include "net/socket_directory.h"
 #include "paths/common/host_link.h"
 #include "paths/ucx/channel.h"
@@ -21,6 +22,9 @@ struct Reach {
   UcxHub& ucx;
   const std::optional<SocketDirectory>& directory;
 };
+
+// For the failure to connect to a peer on another host that has never answered: where it was tried. Else empty.
+std::string describe_addresses(const Contact& self, const Contact& remote);
 
 // One attempt to reach a peer, and the routes that came of it. Lives in the loop.
 class Connection : public std::enable_shared_from_this<Connection> {
@@ -69,20 +73,23 @@ class Connection : public std::enable_shared_from_this<Connection> {
   Verdict first_look(Path path) const;
   void reject(std::span<const Path> paths, const Error& reason);
 
-  void dial(const std::function<UniqueFd()>& connect, Message greeting,
-            std::function<void(MessageSocket, Message)> connected,
-            const std::function<void(const Error&, bool)>& failed);
+  using Failed = std::function<void(const Error&, bool gone)>;
+  void dial(std::vector<DialRace::Address> addresses, DialRace::Callbacks callbacks);
   void dial_host();
   void open_host_routes(MessageSocket socket, Message welcome);
   bool still_needed(Path path);
-  void dial_network(Path path, std::function<void(MessageSocket, bool checksums)> connected);
-  void open_network_link(std::unique_ptr<ByteStream> stream, LinkOptions options);
+  void dial_network(Path path, std::function<void(MessageSocket, bool checksums)> connected, Failed failed);
+  std::shared_ptr<Requester> open_network_link(std::unique_ptr<ByteStream> stream, LinkOptions options);
   void dial_ucx();
+  void try_ucx();
   void on_ucx_tried(const Outcome& failure, bool checksums);
+  void pass_over_ucx(const Error& reason, bool gone);
+  void retry_ucx_later();
   void dial_tcp();
   void become_ready();
   std::shared_ptr<Requester> new_requester() const;
   void lose(const Error& reason, bool gone);
+  void guarded(const Task& step);
 
   const Reach reach_;
   const Services& services_;
@@ -91,10 +98,13 @@ class Connection : public std::enable_shared_from_this<Connection> {
   Greeting greeting_;
   Events events_;
   Stage stage_ = Stage::Dialing;
-  std::unique_ptr<Dialer> dialer_;
+  std::unique_ptr<DialRace> race_;
   std::unique_ptr<HostLink> host_;
   std::unique_ptr<UcxChannel> untried_ucx_;
-  std::shared_ptr<Requester> network_;  // Over UCX or TCP.
+  std::vector<std::shared_ptr<Requester>> network_links_;  // Over UCX or TCP. Notices stay on the first.
+  Outcome ucx_shortage_;
+  const TimePoint opened_at_ = Clock::now();
+  Loop::Subscription ucx_retry_;
   std::array<Candidate, kPathsFastestFirst.size()> candidates_;
 };
 

@@ -16,9 +16,9 @@ void Discovery::start() {
   }
   port_ = config.listener_port;
   if (!port_) return;
-  UniqueFd socket = MetadataListener::open_socket(config, *port_);
+  std::vector<TcpListener> sockets = MetadataListener::open_sockets(config, *port_);
   core_.loop.call([&] {
-    listener_.emplace(core_.loop, core_.log, config, std::move(socket), std::bind_front(&Discovery::serve, this));
+    listener_.emplace(core_.loop, core_.log, config, std::move(sockets), std::bind_front(&Discovery::serve, this));
   });
 }
 

@@ -55,7 +55,10 @@ Metadata parse(WireReader& reader) {
   contact.started = reader.get<StartTime>();
   contact.paths = reader.get<PathSet>();
   contact.loopback = get_endpoint(reader);
-  contact.outward = get_endpoint(reader);
+  std::vector<Endpoint> advertised(reader.get<uint8_t>());
+  if (advertised.size() > kMaxAdvertisedAddresses) fail(ErrorCode::BadMetadata, "it lists too many addresses");
+  for (Endpoint& endpoint : advertised) endpoint = get_endpoint(reader);
+  contact.advertise(advertised);
   if (reader.get_flag()) metadata.complete_up_to = reader.get<uint64_t>();
   const auto count = reader.get<uint32_t>();
   if (count > kMaxRegions) fail(ErrorCode::BadMetadata, "it lists {} regions; the limit is {}", count, kMaxRegions);
@@ -67,11 +70,31 @@ Metadata parse(WireReader& reader) {
 
 std::string Contact::socket_name() const { return fmt::format("tensorferry-{:016x}", credentials.incarnation); }
 
+std::vector<Endpoint> Contact::advertised() const {
+  std::vector<Endpoint> all = alternatives;
+  if (!outward.ip.empty()) all.insert(all.begin(), outward);
+  return all;
+}
+
+std::string Contact::list_advertised() const {
+  std::string text;
+  for (const Endpoint& endpoint : advertised()) text += (text.empty() ? "" : ", ") + endpoint.to_string();
+  return text;
+}
+
+void Contact::advertise(std::span<const Endpoint> likeliest_first) {
+  if (likeliest_first.empty()) return;
+  outward = likeliest_first.front();
+  alternatives.assign(likeliest_first.begin() + 1, likeliest_first.end());
+}
+
 std::string Metadata::encode() const {
   WireWriter writer = kEnvelope.begin();
   writer.put_string(contact.name).put(contact.credentials).put(contact.host).put(contact.started).put(contact.paths);
   put_endpoint(writer, contact.loopback);
-  put_endpoint(writer, contact.outward);
+  const std::vector<Endpoint> advertised = contact.advertised();
+  writer.put(static_cast<uint8_t>(advertised.size()));
+  for (const Endpoint& endpoint : advertised) put_endpoint(writer, endpoint);
   writer.put_flag(complete_up_to.has_value());
   if (complete_up_to) writer.put(*complete_up_to);
   writer.put(static_cast<uint32_t>(regions.size()));

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -21,9 +22,15 @@ struct Contact {
   StartTime started;
   PathSet paths;
   Endpoint loopback;  // For peers in its network namespace. An empty address means none.
-  Endpoint outward;   // For all others.
+  Endpoint outward;   // For all others, which try the alternatives next.
+  std::vector<Endpoint> alternatives;
+  // Of a peer, and the loop's own: the one of those where it last completed a handshake.
+  mutable std::optional<Endpoint> answered_at;
 
   std::string socket_name() const;
+  std::vector<Endpoint> advertised() const;
+  std::string list_advertised() const;
+  void advertise(std::span<const Endpoint> likeliest_first);
 };
 
 struct Metadata {

@@ -11,6 +11,7 @@ namespace {
 constexpr auto kStopGrace = 100ms;
 // Of a plan whose memory was replaced during the copy.
 constexpr unsigned kMostRepeats = 64;
+constexpr const char* kConnection = "the connection";
 
 bool any_revoked(const std::vector<RegionRef>& regions) {
   return std::any_of(regions.begin(), regions.end(), [](const RegionRef& region) { return region->revoked.load(); });
@@ -92,7 +93,7 @@ void Posting::advance(const Outcome& previous) {
 void Posting::start_plan() {
   plan_ = bind(transfer_->plans[plans_done_]);
   if (plan_->storage) return start_storage();
-  waiting_for_ = "the connection";
+  waiting_for_ = kConnection;
   const auto changed = [this](const Outcome& outcome) {
     progressed_at_ = Clock::now();  // The queue of regions to map has moved.
     shared_from_this()->advance(outcome);
@@ -208,15 +209,19 @@ void Posting::arm_timer() {
 }
 
 void Posting::on_timer() {
+  const auto awaited = [this] {
+    const bool is_connecting = waiting_for_ == kConnection;
+    return waiting_for_ + (is_connecting ? describe_addresses(peer().core->self, peer().contact) : "");
+  };
   if (deadline_) {
     return stop(make_error(ErrorCode::Timeout, "its deadline of {} s passed while it waited for {}", deadline_->count(),
-                           waiting_for_));
+                           awaited()));
   }
   const Seconds timeout = peer().core->config.timeout;
   const std::pair progress(plans_done_, job_ ? job_->bytes_moved.load() : 0);
   if (std::exchange(progress_, progress) != progress) progressed_at_ = Clock::now();
   if (Clock::now() - progressed_at_ < timeout) return arm_timer();
-  stop(make_error(ErrorCode::Timeout, "nothing moved for {} s while it waited for {}", timeout.count(), waiting_for_));
+  stop(make_error(ErrorCode::Timeout, "nothing moved for {} s while it waited for {}", timeout.count(), awaited()));
 }
 
 void Posting::finish(const Outcome& outcome) {

@@ -1,5 +1,7 @@
 #include "agent/server.h"
 
+#include <unordered_set>
+
 #include "net/tcp_stream.h"
 
 namespace tensorferry::detail {
@@ -7,18 +9,26 @@ namespace tensorferry::detail {
 std::vector<UniqueFd> open_tcp_listeners(const Config& config, Contact& self) {
   std::vector<UniqueFd> listeners;
   if (!self.paths.contains(Path::Tcp) && !self.paths.contains(Path::Ucx)) return listeners;
-  Endpoint bound{address_to_bind(config.bind), config.port};
-  listeners.push_back(listen_tcp(bound));
-  if (bound.is_loopback()) {
-    self.loopback = bound;
-  } else if (is_wildcard(bound.ip)) {
-    self.loopback = {"127.0.0.1", bound.port};
-    self.outward = {outward_address(), bound.port};
-  } else {
-    self.outward = bound;
+  std::vector<Endpoint> advertised;
+  uint16_t port = 0;
+  for (auto& [bound, socket] : listen_as_bound(config.bind, config.port)) {
+    listeners.push_back(std::move(socket));
+    port = bound.port;
+    if (bound.is_loopback()) {
+      self.loopback = bound;
+    } else if (is_wildcard(bound.ip)) {
+      self.loopback = {"127.0.0.1", port};
+      for (std::string& ip : outward_addresses(bound.ip)) advertised.push_back({std::move(ip), port});
+    } else {
+      advertised.push_back(bound);
+    }
+  }
+  if (self.loopback.ip.empty()) {
     self.loopback = {"127.0.0.1", 0};
     listeners.push_back(listen_tcp(self.loopback));
   }
+  const std::vector<Endpoint> named = resolve_advertised(config.advertise, port);
+  self.advertise(named.empty() ? advertised : named);
   return listeners;
 }
 
@@ -28,6 +38,10 @@ void Server::listen(std::vector<UniqueFd> tcp_listeners) {
       self.paths.contains(Path::Local) || self.paths.contains(Path::Shm) || self.paths.contains(Path::CudaIpc);
   UniqueFd host = serves_host ? listen_unix(self.socket_name()) : UniqueFd();
   UniqueFd shared = serves_host && reach_.directory ? reach_.directory->listen(self.socket_name()) : UniqueFd();
+
+  if (!tcp_listeners.empty()) {  // The doctor reads this line.
+    services_.log(LogLevel::Info, "advertises {}", self.outward.ip.empty() ? "no address" : self.list_advertised());
+  }
 
   services_.loop.call([&] {
     const auto accept_on = [&](UniqueFd listener, Acceptor::Admit admit_link) {
@@ -78,11 +92,20 @@ void Server::end_broken_links(const Greeting& greeting) {
   for (const auto& responder : broken) responder->lose({ErrorCode::PeerLost, "the peer has connected anew"});
 }
 
+// A peer's connection has a link within the host, one over UCX and one over TCP at most, and another may be ending.
+void Server::require_room(const Greeting& greeting) const {
+  constexpr size_t kMostLinksOfPeer = 4;
+  if (responders_.size() < kMaxIncomingLinks) return;
+  std::unordered_set<uint64_t> connections{greeting.connection_id};
+  for (const auto& entry : responders_) connections.insert(entry.second->connection_id());
+  if (connections.size() > kMaxIncomingLinks || responders_.size() >= kMostLinksOfPeer * kMaxIncomingLinks) {
+    fail(ErrorCode::LimitExceeded, "an agent serves at most {} peers", kMaxIncomingLinks);
+  }
+}
+
 void Server::admit(const Greeting& greeting, const Opener& open) {
   end_broken_links(greeting);
-  if (responders_.size() == kMaxIncomingLinks) {
-    fail(ErrorCode::LimitExceeded, "an agent serves at most {} links", kMaxIncomingLinks);
-  }
+  require_room(greeting);
   auto responder = std::make_shared<Responder>(services_, inbox_, greeting);
   open(responder, [this, key = responder.get(), name = quote(greeting.name)](const Error& reason) {
     const bool ordinary = reason.code() == ErrorCode::PeerLost;

@@ -35,6 +35,7 @@ class Server {
   void admit_host_link(MessageSocket& socket, Message greeting);
   void admit_network_link(MessageSocket& socket, const Message& message);
   void admit(const Greeting& greeting, const Opener& open);
+  void require_room(const Greeting& greeting) const;
   void end_broken_links(const Greeting& greeting);
   void forget_departed_guests();
 

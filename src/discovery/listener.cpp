@@ -4,6 +4,9 @@
 #include <sys/epoll.h>
 #include <sys/socket.h>
 
+#include <future>
+
+#include "base/interruption.h"
 #include "base/limits.h"
 #include "base/text.h"
 #include "discovery/token.h"
@@ -12,6 +15,25 @@ namespace tensorferry::detail {
 namespace {
 
 constexpr auto kRetryInterval = 50ms;
+constexpr auto kLongestRound = 2s;
+
+void wait_for_sockets(std::span<pollfd> waits) {
+  poll(waits.data(), waits.size(), kRetryInterval.count());
+  fail_if_interrupted();
+}
+
+// A silent name server holds the resolver for many seconds, so a name is looked up on a thread that can be left behind.
+std::vector<std::string> resolve_until_interrupted(const std::string& host) {
+  if (!can_be_interrupted() || !attempt([&] { look_up(host, 0, AI_NUMERICHOST); })) {
+    return resolve_addresses(host);
+  }
+  const auto lookup =
+      std::make_shared<std::packaged_task<std::vector<std::string>()>>([host] { return resolve_addresses(host); });
+  auto found = lookup->get_future();
+  start_thread("tf-lookup", [lookup] { (*lookup)(); }).detach();
+  while (found.wait_for(kRetryInterval) != std::future_status::ready) fail_if_interrupted();
+  return found.get();
+}
 
 // Moves the talk on as far as the socket allows. True when it is over and all has been sent.
 bool converse(int socket, ListenerDialogue& dialogue, std::string& input, std::string& output, size_t& sent) {
@@ -37,54 +59,103 @@ bool converse(int socket, ListenerDialogue& dialogue, std::string& input, std::s
   }
 }
 
-std::string ask_once(const Config& config, const Endpoint& endpoint, ListenerVerb verb, const std::string& body,
-                     TimePoint deadline) {
-  const UniqueFd socket = connect_tcp(endpoint);
-  CallerSide side(key_from_token(config.token), endpoint.is_loopback(), verb, body);
+// Dials all at once, since a name may have addresses that lead nowhere. A listener speaks first.
+std::pair<UniqueFd, Endpoint> connect_to_any(const std::vector<Endpoint>& endpoints, TimePoint deadline) {
+  std::vector<UniqueFd> sockets(endpoints.size());
+  std::vector<pollfd> waits(endpoints.size(), {-1, POLLIN, 0});
+  std::vector<Outcome> failures(endpoints.size());
+  for (size_t i = 0; i < endpoints.size(); ++i) {
+    failures[i] = attempt([&] { waits[i].fd = (sockets[i] = connect_tcp(endpoints[i])).get(); });
+  }
+  const auto pending = [&] { return static_cast<size_t>(std::count(failures.begin(), failures.end(), std::nullopt)); };
+  // Those that are silent must not keep the caller from trying again where nobody listened yet.
+  const TimePoint next_round = Clock::now() + kLongestRound;
+  while (pending() > 0 && Clock::now() < deadline) {
+    wait_for_sockets(waits);
+    for (size_t i = 0; i < endpoints.size(); ++i) {
+      if (waits[i].revents == 0) continue;
+      char first = 0;
+      const ssize_t received = recv(waits[i].fd, &first, 1, MSG_PEEK);
+      if (received > 0) return {std::move(sockets[i]), endpoints[i]};
+      failures[i] = attempt([number = received < 0 ? errno : 0] { fail_connection(number); });
+      waits[i] = {-1, 0, 0};
+    }
+    if (Clock::now() > next_round && pending() < endpoints.size()) break;
+  }
+  std::string text;
+  ErrorCode code = ErrorCode::Timeout;
+  for (size_t i = 0; i < endpoints.size(); ++i) {
+    text += fmt::format("{}at {}: {}", i == 0 ? "" : "; ", endpoints[i].to_string(),
+                        failures[i] ? failures[i]->what() : "it does not answer");
+    if (failures[i] && code != ErrorCode::PeerLost) code = failures[i]->code();
+  }
+  fail(code, "the metadata listener {}", text);
+}
+
+std::string ask_over(const UniqueFd& socket, CallerSide side, TimePoint deadline) {
   std::string input;
   std::string output;
   size_t sent = 0;
   while (!converse(socket.get(), side, input, output, sent)) {
     if (Clock::now() >= deadline) fail(ErrorCode::Timeout, "it does not answer");
     pollfd ready{socket.get(), static_cast<short>(sent < output.size() ? POLLOUT : POLLIN), 0};
-    poll(&ready, 1, kRetryInterval.count());
+    wait_for_sockets({&ready, 1});
   }
   return side.reply();
 }
 
-}  // namespace
-
-UniqueFd MetadataListener::open_socket(const Config& config, uint16_t& port) {
-  Endpoint endpoint{address_to_bind(config.bind), port};
-  UniqueFd socket = listen_tcp(endpoint);
-  port = endpoint.port;
-  return socket;
+std::string ask_once(const Config& config, const std::vector<Endpoint>& endpoints, ListenerVerb verb,
+                     const std::string& body, TimePoint deadline) {
+  const std::pair connected = connect_to_any(endpoints, deadline);
+  const Endpoint& endpoint = connected.second;
+  std::string reply;
+  const Outcome failure = attempt([&] {
+    reply = ask_over(connected.first, {key_from_token(config.token), endpoint.is_loopback(), verb, body}, deadline);
+  });
+  if (failure) fail(failure->code(), "the metadata listener at {}: {}", endpoint.to_string(), failure->what());
+  return reply;
 }
 
-MetadataListener::MetadataListener(Loop& loop, const Log& log, const Config& config, UniqueFd socket,
+}  // namespace
+
+std::vector<TcpListener> MetadataListener::open_sockets(const Config& config, uint16_t& port) {
+  std::vector<TcpListener> sockets = listen_as_bound(config.bind, port);
+  port = sockets.front().endpoint.port;
+  return sockets;
+}
+
+MetadataListener::MetadataListener(Loop& loop, const Log& log, const Config& config, std::vector<TcpListener> sockets,
                                    ListenerSide::Serve serve)
-    : loop_(loop),
-      config_(config),
-      serve_(std::move(serve)),
-      doorway_(loop, log, std::move(socket), std::bind_front(&MetadataListener::greet, this)) {}
+    : loop_(loop), config_(config), serve_(std::move(serve)) {
+  for (TcpListener& each : sockets) {
+    doorways_.emplace_back(loop, log, std::move(each.socket), std::bind_front(&MetadataListener::make_room, this),
+                           std::bind_front(&MetadataListener::greet, this));
+  }
+}
+
+bool MetadataListener::make_room() {
+  if (callers_.size() < Doorway::kMostCallers) return true;
+  auto oldest =
+      std::find_if(callers_.begin(), callers_.end(), [](const Caller& each) { return !each.side.is_admitted(); });
+  if (oldest == callers_.end()) oldest = callers_.begin();
+  if (Clock::now() - oldest->came_at < Doorway::kPatienceInCrowd) return false;
+  drop(oldest, {ErrorCode::LimitExceeded, "too many callers are waiting"});
+  return true;
+}
 
 void MetadataListener::greet(UniqueFd socket) {
-  if (callers_.size() == Doorway::kMostCallers) {
-    const auto unproven =
-        std::find_if(callers_.begin(), callers_.end(), [](const Caller& each) { return !each.side.is_admitted(); });
-    drop(unproven != callers_.end() ? unproven : callers_.begin(),
-         {ErrorCode::LimitExceeded, "too many callers are waiting"});
-  }
   const bool may_lack_token =
       Endpoint{peer_address(socket.get())}.is_loopback() || (config_.open_listener && config_.token.empty());
-  const auto caller = callers_.emplace(callers_.end(), std::move(socket),
-                                       ListenerSide(key_from_token(config_.token), may_lack_token, serve_));
+  std::list<Caller> fresh;  // It joins the others once nothing can fail any more.
+  const auto caller = fresh.emplace(fresh.end(), std::move(socket),
+                                    ListenerSide(key_from_token(config_.token), may_lack_token, serve_));
   caller->timer = loop_.at(Clock::now() + Doorway::kPatience, [this, caller] {
     const Error silent(ErrorCode::Timeout, "the caller of the metadata listener stayed silent");
     if (!caller->side.is_admitted()) return drop(caller, silent);
     caller->timer = loop_.at(time_after(config_.timeout), [this, caller, silent] { drop(caller, silent); });
   });
   caller->watch = loop_.watch(caller->socket.get(), EPOLLIN | EPOLLOUT, [this, caller] { on_event(caller); });
+  callers_.splice(callers_.end(), fresh);
 }
 
 void MetadataListener::on_event(std::list<Caller>::iterator caller) {
@@ -96,24 +167,23 @@ void MetadataListener::on_event(std::list<Caller>::iterator caller) {
 }
 
 void MetadataListener::drop(std::list<Caller>::iterator caller, const Error& reason) {
-  doorway_.log_drop(reason);
+  doorways_.front().log_drop(reason);
   callers_.erase(caller);
 }
 
 std::string ask_listener(const Config& config, const std::string& address, ListenerVerb verb, const std::string& body,
                          Seconds timeout) {
-  std::optional<Endpoint> endpoint = parse_endpoint(trim(address));
+  const std::optional<Endpoint> endpoint = parse_endpoint(trim(address));
   if (!endpoint)
     fail(ErrorCode::InvalidArgument, "a listener's address has the form host:port, unlike {}", quote(address));
   const TimePoint deadline = time_after(timeout);
-  endpoint->ip = resolve_bind_address(endpoint->ip);
-  for (std::string reply;; std::this_thread::sleep_for(kRetryInterval)) {
+  std::vector<Endpoint> endpoints;
+  for (std::string& ip : resolve_until_interrupted(endpoint->ip)) endpoints.push_back({std::move(ip), endpoint->port});
+  for (std::string reply;; pause_for(kRetryInterval)) {
     const Outcome failure =
-        attempt([&] { reply = ask_once(config, *endpoint, verb, body, std::max(deadline, Clock::now() + 200ms)); });
+        attempt([&] { reply = ask_once(config, endpoints, verb, body, std::max(deadline, Clock::now() + 200ms)); });
     if (!failure) return reply;
-    if (failure->code() != ErrorCode::PeerLost || Clock::now() >= deadline) {
-      fail(failure->code(), "the metadata listener at {}: {}", endpoint->to_string(), failure->what());
-    }
+    if (failure->code() != ErrorCode::PeerLost || Clock::now() >= deadline) throw Error(*failure);
   }
 }
 

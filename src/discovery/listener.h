@@ -12,9 +12,10 @@ namespace tensorferry::detail {
 class MetadataListener {
  public:
   // On the calling thread, so that a port in use fails there.
-  static UniqueFd open_socket(const Config& config, uint16_t& port);
+  static std::vector<TcpListener> open_sockets(const Config& config, uint16_t& port);
 
-  MetadataListener(Loop& loop, const Log& log, const Config& config, UniqueFd socket, ListenerSide::Serve serve);
+  MetadataListener(Loop& loop, const Log& log, const Config& config, std::vector<TcpListener> sockets,
+                   ListenerSide::Serve serve);
 
  private:
   struct Caller {
@@ -22,6 +23,7 @@ class MetadataListener {
         : socket(std::move(fd)), side(std::move(dialogue)), output(side.welcome()) {}
 
     UniqueFd socket;
+    TimePoint came_at = Clock::now();
     ListenerSide side;
     std::string input;
     std::string output;
@@ -30,6 +32,7 @@ class MetadataListener {
     Loop::Subscription timer;
   };
 
+  bool make_room();
   void greet(UniqueFd socket);
   void on_event(std::list<Caller>::iterator caller);
   void drop(std::list<Caller>::iterator caller, const Error& reason);
@@ -38,7 +41,7 @@ class MetadataListener {
   const Config& config_;
   ListenerSide::Serve serve_;
   std::list<Caller> callers_;
-  Doorway doorway_;
+  std::list<Doorway> doorways_;
 };
 
 // Blocks, and tries again while nobody listens yet. Gives the body of the reply.

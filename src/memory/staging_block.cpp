@@ -39,15 +39,13 @@ struct Pool {
   std::array<RecentBlocks, std::tuple_size_v<BlockCounts>> recent;
 };
 
-// Never destroyed, like the memory they hold.
-Pool& pool(bool pinned) {
-  static auto* const pools = new std::array<Pool, 2>;
-  return pools->at(pinned ? 1 : 0);
-}
+// A forked child gets its own: its parent's links never return their blocks there, and pinned ones are not pinned.
+Pool& pool(bool pinned) { return per_process<std::array<Pool, 2>>().at(pinned ? 1 : 0); }
 
 }  // namespace
 
 void ReturnBlock::operator()(std::byte* block) const {
+  if (forks != fork_count()) return;
   Pool& home = pool(pinned);
   const std::lock_guard lock(home.mutex);
   home.free.push_back(block);

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <memory>
 
+#include "base/fork.h"
 #include "base/limits.h"
 #include "platform/gpu.h"
 
@@ -32,6 +33,7 @@ struct ReturnBlock {
   bool pinned = false;
   std::shared_ptr<BlockCounts> holder = {};
   int64_t period = 0;  // In which it was borrowed.
+  uint32_t forks = fork_count();
   void operator()(std::byte* block) const;
 };
 using StagingBlock = std::unique_ptr<std::byte, ReturnBlock>;

@@ -6,23 +6,30 @@
 
 namespace tensorferry::detail {
 
-Doorway::Doorway(Loop& loop, const Log& log, UniqueFd listener, std::function<void(UniqueFd)> on_caller)
+Doorway::Doorway(Loop& loop, const Log& log, UniqueFd listener, std::function<bool()> make_room,
+                 std::function<void(UniqueFd)> on_caller)
     : loop_(loop),
       log_(log),
       listener_(std::move(listener)),
+      make_room_(std::move(make_room)),
       on_caller_(std::move(on_caller)),
       watch_(loop.watch(listener_.get(), EPOLLIN, [this] { accept_all(); })) {}
 
 Doorway::~Doorway() { hang_up(listener_.get()); }
 
 void Doorway::accept_all() {
-  const Outcome failure = attempt([this] {
-    while (UniqueFd socket = accept_connection(listener_.get())) on_caller_(std::move(socket));
+  bool has_taken_all = false;
+  const Outcome failure = attempt([&] {
+    while (!has_taken_all && make_room_()) {
+      UniqueFd socket = accept_connection(listener_.get());
+      has_taken_all = !socket;
+      if (socket) on_caller_(std::move(socket));
+    }
   });
-  if (!failure) return;
-  // The waiting connections raise no new event once descriptors are free again.
-  log_(LogLevel::Warning, "{}", failure->what());
-  retry_ = loop_.at(Clock::now() + 1s, [this] { accept_all(); });
+  if (failure && !is_failing_) log_(LogLevel::Warning, "{}", failure->what());
+  is_failing_ = !has_taken_all && (is_failing_ || failure);
+  // The waiting connections raise no new event once there is room, or descriptors are free again.
+  if (!has_taken_all) retry_ = loop_.at(Clock::now() + (failure ? 50ms : 5ms), [this] { accept_all(); });
 }
 
 // A port scan must not flood the log, and a caller that simply left is no news.

@@ -2,6 +2,8 @@
 
 #include <sys/epoll.h>
 
+#include <algorithm>
+
 #include "base/wire.h"
 #include "net/socket.h"
 
@@ -17,7 +19,9 @@ Digest proof(const Secret& secret, std::string_view role, const Nonce& dialers, 
 // The acceptor's messages start with an outcome.
 WireReader open_reply(const Message& message) {
   WireReader reader(message.bytes);
-  if (const Outcome refusal = reader.get_outcome()) throw Error(*refusal);
+  const Outcome refusal = reader.get_outcome();
+  if (refusal && refusal->code() == ErrorCode::System) fail(ErrorCode::System, "at the peer, {}", refusal->what());
+  if (refusal) throw Error(*refusal);
   return reader;
 }
 
@@ -27,32 +31,19 @@ void keep_rest(Message& message, const WireReader& reader) {
 
 }  // namespace
 
-Dialer::Dialer(Loop& loop, UniqueFd socket, const Credentials& credentials, Message greeting, Seconds timeout,
-               Callbacks callbacks)
+Dialer::Dialer(Loop& loop, UniqueFd socket, const Credentials& credentials, Message greeting, Callbacks callbacks)
     : socket_(std::move(socket)),
       credentials_(credentials),
       greeting_(std::move(greeting)),
       callbacks_(std::move(callbacks)),
-      watch_(loop.watch(socket_.fd(), EPOLLIN | EPOLLOUT, [this] { on_event(); })),
-      timer_(loop.at(time_after(timeout), [this, timeout] {
-        watch_ = {};
-        const auto failed = std::move(callbacks_.failed);
-        failed(make_error(ErrorCode::Timeout, "the peer did not answer within {} s", timeout.count()), false);
-      })) {}
+      watch_(loop.watch(socket_.fd(), EPOLLIN | EPOLLOUT, [this] { on_event(); })) {}
 
 void Dialer::on_event() {
   std::optional<Message> welcome;
-  Outcome failure;
   bool gone = false;
-  try {
-    welcome = advance();
-    if (!welcome) return;
-  } catch (const Error& error) {
-    failure = error;
-    gone = proves_peer_gone(error);
-  }
+  const Outcome failure = attempt_to_connect(gone, [&] { welcome = advance(); });
+  if (!failure && !welcome) return;
   watch_ = {};
-  timer_ = {};
   const Callbacks callbacks = std::move(callbacks_);
   if (failure) return callbacks.failed(*failure, gone);
   callbacks.connected(std::move(socket_), std::move(*welcome));
@@ -61,8 +52,9 @@ void Dialer::on_event() {
 std::optional<Message> Dialer::advance() {
   if (stage_ == Stage::Hello) {
     WireWriter hello;
-    hello.put_raw(kMagic).put(kWireVersion).put(credentials_.incarnation).put(nonce_);
-    if (!socket_.try_send(hello.bytes())) return std::nullopt;
+    if (!send(hello.put_raw(kMagic).put(kWireVersion).put(credentials_.incarnation).put(nonce_).bytes())) {
+      return std::nullopt;
+    }
     stage_ = Stage::Challenge;
   }
   while (std::optional<Message> message = socket_.receive()) {
@@ -76,33 +68,56 @@ std::optional<Message> Dialer::advance() {
       socket_.try_send(WireWriter().put(Digest{}).bytes());  // So that the peer logs it too.
       fail(ErrorCode::Refused, "the peer's secret is not the one in its metadata");
     }
-    socket_.send(
-        WireWriter().put(proof(credentials_.secret, "dialer", nonce_, theirs)).put_raw(greeting_.bytes).bytes(),
-        greeting_.file_numbers());
+    WireWriter answer;
+    answer.put(proof(credentials_.secret, "dialer", nonce_, theirs)).put_raw(greeting_.bytes);
+    if (!send(answer.bytes(), greeting_.file_numbers())) fail_connection(ENOBUFS);
+    greeting_.files.clear();  // Their numbers are free for those of the welcome.
     stage_ = Stage::Welcome;
   }
   return std::nullopt;
+}
+
+// An acceptor that has hung up has said why.
+bool Dialer::send(std::string_view bytes, std::span<const int> files) {
+  try {
+    return socket_.try_send(bytes, files);
+  } catch (const Error&) {
+    std::optional<Message> parting;
+    attempt([&] { parting = socket_.receive(); });
+    if (parting) open_reply(*parting);
+    throw;
+  }
 }
 
 Acceptor::Acceptor(Loop& loop, const Log& log, UniqueFd listener, const Credentials& credentials, Admit admit)
     : loop_(loop),
       credentials_(credentials),
       admit_(std::move(admit)),
-      doorway_(loop, log, std::move(listener), std::bind_front(&Acceptor::greet, this)) {}
+      doorway_(loop, log, std::move(listener), std::bind_front(&Acceptor::make_room, this),
+               std::bind_front(&Acceptor::greet, this)) {}
 
 void Acceptor::send_welcome(MessageSocket& socket, std::string_view bytes, std::span<const int> files) {
   socket.send(WireWriter().put_outcome({}).put_raw(bytes).bytes(), files);
 }
 
+// A caller that has named this agent's incarnation keeps its place. Those that are dropped as Busy dial again.
+bool Acceptor::make_room() {
+  if (callers_.size() < Doorway::kMostCallers) return true;
+  const auto silent =
+      std::find_if(callers_.begin(), callers_.end(), [](const Caller& each) { return !each.expected_proof; });
+  if (silent == callers_.end() || Clock::now() - silent->came_at < Doorway::kPatienceInCrowd) return false;
+  drop(silent, {ErrorCode::Busy, "too many connections are waiting to prove themselves"});
+  return true;
+}
+
 void Acceptor::greet(UniqueFd socket) {
-  if (callers_.size() == Doorway::kMostCallers) {
-    drop(callers_.begin(), {ErrorCode::LimitExceeded, "too many connections are waiting to prove themselves"});
-  }
-  const auto caller = callers_.emplace(callers_.end(), std::move(socket));
+  Callers fresh;  // It joins the others once nothing can fail any more.
+  const auto caller = fresh.emplace(fresh.end(), std::move(socket));
   caller->timer = loop_.at(Clock::now() + Doorway::kPatience, [this, caller] {
-    drop(caller, {ErrorCode::Timeout, "the caller stayed silent during the handshake"});
+    drop(caller, {ErrorCode::Busy, "the caller stayed silent during the handshake"});
   });
   caller->watch = loop_.watch(caller->socket.fd(), EPOLLIN, [this, caller] { on_event(caller); });
+  callers_.splice(callers_.end(), fresh);
 }
 
 void Acceptor::on_event(Callers::iterator caller) {

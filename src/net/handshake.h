@@ -32,13 +32,15 @@ class Dialer {
     std::function<void(const Error&, bool gone)> failed;  // See proves_peer_gone().
   };
 
-  Dialer(Loop& loop, UniqueFd socket, const Credentials& credentials, Message greeting, Seconds timeout,
-         Callbacks callbacks);
+  Dialer(Loop& loop, UniqueFd socket, const Credentials& credentials, Message greeting, Callbacks callbacks);
+
+  bool has_connected() const { return stage_ != Stage::Hello; }
 
  private:
   enum class Stage : uint8_t { Hello, Challenge, Welcome };
 
   void on_event();
+  bool send(std::string_view bytes, std::span<const int> files = {});
   std::optional<Message> advance();
 
   MessageSocket socket_;
@@ -48,7 +50,6 @@ class Dialer {
   Nonce nonce_ = random_value<Nonce>();
   Stage stage_ = Stage::Hello;
   Loop::Subscription watch_;
-  Loop::Subscription timer_;
 };
 
 // The listening side. Lives in the loop, and drops callers that are wrong, garbled or silent.
@@ -65,12 +66,14 @@ class Acceptor {
   struct Caller {
     explicit Caller(UniqueFd fd) : socket(std::move(fd)) {}
     MessageSocket socket;
+    TimePoint came_at = Clock::now();
     std::optional<Digest> expected_proof;
     Loop::Subscription watch;
     Loop::Subscription timer;
   };
   using Callers = std::list<Caller>;
 
+  bool make_room();
   void greet(UniqueFd socket);
   void on_event(Callers::iterator caller);
   void challenge(Caller& caller, std::string_view hello) const;

@@ -24,6 +24,7 @@ msghdr header_for(iovec& data, ControlBuffer& control, size_t control_size) {
   return header;
 }
 
+// The caller has made room for them, so none is left without an owner.
 void collect_files(msghdr& header, Message& message) {
   for (cmsghdr* entry = CMSG_FIRSTHDR(&header); entry != nullptr; entry = CMSG_NXTHDR(&header, entry)) {
     if (entry->cmsg_level != SOL_SOCKET || entry->cmsg_type != SCM_RIGHTS) continue;
@@ -82,6 +83,8 @@ bool MessageSocket::fill_to(size_t size) {
     iovec data{buffer.data(), size - partial_.bytes.size()};
     ControlBuffer control;
     msghdr header = header_for(data, control, control.bytes.size());
+    partial_.files.reserve(partial_.files.size() + kMaxFiles);
+    const ForkDelay delay;
     const ssize_t received = recvmsg(fd(), &header, MSG_CMSG_CLOEXEC);
     if (received < 0 && errno == EAGAIN) return false;
     if (received <= 0) fail_connection(received < 0 ? errno : 0);

@@ -36,7 +36,8 @@ bool receive_available(int socket, std::string& bytes, size_t most) {
 class MetricsEndpoint {
  public:
   explicit MetricsEndpoint(Endpoint address) : address_(std::move(address)) {
-    while (attempt([this] { member_ = listen_unix(member_name(number_)); })) {
+    while (const Outcome failure = attempt([this] { member_ = listen_unix(member_name(number_)); })) {
+      if (!std::string_view(failure->what()).ends_with(errno_text(EADDRINUSE))) throw Error(*failure);
       if (++number_ < kMostMetricsProcesses) continue;
       fail(ErrorCode::LimitExceeded, "at most {} processes can share a metrics port", kMostMetricsProcesses);
     }
@@ -83,26 +84,32 @@ class MetricsEndpoint {
   std::vector<UniqueFd> call_members() const {
     std::vector<UniqueFd> members;
     for (unsigned number = 0; number < kMostMetricsProcesses; ++number) {
-      if (number != number_) attempt([&] { members.push_back(connect_unix(member_name(number))); });
+      if (number == number_) continue;
+      const Outcome failure = attempt([&] { members.push_back(connect_unix(member_name(number))); });
+      // A scrape that left out members for lack of descriptors would show counters going down.
+      if (failure && failure->code() == ErrorCode::System) throw Error(*failure);
     }
     return members;
   }
 
   void serve() {
-    for (;;) {
-      if (!port_) take_port();
-      std::vector<pollfd> waits{{stop_.get(), POLLIN, 0}, {port_.get(), POLLIN, 0}, {member_.get(), POLLIN, 0}};
-      for (const Scraper& each : scrapers_)
-        waits.push_back({each.socket.get(), each.reply ? short{POLLOUT} : short{POLLIN}, 0});
-      poll(waits.data(), waits.size(), port_ && scrapers_.empty() ? -1 : 1000);
-      if (waits[0].revents != 0) return;
-      const Outcome failure = attempt([&] {
-        if (waits[1].revents != 0) admit(port_, false);
-        if (waits[2].revents != 0) admit(member_, true);
-        scrapers_.remove_if([this](Scraper& each) { return Clock::now() > each.until || !advance(each); });
-      });
-      if (failure) std::this_thread::sleep_for(100ms);  // Out of descriptors, most likely.
+    for (bool goes_on = true; goes_on;) {
+      // Out of descriptors or memory, most likely.
+      if (attempt([&] { goes_on = serve_once(); })) std::this_thread::sleep_for(100ms);
     }
+  }
+
+  bool serve_once() {
+    if (!port_) take_port();
+    std::vector<pollfd> waits{{stop_.get(), POLLIN, 0}, {port_.get(), POLLIN, 0}, {member_.get(), POLLIN, 0}};
+    for (const Scraper& each : scrapers_)
+      waits.push_back({each.socket.get(), each.reply ? short{POLLOUT} : short{POLLIN}, 0});
+    poll(waits.data(), waits.size(), port_ && scrapers_.empty() ? -1 : 1000);
+    if (waits[0].revents != 0) return false;
+    if (waits[1].revents != 0) admit(port_, false);
+    if (waits[2].revents != 0) admit(member_, true);
+    scrapers_.remove_if([this](Scraper& each) { return Clock::now() > each.until || !advance(each); });
+    return true;
   }
 
   void admit(const UniqueFd& listener, bool is_member) {
@@ -175,24 +182,24 @@ class MetricsEndpoint {
 // Held while an endpoint starts or ends, so that a port is never wanted by two of this process's.
 struct MetricsEndpoints {
   std::mutex mutex;
-  std::map<std::pair<std::string, uint64_t>, std::weak_ptr<MetricsEndpoint>> by_address_and_fork;
+  std::map<std::string, std::weak_ptr<MetricsEndpoint>> by_address;
 };
 
 }  // namespace
 
 std::shared_ptr<void> serve_metrics(const Config& config, MetricsSource source) {
   if (!config.metrics_port) return nullptr;
-  static auto* const endpoints = new MetricsEndpoints;
+  auto* const endpoints = &per_process<MetricsEndpoints>();
   const Endpoint address{nixl_telemetry::wants_loopback() ? "127.0.0.1" : address_to_bind(config.bind),
                          *config.metrics_port};
   const std::lock_guard lock(endpoints->mutex);
-  std::weak_ptr<MetricsEndpoint>& known = endpoints->by_address_and_fork[{address.to_string(), fork_count()}];
+  std::weak_ptr<MetricsEndpoint>& known = endpoints->by_address[address.to_string()];
   std::shared_ptr<MetricsEndpoint> endpoint = known.lock();
   if (!endpoint) known = endpoint = std::make_shared<MetricsEndpoint>(address);
   const auto place = endpoint->add(std::move(source));
   // A forked child has no thread to stop, so there it is never let go.
   return {new std::shared_ptr(std::move(endpoint)),
-          [place, forks = fork_count()](std::shared_ptr<MetricsEndpoint>* held) {
+          [endpoints, place, forks = fork_count()](std::shared_ptr<MetricsEndpoint>* held) {
             if (forks != fork_count()) return;
             (*held)->remove(place);
             const std::lock_guard ending(endpoints->mutex);

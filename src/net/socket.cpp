@@ -1,21 +1,13 @@
 #include "net/socket.h"
 
-#include <ifaddrs.h>
-#include <net/if.h>
-#include <netdb.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 
 #include <algorithm>
-#include <array>
-#include <fstream>
-#include <memory>
-#include <sstream>
 
 #include "base/log.h"
-#include "base/text.h"
 
 namespace tensorferry::detail {
 namespace {
@@ -25,61 +17,20 @@ class NobodyListening : public Error {
   using Error::Error;
 };
 
-using AddressList = std::unique_ptr<addrinfo, decltype(&freeaddrinfo)>;
+class CannotListen : public Error {
+ public:
+  CannotListen(const Endpoint& endpoint, int cause)
+      : Error(make_error(ErrorCode::System, "cannot listen on {}: {}", endpoint.to_string(), errno_text(cause))),
+        number(cause) {}
 
-AddressList look_up(const std::string& host, uint16_t port, int flags) {
-  addrinfo hints{};
-  hints.ai_socktype = SOCK_STREAM;
-  hints.ai_flags = flags | AI_NUMERICSERV;
-  addrinfo* found = nullptr;
-  if (const int result = getaddrinfo(host.c_str(), std::to_string(port).c_str(), &hints, &found); result != 0) {
-    fail(ErrorCode::InvalidArgument, "{} is no IP address, interface or known host: {}", quote(host),
-         gai_strerror(result));
-  }
-  return {found, freeaddrinfo};
-}
-
-std::string numeric_host(const sockaddr* address) {
-  std::array<char, NI_MAXHOST> text{};
-  const socklen_t size = address->sa_family == AF_INET ? sizeof(sockaddr_in) : sizeof(sockaddr_in6);
-  getnameinfo(address, size, text.data(), text.size(), nullptr, 0, NI_NUMERICHOST);
-  return text.data();
-}
-
-using InterfaceList = std::unique_ptr<ifaddrs, decltype(&freeifaddrs)>;
-
-InterfaceList list_interfaces() {
-  ifaddrs* first = nullptr;
-  return {getifaddrs(&first) == 0 ? first : nullptr, freeifaddrs};
-}
-
-// IPv4 if there is one. An empty name takes any interface but loopback.
-std::string interface_address(const std::string& name) {
-  const InterfaceList interfaces = list_interfaces();
-  for (const int family : {AF_INET, AF_INET6}) {
-    for (const ifaddrs* entry = interfaces.get(); entry != nullptr; entry = entry->ifa_next) {
-      const bool wanted =
-          name.empty() ? (entry->ifa_flags & (IFF_UP | IFF_LOOPBACK)) == IFF_UP : name == entry->ifa_name;
-      if (!wanted || entry->ifa_addr == nullptr || entry->ifa_addr->sa_family != family) continue;
-      std::string address = numeric_host(entry->ifa_addr);
-      if (!address.starts_with("fe80:")) return address;
-    }
-  }
-  return {};
-}
-
-std::string default_route_interface() {
-  std::ifstream routes("/proc/thread-self/net/route");
-  for (std::string line; std::getline(routes, line);) {
-    std::string name;
-    std::string destination;
-    if (std::istringstream(line) >> name >> destination && destination == "00000000") return name;
-  }
-  return {};
-}
+  int number;
+};
 
 UniqueFd open_socket(int family) {
-  return UniqueFd(check_system(socket(family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0), "open a socket"));
+  const ForkDelay delay;
+  const int fd = socket(family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+  if (fd < 0 && errno == EAFNOSUPPORT) fail(ErrorCode::NoPath, "this host does not support the address family");
+  return UniqueFd(check_system(fd, "open a socket"));
 }
 
 void set_option(int socket, int level, int option, int value) {
@@ -98,50 +49,50 @@ struct UnixAddress {
 
 }  // namespace
 
-bool Endpoint::is_loopback() const { return ip.starts_with("127.") || ip.starts_with("::ffff:127.") || ip == "::1"; }
-
-std::string Endpoint::to_string() const {
-  return ip.find(':') == std::string::npos ? fmt::format("{}:{}", ip, port) : fmt::format("[{}]:{}", ip, port);
-}
-
-std::optional<Endpoint> parse_endpoint(std::string_view text) {
-  const size_t colon = text.rfind(':');
-  Endpoint endpoint;
-  if (colon == std::string_view::npos || !parse_number(text.substr(colon + 1), endpoint.port)) return std::nullopt;
-  std::string_view host = text.substr(0, colon);
-  if (host.starts_with('[') && host.ends_with(']')) host = host.substr(1, host.size() - 2);
-  endpoint.ip = host;
-  return host.empty() || endpoint.port == 0 ? std::nullopt : std::optional(endpoint);
-}
-
-std::string resolve_bind_address(const std::string& text) {
-  std::string address = interface_address(text);
-  return address.empty() ? numeric_host(look_up(text, 0, 0)->ai_addr) : address;
-}
-
-std::string address_to_bind(const std::string& text) {
-  if (!text.empty()) return resolve_bind_address(text);
-  return outward_address().find(':') == std::string::npos ? "0.0.0.0" : "::";
-}
-
-bool is_wildcard(const std::string& ip) { return ip == "0.0.0.0" || ip == "::"; }
-
-std::string outward_address() { return interface_address(default_route_interface()); }
-
 UniqueFd listen_tcp(Endpoint& endpoint) {
   const AddressList address = look_up(endpoint.ip, endpoint.port, AI_NUMERICHOST);
   UniqueFd listener = open_socket(address->ai_family);
   set_option(listener.get(), SOL_SOCKET, SO_REUSEADDR, 1);
   if (address->ai_family == AF_INET6) set_option(listener.get(), IPPROTO_IPV6, IPV6_V6ONLY, 0);
   if (bind(listener.get(), address->ai_addr, address->ai_addrlen) != 0 || listen(listener.get(), SOMAXCONN) != 0) {
-    const std::string cause = errno_text();
-    fail(ErrorCode::System, "cannot listen on {}: {}", endpoint.to_string(), cause);
+    throw CannotListen(endpoint, errno);
   }
   sockaddr_in6 bound{};  // The port lies at the same offset in both families.
   socklen_t size = sizeof bound;
   check_system(getsockname(listener.get(), reinterpret_cast<sockaddr*>(&bound), &size), "read the listening port");
   endpoint.port = ntohs(bound.sin6_port);
   return listener;
+}
+
+std::vector<TcpListener> listen_as_bound(const std::string& bind, uint16_t port) {
+  constexpr unsigned kMostPortsTried = 16;
+  const std::vector<std::string> ips = bind.empty() ? std::vector{address_to_bind(bind)} : resolve_addresses(bind);
+  std::vector<TcpListener> listeners;
+  Outcome foreign;
+  for (size_t next = 0, ports_tried = 1; next < ips.size() && listeners.size() < kMaxAdvertisedAddresses;) {
+    Endpoint endpoint{ips[next++], listeners.empty() ? port : listeners.front().endpoint.port};
+    try {
+      UniqueFd socket = listen_tcp(endpoint);
+      listeners.push_back({std::move(endpoint), std::move(socket)});
+    } catch (const CannotListen& error) {
+      // A name may also have addresses of other hosts, or of a family that is switched off.
+      if (error.number == EADDRNOTAVAIL) {
+        foreign = error;
+        continue;
+      }
+      if (error.number != EADDRINUSE || port != 0 || ++ports_tried > kMostPortsTried) throw;
+      listeners.clear();  // The port that was free at the first address is taken at this one.
+      next = 0;
+    } catch (const Error& error) {
+      if (error.code() != ErrorCode::NoPath) throw;
+      foreign = error;
+    }
+  }
+  if (listeners.empty()) {
+    fail(ErrorCode::System, "{}. An address that is not this host's own, as a NAT's, goes into TENSORFERRY_ADVERTISE",
+         foreign ? foreign->what() : "there is no address to listen on");
+  }
+  return listeners;
 }
 
 UniqueFd listen_unix(const std::string& name) {
@@ -154,6 +105,7 @@ UniqueFd listen_unix(const std::string& name) {
 
 UniqueFd accept_connection(int listener) {
   for (;;) {
+    const ForkDelay delay;
     const int fd = accept4(listener, nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC);
     if (fd < 0 && errno == EAGAIN) return {};
     if (fd >= 0 || errno != ECONNABORTED) return UniqueFd(check_system(fd, "accept a connection"));
@@ -197,21 +149,20 @@ void discard_unsent(int socket) {
   setsockopt(socket, SOL_SOCKET, SO_LINGER, &at_once, sizeof at_once);
 }
 
-std::string interface_with(const std::string& ip) {
-  const InterfaceList interfaces = list_interfaces();
-  for (const ifaddrs* entry = interfaces.get(); entry != nullptr; entry = entry->ifa_next) {
-    if (entry->ifa_addr == nullptr || (entry->ifa_addr->sa_family != AF_INET && entry->ifa_addr->sa_family != AF_INET6))
-      continue;
-    if (numeric_host(entry->ifa_addr) == ip) return entry->ifa_name;
-  }
-  return {};
-}
-
 std::string peer_address(int socket) {
   sockaddr_in6 address{};
   socklen_t size = sizeof address;
   auto* generic = reinterpret_cast<sockaddr*>(&address);
   return getpeername(socket, generic, &size) == 0 ? numeric_host(generic) : std::string();
+}
+
+std::string own_address(int socket) {
+  constexpr std::string_view kIpv4InIpv6 = "::ffff:";
+  sockaddr_in6 address{};
+  socklen_t size = sizeof address;
+  auto* generic = reinterpret_cast<sockaddr*>(&address);
+  const std::string ip = getsockname(socket, generic, &size) == 0 ? numeric_host(generic) : std::string();
+  return ip.starts_with(kIpv4InIpv6) ? ip.substr(kIpv4InIpv6.size()) : ip;
 }
 
 pid_t peer_pid(int socket) {
@@ -230,6 +181,10 @@ void hang_up(int socket) { shutdown(socket, SHUT_RDWR); }
 void fail_connection(int number) {
   if (number == ECONNREFUSED) throw NobodyListening(ErrorCode::PeerLost, "the peer is gone (connection refused)");
   if (number == 0) fail(ErrorCode::PeerLost, "the peer exited or closed the connection");
+  if (number == ENOMEM) throw Error(*kOutOfMemory);
+  if (number == EAGAIN || number == ETOOMANYREFS) {
+    fail(ErrorCode::Busy, "too many connections are waiting for an answer: {}", errno_text(number));
+  }
   fail(ErrorCode::PeerLost, "the connection failed: {}", errno_text(number));
 }
 

@@ -2,38 +2,25 @@
 
 #include <sys/types.h>
 
-#include <cstdint>
-#include <optional>
 #include <string>
 
 #include "base/descriptor.h"
+#include "net/addresses.h"
 #include "tensorferry/config.h"
 
 // Non-blocking stream sockets.
 namespace tensorferry::detail {
 
-struct Endpoint {
-  std::string ip;  // Numeric, so that connecting never waits for DNS.
-  uint16_t port = 0;
-
-  bool is_loopback() const;
-  std::string to_string() const;
-};
-
-// "host:port", with an IPv6 address in brackets. The host is not resolved.
-std::optional<Endpoint> parse_endpoint(std::string_view text);
-
-// Turns an IP address, an interface name or a host name into a numeric address.
-std::string resolve_bind_address(const std::string& text);
-// The same, but empty text gives the wildcard of the outward address's family.
-std::string address_to_bind(const std::string& text);
-bool is_wildcard(const std::string& ip);
-
-// The address of the interface with the default route, else of any that is up; empty if there is only loopback.
-std::string outward_address();
-
 // Fills in the port if it is 0.
 UniqueFd listen_tcp(Endpoint& endpoint);
+
+struct TcpListener {
+  Endpoint endpoint;
+  UniqueFd socket;
+};
+// On each address of this host that the setting `bind` names, all with one port. There is at least one.
+std::vector<TcpListener> listen_as_bound(const std::string& bind, uint16_t port);
+
 // A name that starts with a slash is a file. Others are in the abstract namespace, so nothing is left on disk.
 UniqueFd listen_unix(const std::string& name);
 
@@ -53,22 +40,35 @@ bool is_cut_off(int socket, Seconds patience);
 // Makes closing the socket throw away what it has not delivered, instead of delivering it some time later.
 void discard_unsent(int socket);
 
-// The interface that has this numeric address; empty if none has.
-std::string interface_with(const std::string& ip);
-
 // The PID, in our namespace, at the other end of a Unix socket; 0 if it has none there.
 pid_t peer_pid(int socket);
 
 // The numeric address at the other end of a TCP socket; empty if it has gone.
 std::string peer_address(int socket);
+// The one at this end, as its interface spells it.
+std::string own_address(int socket);
 
 // Whether a failure to connect shows that the agent has ended, so that trying again is pointless.
 bool proves_peer_gone(const Error& error);
 
+// As attempt(), whose copy of an error no longer tells that.
+template <class Action>
+Outcome attempt_to_connect(bool& gone, Action&& action) {
+  return attempt([&] {
+    try {
+      action();
+    } catch (const Error& error) {
+      gone = proves_peer_gone(error);
+      throw;
+    }
+  });
+}
+
 // Ends the connection even where a forked child holds a copy of the descriptor.
 void hang_up(int socket);
 
-// Throws the error that `number`, an errno of a socket call or 0 for the end of the stream, stands for.
+// Throws the error that `number`, an errno of a socket call or 0 for the end of the stream, stands for. It is
+// ErrorCode::Busy if the other end has yet to take the connections or descriptors that wait for it.
 [[noreturn]] void fail_connection(int number);
 
 }  // namespace tensorferry::detail

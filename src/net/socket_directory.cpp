@@ -31,7 +31,9 @@ bool is_deserted(const std::string& path) {
 
 SocketDirectory::SocketDirectory(const std::string& path)
     : shown_path_(quote(path)), directory_(open(path.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC)) {
-  if (!directory_) fail(ErrorCode::InvalidArgument, "cannot open the socket_dir {}: {}", shown_path_, errno_text());
+  if (directory_) return;
+  require_no_shortage(errno, "open the socket_dir");
+  fail(ErrorCode::InvalidArgument, "cannot open the socket_dir {}: {}", shown_path_, errno_text());
 }
 
 std::string SocketDirectory::path_of(const std::string& file) const {
@@ -66,6 +68,7 @@ void SocketDirectory::remove(const std::string& name) const { unlink(path_of(nam
 UniqueFd SocketDirectory::connect(const std::string& name) const {
   const std::string path = path_of(name + kSuffix);
   if (access(path.c_str(), F_OK) != 0) {
+    require_no_shortage(errno, "look into the socket_dir");
     fail(ErrorCode::NoPath, "the peer is in another network namespace and has no socket in {}, or has ended",
          shown_path_);
   }

@@ -1,10 +1,11 @@
 #include "net/tcp_stream.h"
 
+#include <pthread.h>
 #include <sys/epoll.h>
 #include <sys/socket.h>
 
 #include <climits>
-#include <vector>
+#include <cstdlib>
 
 #include "base/limits.h"
 #include "base/scatter.h"
@@ -28,9 +29,23 @@ bool worth_packing(std::span<const iovec> spans) {
   return spans.size() > kSample && total_bytes(spans.subspan(1, kSample)) <= kSample * kLargestPiece;
 }
 
+// Not a thread_local, since glibc ends the process if it has no memory to note a destructor.
+struct PackBuffers {
+  PackBuffers() : has_key(pthread_key_create(&key, std::free) == 0) {}
+
+  pthread_key_t key{};
+  bool has_key;
+};
+const PackBuffers pack_buffers;
+
+// This thread's. Null if there is no memory for it, and the pieces then go as they are.
 std::byte* pack_buffer() {
-  thread_local std::vector<std::byte> buffer(kPackBytes);
-  return buffer.data();
+  if (!pack_buffers.has_key) return nullptr;
+  if (void* known = pthread_getspecific(pack_buffers.key)) return static_cast<std::byte*>(known);
+  void* fresh = std::malloc(kPackBytes);
+  if (pthread_setspecific(pack_buffers.key, fresh) == 0) return static_cast<std::byte*>(fresh);
+  std::free(fresh);
+  return nullptr;
 }
 
 msghdr header_for(std::span<const iovec> spans) {
@@ -65,15 +80,17 @@ TcpStream::~TcpStream() { hang_up(socket_.get()); }
 
 size_t TcpStream::send(std::span<const iovec> spans) {
   if (full_) return 0;
-  if (!worth_packing(spans)) return send_vectored(spans);
-  const iovec packed{pack_buffer(), ScatterCursor(spans).gather_into(pack_buffer(), kPackBytes)};
+  std::byte* buffer = worth_packing(spans) ? pack_buffer() : nullptr;
+  if (buffer == nullptr) return send_vectored(spans);
+  const iovec packed{buffer, ScatterCursor(spans).gather_into(buffer, kPackBytes)};
   return send_vectored({&packed, 1});
 }
 
 size_t TcpStream::receive(std::span<const iovec> spans) {
-  if (!worth_packing(spans)) return receive_vectored(spans);
-  const iovec packed{pack_buffer(), std::min(total_bytes(spans), kPackBytes)};
-  return ScatterCursor(spans).scatter_from(pack_buffer(), receive_vectored({&packed, 1}));
+  std::byte* buffer = worth_packing(spans) ? pack_buffer() : nullptr;
+  if (buffer == nullptr) return receive_vectored(spans);
+  const iovec packed{buffer, std::min(total_bytes(spans), kPackBytes)};
+  return ScatterCursor(spans).scatter_from(buffer, receive_vectored({&packed, 1}));
 }
 
 size_t TcpStream::send_vectored(std::span<const iovec> spans) {

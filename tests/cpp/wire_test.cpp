@@ -1,10 +1,12 @@
 // What an agent does with callers that are silent, garbled or faulty. The callers are this test's own sockets.
 #include <poll.h>
+#include <sys/resource.h>
 #include <sys/socket.h>
 
 #include <future>
 
 #include "agent/metadata.h"
+#include "net/dial_race.h"
 #include "paths/common/frames.h"
 #include "support.h"
 
@@ -75,7 +77,6 @@ class WireTest : public testing::Test {
     std::optional<Dialer> dialer;
     loop.call([&] {
       dialer.emplace(loop, call(), contact_.credentials, Message{Greeting{"faulty", notice_sequence}.encode(), {}},
-                     test::kPatience,
                      Dialer::Callbacks{
                          [&](MessageSocket socket, const Message&) { connected.set_value(socket.release()); },
                          [&](const Error& error, bool) { connected.set_exception(std::make_exception_ptr(error)); }});
@@ -180,6 +181,51 @@ TEST_F(WireTest, CallersWithoutTheSecretAreDropped) {
   }
   contact_.credentials.secret[0] ^= 1;
   EXPECT_EQ(test::error_of([this] { call_with_the_secret(); }), ErrorCode::Refused);
+}
+
+TEST_F(WireTest, AsManyPeersAsAreStatedConnectAtOnce) {
+  rlimit descriptors{};
+  getrlimit(RLIMIT_NOFILE, &descriptors);
+  descriptors.rlim_cur = descriptors.rlim_max;
+  if (descriptors.rlim_max < 3 * kMaxIncomingLinks) GTEST_SKIP() << "both ends of 4096 links need 8192 descriptors";
+  setrlimit(RLIMIT_NOFILE, &descriptors);
+
+  const Log log("test", LogLevel::Off);
+  Loop loop(log);
+  std::list<DialRace> races;
+  std::vector<MessageSocket> links;
+  // Dials once for each connection id at the same moment, and gives the codes of those that fail.
+  const auto failures_of = [&](uint64_t first_id, uint64_t count) {
+    std::vector<ErrorCode> failures;
+    std::promise<void> all_ended;
+    uint64_t ended = 0;
+    const auto end = [&] { ++ended == count ? all_ended.set_value() : void(); };
+    loop.call([&] {
+      for (uint64_t id = first_id; id < first_id + count; ++id) {
+        const DialRace::Callbacks callbacks{[id] {
+                                              return Message{Greeting{"peer", id, id}.encode(), {}};
+                                            },
+                                            [&](size_t, MessageSocket socket, const Message&) {
+                                              links.push_back(std::move(socket));
+                                              end();
+                                            },
+                                            [&](const Error& error, bool) {
+                                              failures.push_back(error.code());
+                                              end();
+                                            }};
+        const std::vector<DialRace::Address> addresses{{"", [this] { return call(); }}};
+        races.emplace_back(loop, addresses, contact_.credentials, test::kPatience, callbacks).start();
+      }
+    });
+    all_ended.get_future().wait();
+    loop.call([&] { races.clear(); });
+    return failures;
+  };
+  EXPECT_EQ(failures_of(1, kMaxIncomingLinks).size(), 0);
+  EXPECT_EQ(failures_of(1, 1).size(), 0) << "a second link is no further peer";
+  EXPECT_EQ(failures_of(kMaxIncomingLinks + 1, 1), std::vector{ErrorCode::LimitExceeded});
+  for (const MessageSocket& link : links) shutdown(link.fd(), SHUT_WR);
+  for (MessageSocket& link : links) EXPECT_EQ(receive(link.release(), 1), "");
 }
 
 TEST(Metadata, DamageBehindAValidChecksumIsSurvived) {

@@ -1,9 +1,11 @@
 """The metadata listener on loopback. test_faults_hosts.py has callers from other hosts."""
 
 import contextlib
+import signal
 import socket
 import struct
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -133,3 +135,24 @@ def test_the_nixl_standin_sends_fetches_and_invalidates():
     eventually(lambda: target.check_remote_metadata("initiator"))
     with pytest.raises(_bindings.nixlInvalidParamError, match="NIXL_ETCD_ENDPOINTS"):
         initiator.send_local_metadata()
+
+
+@pytest.mark.parametrize("call", ["fetch_peer", "publish", "withdraw"])
+@pytest.mark.parametrize("listener", ["absent", "silent", "stalling"])
+def test_ctrl_c_ends_a_call_and_the_agent_goes_on(new_node, cleanup, call, listener):
+    calling, port = new_node("calling"), free_port()
+    if listener != "absent":
+        server = cleanup.enter_context(socket.create_server(("127.0.0.1", port)))
+    cleanup.callback(signal.signal, signal.SIGUSR1, signal.signal(signal.SIGUSR1, signal.default_int_handler))
+
+    def interrupt(main):
+        if listener == "stalling":
+            cleanup.enter_context(server.accept()[0]).send(b"TFDL")
+        signal.pthread_kill(main, signal.SIGUSR1)
+
+    began = time.monotonic()
+    with pytest.raises(KeyboardInterrupt):
+        threading.Timer(0.1, interrupt, [threading.get_ident()]).start()
+        getattr(calling.agent, call)(listener=f"127.0.0.1:{port}", timeout=PATIENCE)
+    assert time.monotonic() - began < PATIENCE / 2
+    assert calling.agent.fetch_peer(listener=address_of(new_node("listening", listener_port=0))).name == "listening"

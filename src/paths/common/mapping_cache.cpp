@@ -115,6 +115,7 @@ void MappingCache::on_imported(const Progress& progress) {
   }
   const TimePoint now = Clock::now();
   entry.verdict = progress.failure ? Verdict{Verdict::Kind::Rejected, progress.failure->what()} : Verdict{};
+  entry.verdict.is_shortage = progress.failure && progress.failure->code() == ErrorCode::System;
   if (progress.failure) entry.retry_at = now + kRetryDelay;
   // Sleeping memory may be back for the very next transfer.
   if (progress.failure && progress.failure->code() == ErrorCode::Stale) unmappable_for_now_.push_back(queue_.front());

@@ -34,6 +34,7 @@ struct Verdict {
 
   Kind kind = Kind::Usable;
   std::string reason = {};
+  bool is_shortage = false;  // It was rejected for a lack of descriptors or memory, and will be tried again.
 };
 
 // One path to one peer. Lives in the loop.

@@ -31,12 +31,14 @@ UcxChannel::UcxChannel(const Services& services, UcxHub& hub, UcxHub::Side side,
     lose(make_error(endpoint_ ? ErrorCode::NoPath : ErrorCode::Timeout, "nothing came over UCX within {} s",
                     patience.count()));
   });
-  starting_ = hub.find_port(side, within_host, [this](const Outcome& failure, const std::shared_ptr<UcxPort>& port) {
-    port_ = port;
-    if (!failure) return guarded([this] { begin(); });
-    if (!is_dialer()) attempt([&] { socket_.send(WireWriter().put_outcome(failure).bytes()); });
-    lose(*failure);
-  });
+  starting_ = hub.find_port(side, within_host, own_address(socket_.fd()),
+                            [this](const Outcome& failure, const std::shared_ptr<UcxPort>& port) {
+                              port_ = port;
+                              if (!failure) return guarded([this] { begin(); });
+                              if (!is_dialer())
+                                attempt([&] { socket_.send(WireWriter().put_outcome(failure).bytes()); });
+                              lose(*failure);
+                            });
 }
 
 UcxChannel::~UcxChannel() { hang_up(socket_.fd()); }
@@ -83,7 +85,10 @@ void UcxChannel::answer_address(std::string_view request) {
 
 void UcxChannel::take_address(std::string_view reply) {
   WireReader reader(reply);
-  if (const Outcome refusal = reader.get_outcome()) fail(ErrorCode::NoPath, "at the peer, {}", refusal->what());
+  if (const Outcome refusal = reader.get_outcome()) {
+    fail(refusal->code() == ErrorCode::System ? ErrorCode::System : ErrorCode::NoPath, "at the peer, {}",
+         refusal->what());
+  }
   const auto made_there = reader.get<uint64_t>();
   const std::string address(reader.get_raw(reader.remaining()));
   const uint64_t made_here = port_->endpoints_made(address);

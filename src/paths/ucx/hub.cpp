@@ -1,5 +1,8 @@
 #include "paths/ucx/hub.h"
 
+#include <sys/eventfd.h>
+#include <sys/mman.h>
+
 #include <cstdlib>
 
 #include "net/socket.h"
@@ -9,12 +12,67 @@
 namespace tensorferry::detail {
 namespace {
 
-std::shared_ptr<ucx::Context> start_ucx(const ucx::Options& options) {
+constexpr size_t kDescriptorsToSearch = 2;
+constexpr size_t kDescriptorsToConnect = 8;
+constexpr size_t kDescriptorsToStart = 32;
+constexpr size_t kBytesToStart = 256 * kMiB;
+
+// The contexts that are starting or running, and the process that they belong to. A child inherits these.
+constinit std::mutex ucx_claims_mutex;
+constinit size_t ucx_claims = 0;
+constinit uint32_t forks_at_ucx_claim = 0;
+
+// UCX has one thread and one epoll descriptor for all its contexts. A child of a process with a context lacks the
+// first and shares the second, so UCX would hang there and disturb the parent.
+class UcxClaim {
+ public:
+  UcxClaim() {
+    const ForkSafeLock lock(ucx_claims_mutex);
+    if (ucx_claims > 0 && forks_at_ucx_claim != forks_) {
+      fail(ErrorCode::NoPath,
+           "UCX cannot run in a process that was forked while its parent used UCX; start this one with spawn, or fork "
+           "before adding peers");
+    }
+    ++ucx_claims;
+    forks_at_ucx_claim = forks_;
+  }
+  UcxClaim(const UcxClaim&) = delete;
+  UcxClaim& operator=(const UcxClaim&) = delete;
+  ~UcxClaim() {
+    const ForkSafeLock lock(ucx_claims_mutex);
+    if (forks_ == fork_count()) --ucx_claims;
+  }
+
+ private:
+  uint32_t forks_ = fork_count();
+};
+
+std::shared_ptr<ucx::Context> start_ucx(ucx::Options options) {
+  options.claim = std::make_shared<UcxClaim>();
   std::shared_ptr<ucx::Context> context;
-  Outcome failure;
-  reinterpret_cast<ucx::Entry>(find_in_plugin("ucx", ucx::kEntryName))(options, context, failure);
+  void* entry = nullptr;
+  Outcome failure = attempt([&] { entry = find_in_plugin("ucx", ucx::kEntryName); });
+  if (failure && ucx::tells_of_shortage(failure->what())) throw Error(ErrorCode::System, failure->what());
+  if (!failure) reinterpret_cast<ucx::Entry>(entry)(options, context, failure);
   if (failure) throw Error(*failure);
   return context;
+}
+
+// UCX and the search for RDMA ports both take what they cannot open for absent, and that would last.
+void require_spare_descriptors(size_t count) {
+  std::vector<UniqueFd> spares;
+  while (spares.size() < count) {
+    spares.emplace_back(check_system(eventfd(0, EFD_CLOEXEC), "get the descriptors that UCX needs"));
+  }
+}
+
+// UCX also leaves out for good a module that it cannot map, and a transport whose thread does not start.
+void require_room_to_start() {
+  require_spare_descriptors(kDescriptorsToStart);
+  void* room = mmap(nullptr, kBytesToStart, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (room == MAP_FAILED) check_system(-1, "get the address space that UCX needs");
+  munmap(room, kBytesToStart);
+  start_thread("tf-trial", [] {}).join();
 }
 
 std::shared_ptr<ucx::Context> open_context(const Services& services, const std::string& tcp_address) {
@@ -39,16 +97,19 @@ Outcome ucx_objection(const Config& config) {
 
 Outcome UcxHub::objection() const {
   const bool asked_for = !services_.config.paths.empty() || std::getenv("UCX_TLS") != nullptr;
-  if (asked_for || registrations_ || !nearest_rdma_ports({}).empty()) return std::nullopt;
-  return Error(ErrorCode::NoPath, "this process has access to no active RDMA port");
+  if (asked_for || registrations_) return std::nullopt;
+  return attempt([] {
+    require_spare_descriptors(kDescriptorsToSearch);
+    if (nearest_rdma_ports({}).empty()) fail(ErrorCode::NoPath, "this process has access to no active RDMA port");
+  });
 }
 
-Loop::Subscription UcxHub::find_port(Side side, bool within_host, Opened opened) {
+Loop::Subscription UcxHub::find_port(Side side, bool within_host, const std::string& own_address, Opened opened) {
   auto waiter = std::make_shared<Opened>(std::move(opened));
-  services_.chores.post([self = shared_from_this(), side, within_host, weak = std::weak_ptr(waiter)] {
+  services_.chores.post([self = shared_from_this(), side, within_host, own_address, weak = std::weak_ptr(waiter)] {
     if (weak.expired()) return;
     Found found;
-    const Outcome failure = attempt([&] { found = self->make_port(side, within_host); });
+    const Outcome failure = attempt([&] { found = self->make_port(side, within_host, own_address); });
     self->services_.loop.post([self, side, weak, failure, found = std::move(found)] {
       if (self->closed_) return;
       std::shared_ptr<UcxPort> port;
@@ -59,27 +120,33 @@ Loop::Subscription UcxHub::find_port(Side side, bool within_host, Opened opened)
   return Loop::Subscription([waiter] {});
 }
 
-UcxHub::Found UcxHub::make_port(Side side, bool within_host) {
+UcxHub::Found UcxHub::make_port(Side side, bool within_host, const std::string& own_address) {
   if (!context_) {
-    context_ = open_context(services_, tcp_address_);
+    require_room_to_start();
+    context_ = open_context(services_, Endpoint{own_address}.is_loopback() ? tcp_address_ : own_address);
     has_shared_memory_ = context_->has_shared_memory();
   }
   Found found{context_, nullptr, !(within_host && has_shared_memory_)};
   bool& has_common = has_made_common_.at(static_cast<size_t>(side));
-  if (!found.is_common || !has_common) found.port = std::make_shared<UcxPort>(services_.loop, *context_);
+  if (!found.is_common || !has_common) {
+    require_room_to_start();
+    found.port = std::make_shared<UcxPort>(services_.loop, *context_);
+  }
+  require_spare_descriptors(kDescriptorsToConnect);
   has_common |= found.is_common;
   return found;
 }
 
 std::shared_ptr<UcxPort> UcxHub::open_port(Side side, const Found& found) {
+  std::shared_ptr<UcxPort>& common = common_ports_.at(static_cast<size_t>(side));
+  if (found.is_common && found.port) common = found.port;
   if (!registrations_) {
     handles_vram_ = found.context->handles_vram();
     registrations_ = std::make_shared<UcxRegistrations>(services_, found.context);
   }
-  std::shared_ptr<UcxPort>& common = common_ports_.at(static_cast<size_t>(side));
-  if (found.is_common && found.port) common = found.port;
-  if (found.port) found.port->open();
-  return found.is_common ? common : found.port;
+  const std::shared_ptr<UcxPort>& port = found.is_common ? common : found.port;
+  port->open();  // Each time, since an earlier try may have met a shortage.
+  return port;
 }
 
 void UcxHub::release(const RegionInfo& revoked) {

@@ -24,14 +24,16 @@ class UcxHub final : public std::enable_shared_from_this<UcxHub> {
 
   explicit UcxHub(const Services& services) : services_(services) {}
 
-  // Before any link. UCX may use TCP only on the interface that has this address.
+  // Before any link. UCX may use TCP on one interface: that of the first link's socket, or if that is loopback, the one
+  // that has this address.
   void set_tcp_address(std::string address) { tcp_address_ = std::move(address); }
 
   // Why trying is pointless, as far as can be told without loading UCX.
   Outcome objection() const;
 
   // `opened` is called later, unless the subscription has ended. The next two need it to have succeeded.
-  [[nodiscard]] Loop::Subscription find_port(Side side, bool within_host, Opened opened);
+  [[nodiscard]] Loop::Subscription find_port(Side side, bool within_host, const std::string& own_address,
+                                             Opened opened);
   UcxRegistrations& registrations() { return *registrations_; }
   bool handles_vram() const { return handles_vram_; }
 
@@ -46,7 +48,7 @@ class UcxHub final : public std::enable_shared_from_this<UcxHub> {
     std::shared_ptr<UcxPort> port;
     bool is_common = false;
   };
-  Found make_port(Side side, bool within_host);
+  Found make_port(Side side, bool within_host, const std::string& own_address);
   std::shared_ptr<UcxPort> open_port(Side side, const Found& found);
 
   const Services& services_;

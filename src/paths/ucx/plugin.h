@@ -93,7 +93,15 @@ struct Options {
   // These two yield to their UCX_* variables.
   std::string devices;
   unsigned rails = 1;
+  std::shared_ptr<void> claim = {};  // Kept until UCX has ended the context.
 };
+
+// Whether dlerror() tells of a lack of descriptors, memory or address space. It has no code for that.
+inline bool tells_of_shortage(std::string_view loaders_text) {
+  const auto says = [&](std::string_view words) { return loaders_text.find(words) != std::string_view::npos; };
+  return says(errno_text(EMFILE)) || says(errno_text(ENFILE)) || says(errno_text(ENOMEM)) || says("failed to map") ||
+         says("cannot map") || says("out of memory");
+}
 
 // The plugin's one symbol. It must match in version, and reports failure by its result.
 inline constexpr const char* kEntryName = "tensorferry_ucx_open_1";

@@ -18,7 +18,7 @@ UcxPort::UcxPort(Loop& loop, ucx::Context& context)
       })) {}
 
 void UcxPort::open() {
-  watch_ = loop_.watch(worker_->descriptor(), EPOLLIN, [this] { wake(); });
+  if (!watch_) watch_ = loop_.watch(worker_->descriptor(), EPOLLIN, [this] { wake(); });
   wake();
 }
 

@@ -38,6 +38,7 @@ _ADVICE = {
     "metadata listener at|is no `tensorferry doctor": (
         "Run `tensorferry doctor --listen` there, and check its address, TENSORFERRY_BIND and the firewall."
     ),
+    "cannot advertise|advertise names": "Correct TENSORFERRY_ADVERTISE.",
     "loopback only|cannot listen on|is no IP address": "Make TENSORFERRY_BIND an address that the other end can reach.",
     "Network is unreachable": "Bring up an interface with a route to that address; within a host that is lo.",
     "(tcp|ucx) to ": "Let that port through the firewall; TENSORFERRY_PORT fixes it, and TENSORFERRY_BIND the address.",

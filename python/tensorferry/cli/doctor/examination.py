@@ -7,7 +7,7 @@ import contextlib
 from collections.abc import Callable
 
 from tensorferry import Error, _core
-from tensorferry.cli.doctor import host, nics, settings, ucx
+from tensorferry.cli.doctor import addresses, host, nics, settings, ucx
 from tensorferry.cli.doctor.advice import advice_for
 from tensorferry.cli.doctor.command import NAMES, PEER_PATHS
 from tensorferry.cli.doctor.gpus import describe_gpu
@@ -23,15 +23,17 @@ def _check_settings(probe: Probe) -> list[Finding]:
         probe.call("check_settings")
     except (Error, CommandFailed) as error:
         return [failed("settings", f"no agent can start: {error}")]
+    log = probe.take_output()
     findings = [
         Finding("settings", "warning", line.partition("]: ")[2], "Correct or unset it.")
-        for line in probe.take_output()
+        for line in log
         if line.startswith("tensorferry warning [settings]")
     ]
-    if (bind := settings.value("bind")).startswith("127.") or bind in ("::1", "lo", "localhost"):
+    if (bind := settings.value("bind")) and addresses.advertised(log) == []:
         advice = "Unset it, or name the interface that they reach."
         findings.append(Finding("settings", "warning", f"TENSORFERRY_BIND={bind} shuts out other hosts", advice))
-    return findings or [Finding("settings", "ok", "an agent starts with these TENSORFERRY_* variables")]
+    findings = findings or [Finding("settings", "ok", "an agent starts with these TENSORFERRY_* variables")]
+    return [*findings, addresses.describe_addresses(log)]
 
 
 def _describe_parts() -> list[Finding]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import secrets
+import shlex
 import signal
 import socket
 import sys
@@ -13,7 +14,7 @@ import time
 from typing import Any
 
 from tensorferry import Error, ErrorCode, PathReport
-from tensorferry.cli.doctor import settings, ucx
+from tensorferry.cli.doctor import addresses, settings, ucx
 from tensorferry.cli.doctor.advice import advice_for
 from tensorferry.cli.doctor.command import PEER_PATHS
 from tensorferry.cli.doctor.gpus import Gpus, find_gpus
@@ -45,16 +46,23 @@ def _offer(probe: Probe, places: list[Place], options: dict[str, Any]) -> None:
         probe.call("offer", places, _LENGTH, options)
 
 
-def _announce(port: int, token: str | None, as_json: bool) -> None:
+def _announce(hosts: list[str], port: int, token: str | None, as_json: bool) -> None:
     bind = settings.value("bind")
     is_address = bind not in ("", "0.0.0.0", "::") and bind not in dict(socket.if_nameindex()).values()
     name = bind if is_address else socket.gethostname()
-    address = f"[{name}]:{port}" if ":" in name else f"{name}:{port}"
+    first, *others = (f"{host}:{port}" for host in hosts or [f"[{name}]" if ":" in name else name])
     if as_json:
-        return print(json.dumps({"address": address, "token": token}), flush=True)
+        return print(json.dumps({"address": first, "other_addresses": others, "token": token}), flush=True)
     where = ", with the same TENSORFERRY_TOKEN" if settings.value("token") else ""
     print(f"Listening until interrupted. On the other host{where}, run:")
-    print(f"  {f'TENSORFERRY_TOKEN={token} ' if token else ''}tensorferry doctor --peer {address}", flush=True)
+    print(f"  {f'TENSORFERRY_TOKEN={token} ' if token else ''}tensorferry doctor --peer {shlex.quote(first)}")
+    print(f"If it has no route there, try {', '.join(others)}\n" if others else "", end="", flush=True)
+
+
+def _pass_on_warnings(log: list[str]) -> None:
+    for line in log:
+        if not line.startswith("tensorferry info"):
+            print(printable(line), file=sys.stderr)
 
 
 def _serve_in_turn(probe: Probe, timeout: float, interrupted: threading.Event) -> None:
@@ -68,9 +76,7 @@ def _serve_in_turn(probe: Probe, timeout: float, interrupted: threading.Event) -
                 print(printable(message[:1000].decode(errors="replace")), file=sys.stderr)
         heard_at = {caller: at for caller, at in heard_at.items() if time.monotonic() - at < 2 * timeout}
         probe.call("give_turn", next(iter(heard_at), ""))
-        for line in probe.take_output():
-            if not line.startswith("tensorferry info"):
-                print(printable(line), file=sys.stderr)
+        _pass_on_warnings(probe.take_output())
 
 
 def listen(port: int, timeout: float, as_json: bool) -> None:
@@ -84,7 +90,9 @@ def listen(port: int, timeout: float, as_json: bool) -> None:
         interrupted = threading.Event()
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: interrupted.set())
-        _announce(probe.call("listener_port"), token, as_json)
+        log = probe.take_output()
+        _pass_on_warnings(log)
+        _announce(addresses.advertised(log) or [], probe.call("listener_port"), token, as_json)
         _serve_in_turn(probe, timeout, interrupted)
         probe.close_agents()
 
