@@ -152,3 +152,37 @@ def test_more_frozen_readers_than_staging_blocks_starve_nobody(connect, cleanup)
     link.transfer("read").post().wait(PATIENCE)
     readers.kill()
     assert np.array_equal(link.near.contents(), noise(1, link.length))
+
+
+@pytest.mark.parametrize(("paths", "path"), [("tcp", "tcp"), ("all", "shm")])
+def test_more_peers_than_may_be_in_the_handshake_connect_at_once(cleanup, paths, path):
+    if resource.getrlimit(resource.RLIMIT_NOFILE)[1] < 16384:
+        pytest.skip("600 agents in one process need 16384 descriptors")
+    owner = cleanup.enter_context(Worker(Node, "owner", {}))
+    owner.call("apply", raise_descriptor_limit)
+    owner.call("add", "dram", 4 * KIB, 1)
+    readers, metadata = cleanup.enter_context(Worker(Readers, 600, paths, 4 * KIB)), owner.call("metadata")
+    with frozen(owner):
+        readers.call("connect", metadata, False)
+        readers.call("post")
+    assert readers.call("paths_taken") == {path: 600}
+
+
+def unmap(node, index):
+    node.buffers[index].free()
+
+
+@on([Route("tcp", "chunked", "chunked"), Route("ucx", "chunked", "chunked", "tcp"), Route("shm", "chunked", "chunked")])
+@pytest.mark.parametrize("unmapped", ["near", "far"])
+def test_vram_that_was_unmapped_fails_its_own_transfers_and_not_the_link(connect, route, unmapped):
+    link = connect(route)
+    mine, theirs = link.near.add("dram", MIB), link.far.call("add", "dram", MIB, 2)
+    link.agent.add_peer(link.far.call("metadata")).paths()
+    order = np.tile(np.arange(16)[::-1], 1_000_000)
+    healthy = link.agent.prepare(mine.blocks(64 * KIB)), link.peer.prepare(theirs.blocks(64 * KIB))
+    endless = link.agent.read(*healthy, order, order)
+    transfers = [link.transfer(direction) for direction in ("read", "write")]
+    getattr(link, unmapped).call("apply", unmap, 0)
+    assert [ending(each.post()) for each in transfers] == ["STALE", "STALE"]
+    assert not endless.poll()
+    endless.cancel(PATIENCE)

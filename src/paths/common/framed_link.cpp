@@ -114,15 +114,23 @@ bool FramedLink::try_queue(FrameType type, std::string control, uint64_t segment
   const bool in_place =
       is_carried(payload->size()) ? !options_.checksums && options_.carrier->reaches(*payload) : !must_stage(*payload);
   if (!in_place && !payload->stage(BlockUse::Sending, blocks_)) return false;
-  const auto frame = outgoing_.emplace_back(std::make_shared<OutgoingFrame>(OutgoingFrame{{}, payload}));
-  payload->gather(services_.gpu_queue, [this, self = shared_from_this(), type, control = std::move(control), segment,
-                                        frame](const Outcome& failure) {
+  const auto frame = std::make_shared<OutgoingFrame>(OutgoingFrame{{}, payload});
+  // A frame that never got its head would hold up the link for good.
+  const auto or_break_link = [this](const auto& step) {
+    if (const Outcome failure = attempt(step)) break_link(*failure);
+  };
+  Completion gathered = [this, self = shared_from_this(), or_break_link, type, control = std::move(control), segment,
+                         frame](const Outcome& failure) {
     if (!is_open()) return;
     wake();
-    if (!failure) return dispatch(type, control, segment, frame);
-    if (type != FrameType::Reply) return break_link(*failure);
-    append_head(frame->head, type, WireWriter().put_outcome(failure).bytes());
-  });
+    or_break_link([&] {
+      if (!failure) return dispatch(type, control, segment, frame);
+      const auto substitute = substitute_for(segment, *failure);
+      append_head(frame->head, substitute.first, substitute.second);
+    });
+  };
+  outgoing_.push_back(frame);
+  or_break_link([&] { payload->gather(services_.gpu_queue, std::move(gathered)); });
   return true;
 }
 

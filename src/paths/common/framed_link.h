@@ -40,11 +40,13 @@ class FramedLink : public Pollable, public std::enable_shared_from_this<FramedLi
   // Queues more frames. True if some must wait for a reason that raises no event.
   virtual bool produce(TimePoint now) = 0;
   virtual void on_close(const Error& reason) = 0;
+  // The frame without a payload that goes in place of a segment that could not be gathered.
+  virtual std::pair<FrameType, std::string> substitute_for(uint64_t segment, const Error& failure) = 0;
 
   // Few frames are under way at a time, since each may hold a staging block.
   bool has_room() const { return outgoing_.size() + carried_writes_ < (options_.carrier != nullptr ? 8 : 4); }
   void queue(FrameType type, std::string_view control);
-  // False, with nothing queued, while no staging block is free. A Reply that cannot be gathered becomes a refusal.
+  // False, with nothing queued, while no staging block is free.
   bool try_queue(FrameType type, std::string control, uint64_t segment, const PayloadRef& payload);
   bool send_some();
   void wake() { services_.loop.activate(shared_from_this()); }

@@ -165,6 +165,12 @@ std::shared_ptr<Requester::Request> Requester::add_request(const FlowRef& flow, 
       std::make_shared<Request>(Request{flow, next_segment_++, bytes, flow->job->is_bulk, in_window, produced_at_}));
 }
 
+// An empty read keeps the replies in step, so that only this transfer fails and not the link.
+std::pair<FrameType, std::string> Requester::substitute_for(uint64_t segment, const Error& failure) {
+  ungathered_.emplace(segment, failure);
+  return {FrameType::Read, WireWriter().put(uint64_t{0}).take()};
+}
+
 PayloadRef Requester::begin_frame(const FrameHeader& header, std::string_view control) {
   WireReader reader(control);
   if (header.type == FrameType::NoticeAck) {
@@ -185,6 +191,7 @@ PayloadRef Requester::begin_frame(const FrameHeader& header, std::string_view co
   if (request.inquiry) {
     for (uint64_t& value : request.inquiry->values) value = reader.get<uint64_t>();
   }
+  if (const auto ungathered = ungathered_.extract(request.segment)) request.outcome = ungathered.mapped();
   if (!request.outcome) request.outcome = refusal;
   request.sum = header.payload_sum;
   return request.destination;

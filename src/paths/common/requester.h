@@ -2,6 +2,7 @@
 
 #include <deque>
 #include <functional>
+#include <map>
 #include <memory>
 
 #include "memory/job.h"
@@ -65,6 +66,7 @@ class Requester final : public FramedLink {
   void end_frame(const FrameHeader& header) override;
   bool produce(TimePoint now) override;
   void on_close(const Error& reason) override;
+  std::pair<FrameType, std::string> substitute_for(uint64_t segment, const Error& failure) override;
 
   void make_ready(const FlowRef& flow);
   size_t segment_bytes(const Job& job) const;
@@ -86,6 +88,7 @@ class Requester final : public FramedLink {
   std::deque<FlowRef> ready_;
   std::deque<FlowRef> ready_bulk_;
   std::deque<std::shared_ptr<Request>> unanswered_;
+  std::map<uint64_t, Error> ungathered_;  // By segment, until its reply.
   size_t unanswered_bulk_ = 0;
   uint64_t next_segment_ = 0;
   LinkWindow window_;

@@ -40,6 +40,10 @@ void Responder::on_close(const Error& /*reason*/) {
   }
 }
 
+std::pair<FrameType, std::string> Responder::substitute_for(uint64_t /*segment*/, const Error& failure) {
+  return {FrameType::Reply, encode(failure)};
+}
+
 PayloadRef Responder::begin_frame(const FrameHeader& header, std::string_view control) {
   if (header.type == FrameType::Notice) {
     take_notice(control);

@@ -33,6 +33,7 @@ class Responder final : public FramedLink {
   void end_frame(const FrameHeader& header) override;
   bool produce(TimePoint now) override;
   void on_close(const Error& reason) override;
+  std::pair<FrameType, std::string> substitute_for(uint64_t segment, const Error& failure) override;
 
   PayloadRef resolve(std::string_view control, bool writing) const;
   std::string answer_inquiry(std::string_view control) const;
