@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 
 #include "base/error.h"
+#include "base/fork.h"
 
 namespace tensorferry::detail {
 namespace {
@@ -26,6 +27,7 @@ Curl load_curl() {
 }  // namespace
 
 const Curl& curl() {
+  const ForkDelay delay;  // A child would wait for ever for a load that another thread had begun.
   static const Curl calls = load_curl();
   return calls;
 }

@@ -1,8 +1,11 @@
 #include "net/http.h"
 
+#include <unistd.h>
+
 #include <array>
 #include <memory>
 
+#include "base/fork.h"
 #include "base/interruption.h"
 #include "base/text.h"
 #include "net/curl.h"
@@ -12,6 +15,20 @@ namespace {
 
 constexpr long kHttpBufferBytes = 256 << 10;
 constexpr size_t kMostReplyHeaders = 256;
+
+// With these two a forked child closes libcurl's connections, as it does a UniqueFd.
+curl_socket_t open_http_socket(void* /*unused*/, curlsocktype /*purpose*/, curl_sockaddr* address) {
+  const ForkDelay delay;
+  const int fd = socket(address->family, address->socktype | SOCK_CLOEXEC, address->protocol);
+  close_in_children(fd, true);
+  return fd;
+}
+
+int close_http_socket(void* /*unused*/, curl_socket_t fd) {
+  const ForkDelay delay;
+  close_in_children(fd, false);
+  return close(fd);
+}
 
 // One request while libcurl works on it.
 class HttpExchange {
@@ -86,6 +103,8 @@ class HttpExchange {
     set(CURLOPT_WRITEFUNCTION, take_body);
     for (const CURLoption data : {CURLOPT_READDATA, CURLOPT_SEEKDATA, CURLOPT_HEADERDATA, CURLOPT_WRITEDATA})
       set(data, this);
+    set(CURLOPT_OPENSOCKETFUNCTION, open_http_socket);
+    set(CURLOPT_CLOSESOCKETFUNCTION, close_http_socket);
     set(CURLOPT_SUPPRESS_CONNECT_HEADERS, 1L);
     set(CURLOPT_ERRORBUFFER, cause_.data());
     set(CURLOPT_HTTP_VERSION, static_cast<long>(CURL_HTTP_VERSION_1_1));
@@ -178,7 +197,10 @@ HttpClient::HttpClient() : transfers_(curl().multi_init()) {
   if (transfers_ == nullptr) fail(ErrorCode::System, "libcurl does not start");
 }
 
-HttpClient::~HttpClient() { curl().multi_cleanup(transfers_); }
+HttpClient::~HttpClient() {
+  // In a child the numbers of its sockets may have been given to others.
+  if (forks_ == fork_count()) curl().multi_cleanup(transfers_);
+}
 
 bool HttpClient::send(const HttpRequest& request, HttpReply& reply) {
   return HttpExchange(transfers_, request, reply).run();

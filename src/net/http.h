@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "base/clock.h"
+#include "base/fork.h"
 
 namespace tensorferry::detail {
 
@@ -67,6 +68,7 @@ class HttpClient {
 
  private:
   void* transfers_;
+  const uint32_t forks_ = fork_count();
 };
 
 }  // namespace tensorferry::detail

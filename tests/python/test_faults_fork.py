@@ -12,6 +12,7 @@ import pytest
 
 import tensorferry
 from buffers import KIB, MIB, noise
+from etcd_server import Etcd
 from harness import PATIENCE, Node, Route, ending, eventually, on, raises
 from tensorferry.cli.worker import Worker
 
@@ -79,6 +80,25 @@ def check_that_a_child_holds_nothing(_node, metadata, path):
 def test_a_child_holds_none_of_the_agents_descriptors(connect, route):
     link = connect(route)
     assert link.far.call("apply", check_that_a_child_holds_nothing, link.near.metadata(), route.path) == 0
+
+
+def check_that_a_child_holds_no_connection_to_etcd(node):
+    node.agent.publish(timeout=PATIENCE)
+
+    def connections():
+        sockets = {name for _, name in descriptors()}
+        rows = [line.split() for line in Path("/proc/net/tcp").read_text().splitlines()[1:]]
+        return [row for row in rows if f"socket:[{row[9]}]" in sockets]
+
+    def look():
+        assert not connections()
+
+    return len(connections()) > 0, in_child(look)
+
+
+def test_a_child_holds_no_connection_to_etcd(tmp_path):
+    with Etcd(tmp_path) as etcd, Worker(Node, "parent", {"etcd": etcd.url, "paths": "shm"}) as parent:
+        assert parent.call("apply", check_that_a_child_holds_no_connection_to_etcd) == (True, 0)
 
 
 def read_with_a_new_agent(metadata, path):
