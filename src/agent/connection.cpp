@@ -218,7 +218,8 @@ void Connection::pass_over_ucx(const Error& reason, bool gone) {
   const bool is_first_try = stage_ == Stage::Dialing;
   if (gone || (is_first_try && may_pass(reason) && reason.code() != ErrorCode::System)) return lose(reason, gone);
   ucx_shortage_ = may_pass(reason) ? Outcome(reason) : std::nullopt;
-  candidate(Path::Ucx).verdict = {Kind::Rejected, reason.what(), ucx_shortage_.has_value()};
+  candidate(Path::Ucx).verdict = {Kind::Rejected, reason.what()};
+  if (ucx_shortage_) candidate(Path::Ucx).verdict.temporary_cause = ErrorCode::System;
   is_first_try ? dial_tcp() : retry_ucx_later();
 }
 
@@ -313,8 +314,9 @@ std::optional<Connection::Choice> Connection::choose(const Plan& plan) {
         candidate(path).route ? verdicts.at(static_cast<size_t>(path)).reason : candidate(path).verdict.reason;
     append_reason(reasons, path, reason.empty() ? cuda_ipc_mismatch(plan) : reason);
   }
-  const bool is_for_now = std::ranges::any_of(verdicts, &Verdict::is_shortage);
-  fail(is_for_now ? ErrorCode::System : ErrorCode::NoPath, "no allowed path can carry it ({})", reasons);
+  ErrorCode code = ErrorCode::NoPath;
+  for (const Verdict& verdict : verdicts) code = verdict.temporary_cause.value_or(code);
+  fail(code, "no allowed path can carry it ({})", reasons);
 }
 
 std::optional<std::vector<PathReport>> Connection::probe(std::span<const RegionRef> remote_regions) {

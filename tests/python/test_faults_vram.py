@@ -82,7 +82,7 @@ def test_a_peer_that_is_asleep_refuses_and_serves_again_when_awake(connect, rout
     transfer.post().wait(PATIENCE)
     link.far.call("apply", unmap, BOTH_CHUNKS)
     for _ in range(2):
-        with raises("STALE|NO_PATH", "unmapped or freed"):
+        with raises("STALE", "unmapped or freed"):
             transfer.post().wait(PATIENCE)
     link.far.call("apply", wake, BOTH_CHUNKS, 2)
     link.near.fill(3)
@@ -90,6 +90,17 @@ def test_a_peer_that_is_asleep_refuses_and_serves_again_when_awake(connect, rout
     expected = noise(2 if direction == "read" else 3, link.length)
     assert np.array_equal(link.near.contents(), expected)
     assert np.array_equal(link.far.call("contents"), expected)
+
+
+def test_the_rest_of_a_region_with_a_hole_is_still_served(connect):
+    link = connect(IPC, paths="cuda_ipc,shm")
+    link.far.call("apply", unmap, [1])
+    link.agent.remove_peer(link.peer)
+    link.peer = link.agent.add_peer(link.far.call("metadata"))
+    link.agent.read(*link.lists(CHUNK), [0], [0]).wait(PATIENCE)
+    assert np.array_equal(link.near.buffers[0].read(0, CHUNK), noise(1, link.length)[:CHUNK])
+    with raises("STALE", "unmapped or freed"):
+        link.agent.read(*link.lists(CHUNK), [1], [1]).wait(PATIENCE)
 
 
 def held_vram():

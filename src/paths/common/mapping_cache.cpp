@@ -115,10 +115,13 @@ void MappingCache::on_imported(const Progress& progress) {
   }
   const TimePoint now = Clock::now();
   entry.verdict = progress.failure ? Verdict{Verdict::Kind::Rejected, progress.failure->what()} : Verdict{};
-  entry.verdict.is_shortage = progress.failure && progress.failure->code() == ErrorCode::System;
-  if (progress.failure) entry.retry_at = now + kRetryDelay;
-  // Sleeping memory may be back for the very next transfer.
-  if (progress.failure && progress.failure->code() == ErrorCode::Stale) unmappable_for_now_.push_back(queue_.front());
+  if (progress.failure) {
+    const ErrorCode cause = progress.failure->code();
+    if (cause == ErrorCode::System || cause == ErrorCode::Stale) entry.verdict.temporary_cause = cause;
+    entry.retry_at = now + kRetryDelay;
+    // Sleeping memory may be back for the very next transfer.
+    if (cause == ErrorCode::Stale) unmappable_for_now_.push_back(queue_.front());
+  }
   const bool replaced_meanwhile = progress.memory && access_->is_replaced(*entry.region, *progress.memory);
   if (replaced_meanwhile || !access_->generations.is_current(*entry.region)) {
     retire(entry);

@@ -34,7 +34,8 @@ struct Verdict {
 
   Kind kind = Kind::Usable;
   std::string reason = {};
-  bool is_shortage = false;  // It was rejected for a lack of descriptors or memory, and will be tried again.
+  // Set if it will be tried again: System for a shortage, and Stale for VRAM that has no memory under it.
+  std::optional<ErrorCode> temporary_cause = {};
 };
 
 // One path to one peer. Lives in the loop.
