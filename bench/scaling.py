@@ -9,7 +9,7 @@ from collections.abc import Callable
 import numpy as np
 
 import tensorferry
-from tensorferry.cli.soak.survivor import Usage
+from tensorferry.cli.soak.figures import Usage
 from tensorferry.cli.worker import Worker
 
 PIECE = 512

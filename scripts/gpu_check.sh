@@ -85,7 +85,7 @@ step_bench_storage() {
   rm -r "$data"
 }
 
-# Each case is a kind of memory, a path and UCX's transports.
+# First kills alone, where each case is a kind of memory, a path and UCX's transports. Then every fault on every path.
 step_soak() {
   local case running=() logs=$(mktemp -d)
   for case in vram:{cuda_ipc,tcp,ucx}:all dram:{shm,tcp}:all dram:ucx:{sm,tcp}; do
@@ -94,7 +94,8 @@ step_soak() {
     running+=($!)
   done
   for process in "${running[@]}"; do wait "$process" || status=1; done
-  tail -n 4 "$logs"/*
+  tail -n 6 "$logs"/*
+  python3 -m tensorferry bench soak --faults "${SOAK_FAULTS:-10000}" --json "$results/soak.json" || status=1
 }
 
 if [[ -z ${TENSORFERRY_UCX_LIBRARY:-} ]] && package=$(python3 -c 'import libucx; print(libucx.__path__[0])' 2>/dev/null); then

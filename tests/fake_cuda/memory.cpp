@@ -70,6 +70,7 @@ struct State {
   std::map<uint64_t, Range> ranges;
   int file = memfd_create("fake-vram", MFD_CLOEXEC);
   off_t file_size = 0;
+  pid_t process = getpid();
 };
 
 State& state() {
@@ -191,6 +192,7 @@ CUresult cuMemGetAddressRange(CUdeviceptr* base, size_t* size, CUdeviceptr addre
 }
 
 CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute* attributes, void** data, CUdeviceptr address) {
+  if (state().process != getpid()) return CUDA_ERROR_NOT_INITIALIZED;  // A forked child may find the mutex held.
   for (unsigned i = 0; i < count && has_one_memory; ++i) {
     if (attributes[i] == CU_POINTER_ATTRIBUTE_MEMORY_TYPE) *static_cast<unsigned*>(data[i]) = CU_MEMORYTYPE_HOST;
   }

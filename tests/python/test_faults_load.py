@@ -1,12 +1,8 @@
 """Kills under load, many peers, priorities, and what an agent costs the rest of its process."""
 
 import contextlib
-import json
 import mmap
-import os
 import resource
-import subprocess
-import sys
 import threading
 import time
 
@@ -14,40 +10,10 @@ import numpy as np
 import pytest
 
 import tensorferry
-from buffers import KIB, MIB, noise, require_gpu
+from buffers import KIB, MIB, noise
 from harness import PATIENCE, REMOTE_ROUTES, ROUTES, Node, Route, ending, frozen, on, raises, require_ucx
-from tensorferry.cli.soak.survivor import Usage
+from tensorferry.cli.soak.figures import Usage
 from tensorferry.cli.worker import Worker
-
-
-@pytest.mark.parametrize(
-    ("path", "memory", "transports"),
-    [
-        ("shm", "dram", "all"),
-        ("cuda_ipc", "vram", "all"),
-        ("tcp", "vram", "all"),
-        ("ucx", "dram", "sm"),
-        ("ucx", "dram", "tcp"),
-    ],
-)
-def test_a_short_soak(tmp_path, path, memory, transports):
-    if memory == "vram":
-        require_gpu()
-    if path == "ucx":
-        require_ucx()
-    report = tmp_path / "soak.json"
-    arguments = f"bench soak --kills 4 --peers 2 --seed 3 --path {path} --memory {memory} --json {report}".split()
-    done = subprocess.run(
-        [sys.executable, "-m", "tensorferry", *arguments],
-        env={**os.environ, "UCX_TLS": transports},
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stderr
-    figures = json.loads(report.read_text())
-    assert figures["kills"] == 4
-    assert figures["freezes"] > 0
-    assert figures["checked_transfers"] >= 6
 
 
 class Crowd:

@@ -21,8 +21,9 @@ def serve(pipe: Connection, environment: Mapping[str, str]) -> None:
     served: Any = None
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
-            while getattr(served, "needs_polling", False) and not pipe.poll():
-                served.poll()
+            pause = 0
+            while getattr(served, "needs_polling", False) and not pipe.poll(pause):
+                pause = served.poll() or 0
             action, arguments = pipe.recv()
             try:
                 if served is None:
@@ -39,13 +40,18 @@ def serve(pipe: Connection, environment: Mapping[str, str]) -> None:
 class Worker:
     """Builds `factory(*arguments)` in a new process and calls its methods there.
 
-    While the object's `needs_polling` is true, its poll() is called between requests.
+    While the object's `needs_polling` is true, its poll() is called between requests, and may give the seconds until
+    the next. A `forked` worker comes from multiprocessing's fork server, and so starts sooner.
     """
 
     def __init__(
-        self, factory: Callable[..., object], *arguments: object, environment: Mapping[str, str] | None = None
+        self,
+        factory: Callable[..., object],
+        *arguments: object,
+        environment: Mapping[str, str] | None = None,
+        forked: bool = False,
     ) -> None:
-        context = multiprocessing.get_context("spawn")
+        context = multiprocessing.get_context("forkserver") if forked else multiprocessing.get_context("spawn")
         self._pipe, theirs = context.Pipe()
         self.process = context.Process(target=serve, args=(theirs, environment or {}), daemon=True)
         self.process.start()
@@ -65,10 +71,12 @@ class Worker:
             self._pipe.send((method, arguments))
         self._unanswered += 1
 
-    def result(self) -> Any:
+    def result(self, timeout: float | None = None) -> Any:
         """Waits for the calls that were begun, and gives the last one's result."""
         result = None
         while self._unanswered:
+            if timeout is not None and not self._pipe.poll(timeout):
+                raise TimeoutError
             self._unanswered -= 1
             try:
                 result = self._pipe.recv()
