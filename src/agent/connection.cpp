@@ -178,7 +178,7 @@ void Connection::dial_network(Path path, std::function<void(MessageSocket, bool 
 }
 
 std::shared_ptr<Requester> Connection::open_network_link(std::unique_ptr<ByteStream> stream, LinkOptions options) {
-  const auto link = network_links_.emplace_back(new_requester());
+  auto link = network_links_.emplace_back(new_requester());
   link->open(
       std::move(stream), [this](const Error& reason) { lose(reason, false); }, options);
   return link;
