@@ -2,6 +2,7 @@
 
 #include <atomic>
 
+#include "base/fork.h"
 #include "platform/gpu.h"
 
 namespace tensorferry::detail::moe {
@@ -19,7 +20,10 @@ void set_interrupt_check(void (*check)()) { interrupt_check = check; }
 
 void Interrupts::check() {
   if (Clock::now() - checked_at_ < kPeriod) return;
+  const uint32_t forks = fork_count();
   if (const auto ask = interrupt_check.load(); ask != nullptr && interrupts_allowed) ask();
+  // The child of a signal handler would otherwise take the parent's messages, from the memory that they share.
+  if (fork_count() != forks) fail(ErrorCode::Released, "a forked child cannot go on with its parent's call");
   checked_at_ = Clock::now();
 }
 

@@ -59,12 +59,10 @@ def test_check_raises_after_a_connect_that_did_not_replace_a_link(lockstep):
     first.check()
 
 
-@pytest.mark.parametrize(
-    ("link", "end"),
-    [("mapped", "kill"), ("mapped", "fork and kill"), ("mapped", "exec"), ("proxy", "kill"), ("proxy", "exec")],
-)
-def test_a_dead_process_is_not_waited_for(cleanup, link, end):
-    ranks = Ranks(cleanup, tiny_shape(2), link=link)
+@pytest.mark.parametrize("end", ["kill", "fork and kill", "exec"])
+@pytest.mark.parametrize("path", ["mapped", "shm", "tcp"])
+def test_a_dead_process_is_not_waited_for(cleanup, path, end):
+    ranks = Ranks(cleanup, tiny_shape(2), **{"link": path} if path == "mapped" else {"link": "proxy", "paths": path})
     survivor, victim = ranks.here(0), ranks.apart(1)
     at_once(survivor.connect, lambda: victim.call("connect"))
     # The send gets through, so that only the wait can show the death.

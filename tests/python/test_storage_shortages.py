@@ -1,9 +1,7 @@
 """Running out of descriptors, threads or memory in storage is an error, and its effects end with it."""
 
-import contextlib
 import os
 import resource
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,24 +9,9 @@ import pytest
 import tensorferry
 from buffers import KIB, MIB, noise, require_gpu
 from harness import PATIENCE, Node, eventually
+from shortages import address_space, limited
 from storing import whole
 from tensorferry.cli.worker import Worker
-
-
-@contextlib.contextmanager
-def limited(kind, amount):
-    before = resource.getrlimit(kind)
-    resource.setrlimit(kind, (amount, before[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(kind, before)
-
-
-def address_space(spare):
-    return limited(
-        resource.RLIMIT_AS, int(Path("/proc/self/statm").read_text().split()[0]) * os.sysconf("SC_PAGESIZE") + spare
-    )
 
 
 def read_during_and_after_a_shortage(node, path, kind, fast):

@@ -3,6 +3,7 @@
 #include <mutex>
 #include <thread>
 
+#include "base/fork.h"
 #include "moe/backend.h"
 #include "moe/cuda/launch.h"
 #include "moe/waiting.h"
@@ -53,10 +54,7 @@ class PinnedBuffer final : public Buffer {
     std::multimap<uint64_t, std::byte*> spares;
   };
 
-  static Pool& pool() {
-    static auto* const instance = new Pool;
-    return *instance;
-  }
+  static Pool& pool() { return per_process<Pool>(); }
 
   uint64_t bytes_;
   std::byte* data_ = nullptr;

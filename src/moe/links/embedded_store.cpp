@@ -56,11 +56,6 @@ class Client final : public Store {
   void remove(const std::string& key) override { ask(Verb::Remove, key, {}); }
 
  private:
-  struct Connection {
-    MessageSocket socket;
-    uint64_t forks = detail::fork_count();
-  };
-
   // Every request can be repeated, and the server may still be starting.
   std::optional<std::string> ask(Verb verb, const std::string& key, const std::string& value) {
     if (key.size() + value.size() > kMostEntryBytes) {
@@ -88,12 +83,12 @@ class Client final : public Store {
 
   // A connection is kept only after a whole reply, so one that failed or was interrupted is never used again.
   std::string exchange(const std::string& request, TimePoint deadline, Interrupts& interrupts) {
-    std::unique_ptr<Connection> connection(idle_.exchange(nullptr));
-    if (!connection || connection->forks != detail::fork_count()) {
+    std::unique_ptr<MessageSocket> connection(idle_.exchange(nullptr));
+    if (!connection || connection->fd() < 0) {  // A forked child has closed its parent's.
       const detail::Endpoint server{detail::resolve_bind_address(server_.ip), server_.port};
-      connection = std::make_unique<Connection>(Connection{MessageSocket(detail::connect_tcp(server))});
+      connection = std::make_unique<MessageSocket>(detail::connect_tcp(server));
     }
-    MessageSocket& socket = connection->socket;
+    MessageSocket& socket = *connection;
     const auto wait_for = [&](short event) {
       if (Clock::now() > deadline) fail(ErrorCode::Timeout, "it does not answer");
       pollfd watched{socket.fd(), event, 0};
@@ -110,8 +105,8 @@ class Client final : public Store {
   }
 
   detail::Digest token_{};
-  detail::Endpoint server_;                 // Its host is resolved for each connection.
-  std::atomic<Connection*> idle_{nullptr};  // A call takes it out, so there is no lock for a fork to inherit.
+  detail::Endpoint server_;                    // Its host is resolved for each connection.
+  std::atomic<MessageSocket*> idle_{nullptr};  // A call takes it out, so there is no lock for a fork to inherit.
 };
 
 }  // namespace

@@ -130,6 +130,7 @@ Proxy::Channel::Channel(Proxy& proxy) : proxy_(proxy), id_(random_value<uint64_t
 }
 
 void Proxy::Channel::release() {
+  if (fork_count() != proxy_.forks_) return;  // The parent's thread may have held the mutex.
   {
     const std::lock_guard lock(proxy_.mutex_);
     proxy_.channels_.erase(id_);

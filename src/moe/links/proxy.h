@@ -6,6 +6,7 @@
 #include <mutex>
 #include <thread>
 
+#include "base/fork.h"
 #include "base/log.h"
 #include "moe/backend.h"
 #include "moe/links/host_heartbeat.h"
@@ -38,6 +39,7 @@ class Proxy {
   bool pass();
   void free_unused(Seconds patience);
 
+  const uint32_t forks_ = fork_count();
   Group group_;
   Backend& backend_;
   const HostHeartbeat& heartbeat_;
