@@ -48,11 +48,18 @@ void Rank::connect(std::span<const uint32_t> ranks, Stream stream, bool active, 
   if (!monitor_ && options_.link != Link::Proxy) monitor_ = std::make_unique<PeerMonitor>(*group_.report, heartbeat_);
   const HostHeartbeat::Scope held_up(heartbeat_, deadline + kTimeForLastLook);
   remove(peers, stream);
-  release_ended_links(deadline);
-  const Outcome failure = shake_hands(peers, stream, active, deadline);
-  backend_->drain(stream);
-  attempt([this] { reserve_inboxes(); });
-  if (failure) throw Error(*failure);
+  try {
+    release_ended_links(deadline);
+    const Outcome failure = shake_hands(peers, stream, active, deadline);
+    backend_->drain(stream);
+    attempt([this] { reserve_inboxes(); });
+    if (failure) throw Error(*failure);
+  } catch (...) {
+    for (uint32_t peer = 0; peer < group_.ranks && active && !is_forked(); ++peer) {
+      if ((peers & bit(peer)) != 0 && !links_[peer]) watch_.expect(peer);
+    }
+    throw;
+  }
 }
 
 Outcome Rank::shake_hands(uint64_t peers, Stream stream, bool active, TimePoint deadline) {

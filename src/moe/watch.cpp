@@ -27,7 +27,7 @@ ErrorCode code_for(RankState state) {
 
 std::string describe_loss(uint32_t peer, RankState state) {
   return fmt::format("rank {} is masked: {}", peer,
-                     is_dropped(state) ? why_dropped(state) : "connect has not replaced its link");
+                     is_dropped(state) ? why_dropped(state) : "connect has not made a new link to it");
 }
 
 }  // namespace
@@ -49,14 +49,15 @@ void Watch::look() {
   const std::lock_guard lock(mutex_);
   for (uint32_t peer = 0; peer < group_.ranks; ++peer) {
     const RankState state = state_of(peer);
+    if (is_expected_[peer] && !missed_[peer] && Host::load(&group_.report->left_out[peer]) != 0 &&
+        Host::load(&group_.report->masked_by_caller[peer]) == 0) {
+      note_loss(peer, RankState::Unconnected);
+    }
     if (!is_dropped(state) || (noted_peers_ >> peer & 1) != 0) continue;
-    const std::string sentence = describe_loss(peer, state);
-    note(code_for(state), sentence);
+    note_loss(peer, state);
     noted_peers_ |= uint64_t{1} << peer;
-    missed_[peer] = state;
     ++masks_;
     if (state == RankState::TimedOut) ++timeouts_;
-    log_(LogLevel::Warning, "{}", sentence);
   }
   for (size_t fault = 0; fault < kComplaints.size(); ++fault) {
     if (Host::load(&group_.report->faults[fault]) == 0) continue;
@@ -70,6 +71,13 @@ void Watch::look() {
 void Watch::note(ErrorCode code, const std::string& sentence) {
   if (!first_code_) first_code_ = code;
   if (std::count(unchecked_.begin(), unchecked_.end(), sentence) == 0) unchecked_.push_back(sentence);
+}
+
+void Watch::note_loss(uint32_t peer, RankState state) {
+  const std::string sentence = describe_loss(peer, state);
+  note(code_for(state), sentence);
+  missed_[peer] = state;
+  log_(LogLevel::Warning, "{}", sentence);
 }
 
 void Watch::check() {
@@ -110,8 +118,14 @@ void Watch::unlink(uint32_t peer, bool was_active) {
   if (was_active && !missed_[peer]) missed_[peer] = RankState::Unconnected;
 }
 
+void Watch::expect(uint32_t peer) {
+  const std::lock_guard lock(mutex_);
+  is_expected_[peer] = true;
+}
+
 void Watch::forget(uint32_t peer) {
   const std::lock_guard lock(mutex_);
+  is_expected_[peer] = false;
   missed_[peer].reset();
 }
 

@@ -28,16 +28,20 @@ class Watch {
 
   // Call when the peer's link has been removed. check() throws for one that was active, until forget().
   void unlink(uint32_t peer, bool was_active);
+  // Call when connect has failed for the peer. check() throws once a dispatch has had tokens for it, until forget().
+  void expect(uint32_t peer);
   // Call when the peer has a new link, or the caller has disconnected it.
   void forget(uint32_t peer);
 
  private:
   void note(ErrorCode code, const std::string& sentence);
+  void note_loss(uint32_t peer, RankState state);
 
   const Group& group_;
   const Log& log_;
   std::mutex mutex_;
   uint64_t noted_peers_ = 0;
+  std::array<bool, kMaxRanks> is_expected_{};
   // For each rank that operations leave out although the caller expects it: the state in which it was lost.
   std::array<std::optional<RankState>, kMaxRanks> missed_;
   uint64_t masks_ = 0;

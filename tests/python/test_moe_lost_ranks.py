@@ -52,11 +52,33 @@ def test_check_raises_after_a_connect_that_did_not_replace_a_link(lockstep):
     with raises("TIMEOUT"):
         first.connect(timeout=0.05)
     for _ in range(2):
-        with raises("PEER_LOST", "rank 1 is masked: connect has not replaced its link"):
+        with raises("PEER_LOST", "rank 1 is masked: connect has not made a new link to it"):
             first.check()
     first.mask(1)
     group.device.synchronize()
     first.check()
+
+
+@pytest.mark.parametrize("remedy", ["mask", "disconnect"])
+def test_check_raises_for_tokens_that_need_a_rank_which_connect_did_not_reach(lockstep, remedy):
+    group = lockstep(tiny_shape(3), connect=False)
+    rank = group.ranks[0]
+
+    def send_to(expert):
+        group.keep(rank.dispatch(*group.upload(ones(rank, [expert]))))
+        group.device.synchronize()
+        rank.check()
+
+    send_to(1)  # A rank may warm up alone.
+    with raises("TIMEOUT"):
+        rank.connect(1, timeout=0.05)
+    for expert in (0, 2):
+        send_to(expert)
+    for _ in range(2):
+        with raises("PEER_LOST", "rank 1 is masked: connect has not made a new link to it"):
+            send_to(1)
+    getattr(rank, remedy)(1)
+    send_to(1)
 
 
 @pytest.mark.parametrize("end", ["kill", "fork and kill", "exec"])

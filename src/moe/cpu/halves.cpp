@@ -97,7 +97,7 @@ class Router {
   }
 
   void write_header(uint32_t rank) const {
-    if (messages_[rank] == nullptr) return;
+    if (messages_[rank] == nullptr) return leave_out<Host>(half_, rank, rank_tokens_[rank]);
     message_header(messages_[rank]) = dispatch_header(geometry_, rank_tokens_[rank], rank_rows_[rank]);
     for (uint32_t expert = 0; expert < geometry_.experts_per_rank; ++expert) {
       expert_counts_in(messages_[rank])[expert] =

@@ -156,10 +156,10 @@ __device__ __forceinline__ void write_headers(const Dispatch& half, const Shared
     expert_counts_in(shared.messages[rank])[expert - rank * geometry.experts_per_rank] =
         rank < geometry.ranks ? shared.expert_rows[expert] : 0;
   }
-  if (index < half.group.ranks && shared.messages[index] != nullptr) {
-    message_header(shared.messages[index]) =
-        dispatch_header(geometry, shared.rank_tokens[index], shared.rank_rows[index]);
-  }
+  if (index >= half.group.ranks) return;
+  if (shared.messages[index] == nullptr) return leave_out<Device>(half, index, shared.rank_tokens[index]);
+  message_header(shared.messages[index]) =
+      dispatch_header(geometry, shared.rank_tokens[index], shared.rank_rows[index]);
 }
 
 __device__ __forceinline__ void work(const Dispatch& half, Shared& shared) {

@@ -56,6 +56,12 @@ TENSORFERRY_PORTABLE MessageHeader dispatch_header(const Geometry& geometry, uin
   return {geometry.offset_of(tokens), tokens, geometry.layout == Layout::ExpertMajor ? expert_rows : tokens};
 }
 
+// For a rank that has no part in this dispatch.
+template <class Machine>
+TENSORFERRY_PORTABLE void leave_out(const Dispatch& half, uint32_t peer, uint32_t tokens) {
+  if (tokens != 0) Machine::store(&half.group.report->left_out[peer], 1U);
+}
+
 // What a receiver may trust of a dispatch's header. A rank beyond the shape has no place for its rows.
 template <class Machine>
 TENSORFERRY_PORTABLE MessageHeader read_header(const Dispatch& half, uint32_t peer, std::byte* message) {

@@ -56,6 +56,7 @@ struct Report {
   // Written by the device.
   std::array<uint32_t, kMaxRanks> states{};
   std::array<uint32_t, kMaxRanks> masked_by_caller{};  // Which `states` does not show of a rank that was dropped.
+  std::array<uint32_t, kMaxRanks> left_out{};  // Since its link last changed, a dispatch could not send it tokens.
   std::array<uint32_t, static_cast<size_t>(Fault::Count)> faults{};
 };
 
