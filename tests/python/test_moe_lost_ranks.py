@@ -232,3 +232,19 @@ def test_the_proxy_leaves_the_port_in_the_environment_to_the_process_s_agent(cle
         start()
     assert at_once(*(lambda rank=rank: step(rank, [0, 1]) for rank in group)) == [[True, True]] * 2
     socket.create_connection(("127.0.0.1", port)).close()
+
+
+def test_the_proxy_leaves_an_advertised_port_to_the_process_s_agent(cleanup, monkeypatch):
+    monkeypatch.setenv("TENSORFERRY_ADVERTISE", f"127.0.0.77:{free_port()},127.0.0.88")
+    posted = []
+
+    class ListeningStore(AnyStore):
+        def set(self, key, value):
+            posted.append(value)
+            super().set(key, value)
+
+    store = ListeningStore(cleanup.enter_context(tensorferry.moe.StoreServer()))
+    ranks = Ranks(cleanup, tiny_shape(2), link="proxy", store=store)
+    at_once(ranks.here(0).connect, ranks.here(1).connect)
+    assert b"127.0.0.88" in b"".join(posted)
+    assert b"127.0.0.77" not in b"".join(posted)

@@ -7,9 +7,11 @@
 #include <limits>
 
 #include "base/crypto.h"
+#include "base/text.h"
 #include "base/thread.h"
 #include "base/wire.h"
 #include "moe/cpu/host.h"
+#include "net/addresses.h"
 
 namespace tensorferry::detail::moe {
 namespace {
@@ -26,11 +28,24 @@ constexpr auto kFarewellPeriod = 250ms;
 // How long a peer may take is for the halves and for connect to decide.
 constexpr Seconds kForever{std::numeric_limits<double>::infinity()};
 
+std::string addresses_without_ports(std::string_view list) {
+  std::string kept;
+  for (const std::string& word : words(list)) {
+    // The end of a bare IPv6 address passes for a port, but is then spelled otherwise.
+    const std::optional<Endpoint> endpoint = parse_endpoint(word);
+    if (!endpoint || endpoint->to_string() != word) kept += word + " ";
+  }
+  return kept;
+}
+
 // The variables that are meant for the process's own agent reach this one too, and only one can have an address.
 Config without_fixed_addresses(Config config) {
   config.listener_port.reset();
   config.etcd.clear();
-  if (config.port != 0 && config.port == Config::from_environment().port) config.port = 0;
+  if (config.port == 0 && config.advertise.empty()) return config;
+  const Config variables = Config::from_environment();
+  if (config.port == variables.port) config.port = 0;
+  if (config.advertise == variables.advertise) config.advertise = addresses_without_ports(config.advertise);
   return config;
 }
 
