@@ -2,6 +2,7 @@
 
 #include <pthread.h>
 
+#include <array>
 #include <atomic>
 #include <csignal>
 #include <cstdlib>
@@ -28,12 +29,18 @@ class SignalsBlocked {
 };
 
 bool try_to_claim_thread_storage() {
-  constexpr size_t kAmple = size_t{32} << 10;
-  void* volatile room = std::malloc(kAmple);
-  if (room == nullptr) return false;
-  std::free(room);
-  claim_thread_storage();
-  return true;
+  // In pieces: a thread that could get no heap of its own takes a mapping for each allocation.
+  constexpr size_t kPieceBytes = 2048;
+  std::array<void* volatile, 16> pieces{};
+  size_t held = 0;
+  for (; held < pieces.size(); ++held) {
+    pieces[held] = std::malloc(kPieceBytes);
+    if (pieces[held] == nullptr) break;
+  }
+  const bool has_room = held == pieces.size();
+  while (held > 0) std::free(pieces[--held]);
+  if (has_room) claim_thread_storage();
+  return has_room;
 }
 
 }  // namespace

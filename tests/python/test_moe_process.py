@@ -1,8 +1,11 @@
 """An exchange through the life of its process: Ctrl-C, exit, fork, and running out of what the system gives."""
 
 import contextlib
+import errno
 import functools
+import mmap
 import os
+import random
 import signal
 import socket
 import subprocess
@@ -377,6 +380,29 @@ def test_a_shortage_is_an_error_that_ends_with_it(cleanup, shortage, link):
     at_once(rich.connect, lambda: poor.call("connect"))
     assert rich.ranks()[1].link == (link or "mapped")
     assert at_once(lambda: step(rich, [0, 1]), lambda: poor.call("run", step, [0, 1])) == [[True, True]] * 2
+
+
+def start_threads_with_the_last_mappings(_):
+    """Gives the exit statuses. Each try has a process of its own, in which no earlier thread has left a heap."""
+
+    def start(room):
+        pages = [mmap.mmap(-1, mmap.PAGESIZE) for _ in range(40)]
+        random.Random(room).shuffle(pages)
+        with few_mappings(0):
+            for page in pages[:room]:
+                page.close()
+            try:
+                moe.Exchange(0, tiny_shape(2), device="cpu", copy_threads=3).close()
+            except (tensorferry.Error, MemoryError):
+                os._exit(errno.ENOMEM)
+
+    return {os.waitstatus_to_exitcode(fork_and_run(functools.partial(start, room))) for room in [*range(2, 14), 40]}
+
+
+@can_use_up_mappings
+def test_a_thread_that_starts_with_the_last_mappings_does_not_end_the_process(cleanup):
+    worker = Ranks(cleanup, tiny_shape(2), copy_threads=1).apart(0)
+    assert worker.call("run", start_threads_with_the_last_mappings) == {errno.ENOMEM, 0}
 
 
 def step_within(exchange, shortage):
