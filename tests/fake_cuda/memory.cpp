@@ -37,7 +37,10 @@ struct Storage {
   explicit Storage(const Origin& from, bool original = false) : origin(from), is_original(original) {
     const std::string path = "/proc/" + std::to_string(origin.pid) + "/fd/" + std::to_string(origin.file);
     const int file = open(path.c_str(), O_RDWR | O_CLOEXEC);
-    bytes = static_cast<char*>(mmap(nullptr, origin.size, PROT_READ | PROT_WRITE, MAP_SHARED, file, origin.offset));
+    if (file >= 0) {
+      bytes = static_cast<char*>(mmap(nullptr, origin.size, PROT_READ | PROT_WRITE, MAP_SHARED, file, origin.offset));
+    }
+    failure = errno;
     close(file);
   }
   Storage(const Storage&) = delete;
@@ -50,7 +53,8 @@ struct Storage {
 
   Origin origin;
   bool is_original;
-  char* bytes;
+  char* bytes = static_cast<char*>(MAP_FAILED);
+  int failure = 0;  // Why there are no bytes.
 };
 using StorageRef = std::shared_ptr<Storage>;
 
@@ -93,7 +97,14 @@ uint64_t map_anonymous(size_t size, int protection) {
 
 CUresult add_range(uint64_t address, Range range) {
   if (range.device < 0) return CUDA_ERROR_INVALID_CONTEXT;
-  if (range.storage && range.storage->bytes == MAP_FAILED) return CUDA_ERROR_INVALID_HANDLE;
+  if (address == reinterpret_cast<uint64_t>(MAP_FAILED)) return CUDA_ERROR_OUT_OF_MEMORY;
+  if (range.storage && range.storage->bytes == MAP_FAILED) {
+    if (range.kind != Kind::Chunk) munmap(reinterpret_cast<void*>(address), range.size);
+    const int cause = range.storage->failure;
+    return cause == ENOMEM   ? CUDA_ERROR_OUT_OF_MEMORY
+           : cause == EMFILE ? CUDA_ERROR_OPERATING_SYSTEM
+                             : CUDA_ERROR_INVALID_HANDLE;
+  }
   const std::lock_guard lock(state().mutex);
   return state().ranges.emplace(address, std::move(range)).second ? CUDA_SUCCESS : CUDA_ERROR_ALREADY_MAPPED;
 }
@@ -231,6 +242,7 @@ CUresult cuIpcCloseMemHandle(CUdeviceptr address) { return remove_range(address)
 
 CUresult cuMemAddressReserve(CUdeviceptr* address, size_t size, size_t, CUdeviceptr, unsigned long long) {
   *address = map_anonymous(size, PROT_NONE);
+  if (*address == reinterpret_cast<uint64_t>(MAP_FAILED)) return CUDA_ERROR_OUT_OF_MEMORY;
   return size % kGranularity == 0 ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
 }
 

@@ -67,18 +67,25 @@ class Conditions(NamedTuple):
     counts: Counter[str]
 
 
+class Task(NamedTuple):
+    """Reads and writes reach different regions, which can fall and recover each by itself."""
+
+    kind: str  # Of memory.
+    writes: bool
+
+
 class _Round:
     """A read of random pieces, or a write of them under the lease and then a read of what was written."""
 
-    def __init__(self, kind: str, invitation: Invitation, place: int, conditions: Conditions) -> None:
+    def __init__(self, task: Task, invitation: Invitation, place: int, conditions: Conditions) -> None:
         random = conditions.random
-        self.kind, self._token, self._offer = kind, invitation.token, invitation.offers[kind]
-        self.start, self._memory = invitation.start, conditions.memories[kind]
+        self.task, self._token, self._offer = task, invitation.token, invitation.offers[task.kind]
+        self.start, self._memory = invitation.start, conditions.memories[task.kind]
         self._copy = self._memory.copy_slot(place)
         self._piece = _PIECES[random.integers(len(_PIECES))]
         count = round((SLOT // self._piece) ** (random.random() ** 2))  # Mostly few, to leave time for the faults.
         self._order, self._places = (random.choice(SLOT // self._piece, count, replace=False) for _ in range(2))
-        self._writes, self._is_bulk = random.random(2) < (0.4, 0.05)
+        self._writes, self._is_bulk = task.writes, random.random() < 0.05
         self.transfers_left = 2 if self._writes else 1
         self.paths: set[str | None] = set()
         self._checked_length = min(count * self._piece + SMALLEST_PIECE, SLOT)  # What follows must stay zero.
@@ -108,7 +115,7 @@ class _Round:
 
     def __str__(self) -> str:
         what = "write and read" if self._writes else "read"
-        return f"a {what} of {len(self._order)} pieces of {self._piece} bytes in {self.kind} memory"
+        return f"a {what} of {len(self._order)} pieces of {self._piece} bytes in {self.task.kind} memory"
 
 
 class Flow:
@@ -125,7 +132,8 @@ class Flow:
         self.stream = Stream(b"")
         self.transfer: tensorferry.Transfer | None = None
         self.is_excused = False  # A fault may make its transfers fail, or take a slower path.
-        self.unproven: set[str] = set()  # Kinds of memory for which it owes a round on its own path.
+        self.tasks = [Task(kind, writes) for kind in conditions.memories for writes in (False, True)]
+        self.unproven: set[Task] = set()  # Those for which it owes a round on its own path.
         self.pauses_after_success = False
         self.failed_at = self.worked_at = 0.0  # The latter is when its last transfer to succeed was posted.
         self.last_trouble = "no transfer has ended"
@@ -182,9 +190,9 @@ class Flow:
         if self._round and not self._round.transfers_left:
             self._check(self._round)
         if self._round is None and self._invitation and self._is_due():
-            kinds = sorted(self.unproven or self._conditions.memories)
-            kind = kinds[self._conditions.random.integers(len(kinds))]
-            self._round = _Round(kind, self._invitation, self._place, self._conditions)
+            tasks = sorted(self.unproven or self.tasks)
+            task = tasks[self._conditions.random.integers(len(tasks))]
+            self._round = _Round(task, self._invitation, self._place, self._conditions)
 
     def collect(self) -> None:
         """Takes the result of a transfer that has ended."""
@@ -243,7 +251,7 @@ class Flow:
             raise CommandFailed(f"{self}: {ended} succeeded with {wrong} wrong bytes")
         if ended.paths == {self._conditions.path}:
             self._conditions.counts[f"checked {self._conditions.path}"] += 1
-            self.unproven.discard(ended.kind)
+            self.unproven.discard(ended.task)
         else:
             self.last_trouble = f"{ended} took {' and '.join(map(str, ended.paths))}"
             if not self.is_excused:

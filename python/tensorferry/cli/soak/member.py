@@ -128,10 +128,9 @@ class Member:
     def recover(self) -> list[Stream]:
         """Every flow must work again, on its own path and with each kind of memory. Gives what has been sent."""
         flows = self._flows()
-        for endpoint in self.endpoints.values():
-            for flow in endpoint.flows.values():
-                flow.unproven = set(endpoint.memories)
-                flow.stir()
+        for flow in flows:
+            flow.unproven = set(flow.tasks)
+            flow.stir()
         self._run_until_none(
             lambda: [f"{flow} has not recovered: {flow.last_trouble}" for flow in flows if flow.unproven]
         )
