@@ -78,6 +78,7 @@ class SteppedCopy : public std::enable_shared_from_this<SteppedCopy> {
     // A stop must not wait for the turn.
     copy_->job->on_stop = [weak = weak_from_this()] {
       const auto self = weak.lock();
+      if (!self) return;  // The job may outlast the copy, to wait for the owner of the memory.
       self->record(Error(ErrorCode::Cancelled, "stopped"));
       self->advance_in_turn();
     };

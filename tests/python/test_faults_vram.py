@@ -1,12 +1,13 @@
 """Registered VRAM whose physical memory is replaced, as vLLM's sleep mode does it."""
 
 import ctypes
+import time
 
 import numpy as np
 import pytest
 
 from buffers import KIB, MIB, Buffer, noise, require_gpu
-from harness import PATIENCE, Route, eventually, on, raises
+from harness import PATIENCE, Route, eventually, frozen, on, raises
 from tensorferry.cli.gpu import first_gpu
 
 CHUNK = 2 * MIB
@@ -54,6 +55,20 @@ def test_one_replaced_chunk_of_many_is_noticed_by_a_transfer_of_one_block(connec
     last_block = (chunk + 1) * CHUNK // block - 1
     link.agent.read(*link.lists(block), [0], [last_block]).wait(PATIENCE)
     assert np.array_equal(link.near.buffers[0].read(0, block), noise(2, link.length).reshape(-1, block)[last_block])
+
+
+def test_a_bulk_read_can_be_cancelled_while_it_waits_for_the_owners_word(connect):
+    link = connect(IPC)
+    transfer = link.transfer("read")
+    transfer.post().wait(PATIENCE)
+    link.near.fill(None)
+    with frozen(link.far):
+        transfer.post(priority="bulk")
+        eventually(lambda: link.near.contents().all())
+        time.sleep(0.1)  # For the agent to see that the kernel has ended.
+        transfer.cancel(PATIENCE)
+    with raises("CANCELLED"):
+        transfer.poll()
 
 
 def free_and_allocate_again(node, seed):
