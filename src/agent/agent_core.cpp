@@ -1,5 +1,6 @@
 #include "agent/agent_core.h"
 
+#include "agent/contested_port.h"
 #include "base/interruption.h"
 #include "base/memory_reserve.h"
 
@@ -36,7 +37,9 @@ bool started_before(const Contact& one, const Contact& other) {
 }  // namespace
 
 AgentCore::AgentCore(std::string name, Config agent_config)
-    : config(std::move(agent_config)),
+    : config(agent_config.port != 0 && agent_config.port == port_of_moe_proxy()
+                 ? with_free_port(name, std::move(agent_config))
+                 : std::move(agent_config)),
       self(make_contact(std::move(name), config)),
       log(quote(self.name), config.log),
       directory(config.socket_dir.empty() ? std::nullopt : std::optional(SocketDirectory(config.socket_dir))) {

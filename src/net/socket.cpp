@@ -17,15 +17,6 @@ class NobodyListening : public Error {
   using Error::Error;
 };
 
-class CannotListen : public Error {
- public:
-  CannotListen(const Endpoint& endpoint, int cause)
-      : Error(make_error(ErrorCode::System, "cannot listen on {}: {}", endpoint.to_string(), errno_text(cause))),
-        number(cause) {}
-
-  int number;
-};
-
 UniqueFd open_socket(int family) {
   const ForkDelay delay;
   const int fd = socket(family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);

@@ -11,6 +11,15 @@
 // Non-blocking stream sockets.
 namespace tensorferry::detail {
 
+class CannotListen : public Error {
+ public:
+  CannotListen(const Endpoint& endpoint, int cause)
+      : Error(make_error(ErrorCode::System, "cannot listen on {}: {}", endpoint.to_string(), errno_text(cause))),
+        number(cause) {}
+
+  int number;  // An errno.
+};
+
 // Fills in the port if it is 0.
 UniqueFd listen_tcp(Endpoint& endpoint);
 

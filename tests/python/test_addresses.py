@@ -10,10 +10,12 @@ import numpy as np
 import pytest
 
 import tensorferry
+import tensorferry.moe
 from buffers import MIB, noise
 from doctor_harness import NO_GPU, doctor_on
 from harness import PATIENCE, raises, require_ucx
 from hosts import Network, run
+from tensorferry.moe._store import AnyStore
 
 TCP = {"paths": "tcp", "log": "error"}
 
@@ -234,6 +236,21 @@ def test_the_listener_has_both_families_and_every_address_of_a_name_is_tried(hos
         far.call("start", "far", {"bind": bind, "listener_port": port, "open_listener": True})
         for host, addresses in ((near, from_near), (far, from_far)):
             assert all(host.call("apply", fetch, f"{address}:{port}") == "far" for address in addresses)
+
+
+def use_a_store_by_name(_node, bind):
+    with tensorferry.moe.StoreServer(bind, token="secret") as server:
+        store = AnyStore(f"secret@localhost:{server.address.rpartition(':')[2]}")
+        store.set("key", b"value")
+        return store.get("key")
+
+
+def test_every_address_of_a_moe_stores_name_is_tried(hosts, tmp_path):
+    near, _ = hosts(management)
+    cover(near, "/etc/hosts", "::1 localhost\n127.0.0.1 localhost\n", tmp_path)
+    near.call("start", "near", TCP)
+    for bind in ("127.0.0.1", "::1"):
+        assert near.call("apply", use_a_store_by_name, bind) == b"value"
 
 
 def interrupt_a_lookup(node):

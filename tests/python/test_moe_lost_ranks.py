@@ -219,7 +219,7 @@ def test_ordinary_closes_on_the_proxy_warn_of_nothing(cleanup, capfd, together):
 
 
 @pytest.mark.parametrize("agent_first", [False, True])
-def test_the_proxy_leaves_the_port_in_the_environment_to_the_process_s_agent(cleanup, monkeypatch, agent_first):
+def test_the_proxy_and_an_agent_both_work_with_a_port_in_the_environment(cleanup, monkeypatch, agent_first):
     port = free_port()
     monkeypatch.setenv("TENSORFERRY_PORT", str(port))
     ranks = Ranks(cleanup, tiny_shape(2), link="proxy", paths="tcp")
@@ -230,12 +230,14 @@ def test_the_proxy_leaves_the_port_in_the_environment_to_the_process_s_agent(cle
     ]
     for start in starts if agent_first else reversed(starts):
         start()
+        socket.create_connection(("127.0.0.1", port)).close()
     assert at_once(*(lambda rank=rank: step(rank, [0, 1]) for rank in group)) == [[True, True]] * 2
-    socket.create_connection(("127.0.0.1", port)).close()
 
 
 def test_the_proxy_leaves_an_advertised_port_to_the_process_s_agent(cleanup, monkeypatch):
+    monkeypatch.setenv("TENSORFERRY_PORT", str(free_port()))
     monkeypatch.setenv("TENSORFERRY_ADVERTISE", f"127.0.0.77:{free_port()},127.0.0.88")
+    cleanup.enter_context(tensorferry.Agent("kv"))
     posted = []
 
     class ListeningStore(AnyStore):

@@ -72,6 +72,7 @@ class Client final : public Store {
         fail(failure->code(), "cannot reach the store at {}:{}: {}", detail::quote(server_.ip), server_.port,
              failure->what());
       }
+      ++failures_;
       std::this_thread::sleep_for(Interrupts::kPeriod);
       interrupts.check();
     }
@@ -85,7 +86,8 @@ class Client final : public Store {
   std::string exchange(const std::string& request, TimePoint deadline, Interrupts& interrupts) {
     std::unique_ptr<MessageSocket> connection(idle_.exchange(nullptr));
     if (!connection || connection->fd() < 0) {  // A forked child has closed its parent's.
-      const detail::Endpoint server{detail::resolve_bind_address(server_.ip), server_.port};
+      const std::vector<std::string> ips = detail::resolve_addresses(server_.ip);
+      const detail::Endpoint server{ips[failures_ % ips.size()], server_.port};
       connection = std::make_unique<MessageSocket>(detail::connect_tcp(server));
     }
     MessageSocket& socket = *connection;
@@ -106,6 +108,7 @@ class Client final : public Store {
 
   detail::Digest token_{};
   detail::Endpoint server_;                    // Its host is resolved for each connection.
+  std::atomic<size_t> failures_{0};            // Each moves on to the next of the host's addresses.
   std::atomic<MessageSocket*> idle_{nullptr};  // A call takes it out, so there is no lock for a fork to inherit.
 };
 

@@ -6,12 +6,12 @@
 #include <algorithm>
 #include <limits>
 
+#include "agent/contested_port.h"
 #include "base/crypto.h"
-#include "base/text.h"
 #include "base/thread.h"
 #include "base/wire.h"
 #include "moe/cpu/host.h"
-#include "net/addresses.h"
+#include "net/socket.h"
 
 namespace tensorferry::detail::moe {
 namespace {
@@ -28,25 +28,16 @@ constexpr auto kFarewellPeriod = 250ms;
 // How long a peer may take is for the halves and for connect to decide.
 constexpr Seconds kForever{std::numeric_limits<double>::infinity()};
 
-std::string addresses_without_ports(std::string_view list) {
-  std::string kept;
-  for (const std::string& word : words(list)) {
-    // The end of a bare IPv6 address passes for a port, but is then spelled otherwise.
-    const std::optional<Endpoint> endpoint = parse_endpoint(word);
-    if (!endpoint || endpoint->to_string() != word) kept += word + " ";
-  }
-  return kept;
-}
-
-// The variables that are meant for the process's own agent reach this one too, and only one can have an address.
-Config without_fixed_addresses(Config config) {
+std::unique_ptr<Agent> start_proxy_agent(const std::string& name, Config config) {
+  // The variables that give the process's own agent a listener reach this one too.
   config.listener_port.reset();
   config.etcd.clear();
-  if (config.port == 0 && config.advertise.empty()) return config;
-  const Config variables = Config::from_environment();
-  if (config.port == variables.port) config.port = 0;
-  if (config.advertise == variables.advertise) config.advertise = addresses_without_ports(config.advertise);
-  return config;
+  try {
+    return std::make_unique<Agent>(name, config);
+  } catch (const CannotListen& error) {
+    if (error.number != EADDRINUSE || config.port != Config::from_environment().port) throw;
+    return std::make_unique<Agent>(name, with_free_port(name, config));
+  }
 }
 
 uint64_t* words_of(std::byte* inbox) { return reinterpret_cast<uint64_t*>(inbox); }
@@ -55,19 +46,18 @@ uint64_t* words_of(std::byte* inbox) { return reinterpret_cast<uint64_t*>(inbox)
 
 Proxy::Proxy(const std::string& name, const Config& config, const Group& group, Backend& backend,
              const HostHeartbeat& heartbeat, const Log& log)
-    : group_(group),
-      backend_(backend),
-      heartbeat_(heartbeat),
-      log_(log),
-      agent_(std::make_unique<Agent>(name, without_fixed_addresses(config))) {
+    : group_(group), backend_(backend), heartbeat_(heartbeat), log_(log), agent_(start_proxy_agent(name, config)) {
   agent_->notification_descriptor();  // Made here, where a failure can be reported.
   thread_ = start_thread("tf-proxy", [this] { work(); });
+  uint16_t none = 0;
+  holds_port_ = config.port != 0 && port_of_moe_proxy().compare_exchange_strong(none, config.port);
 }
 
 Proxy::~Proxy() {
   stopping_ = true;
   wakeup_.set();
   thread_.join();
+  if (holds_port_) port_of_moe_proxy() = 0;
   if (!attempt([this] { agent_->close(kTimeToClose); })) return;
   // A frozen peer may still write. The agent's destructor would only wait for it again, and then keep its threads too.
   [[maybe_unused]] const Agent* kept_agent = agent_.release();

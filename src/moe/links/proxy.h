@@ -47,6 +47,7 @@ class Proxy {
   // Of channels that have ended; a frozen peer may still write them. They must outlast the agent's attempt to close.
   std::list<RegisteredBuffer> unused_;
   std::unique_ptr<Agent> agent_;
+  bool holds_port_ = false;
   std::mutex mutex_;
   std::map<uint64_t, Channel*> channels_;
   EventFd wakeup_;

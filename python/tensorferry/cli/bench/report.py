@@ -172,7 +172,7 @@ class Results:
         figure = Figure(figsize=(max(4.2 * columns, 7), 3.4 * rows + 1.1), layout="constrained")
         shown = [value for rate in self.rates for value in (rate.median, rate.plain_copy)]
         ticks = _round_numbers_around(min(shown), max(shown))
-        legend = {}
+        legend: dict[str, Any] = {}
         for number, (title, cases) in enumerate(panels.items(), 1):
             axes = figure.add_subplot(rows, columns, number, title=title)
             _draw_panel(axes, cases, ticks)
