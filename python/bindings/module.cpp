@@ -41,8 +41,12 @@ void raise_as_python_error(const std::exception_ptr& thrown, void* /*payload*/) 
   try {
     std::rethrow_exception(thrown);
   } catch (const Error& error) {
-    const nb::object type = nb::module_::import_("tensorferry._errors").attr("Error");
-    PyErr_SetObject(type.ptr(), type(static_cast<int>(error.code()), to_text(error.what())).ptr());
+    try {
+      const nb::object type = nb::module_::import_("tensorferry._errors").attr("Error");
+      PyErr_SetObject(type.ptr(), type(static_cast<int>(error.code()), to_text(error.what())).ptr());
+    } catch (nb::python_error& raised_meanwhile) {
+      raised_meanwhile.restore();  // Such as Ctrl-C, which nanobind would turn into a RuntimeError.
+    }
   }
 }
 

@@ -99,6 +99,14 @@ def test_an_interrupted_wait_can_be_taken_up_again(connect):
     assert np.array_equal(link.near.contents(), noise(1, link.length))
 
 
+def test_ctrl_c_stays_a_keyboard_interrupt_while_an_error_is_being_made(monkeypatch):
+    agent = tensorferry.Agent()
+    agent.close()
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(tensorferry.Error, "__init__", lambda *_: signal.raise_signal(signal.SIGUSR1))
+        agent.metadata()
+
+
 @pytest.mark.parametrize("call", ["notifications", "returned_leases"])
 def test_a_close_ends_a_wait_without_end(call):
     agent = tensorferry.Agent()
