@@ -44,6 +44,8 @@ SharedContext start_context(const Library& library, const Options& options) {
   settings.suggest("RCACHE_ENABLE", "n");      // It hooks the allocators, and the core caches registrations itself.
   settings.suggest("MM_ERROR_HANDLING", "y");  // Or UCX leaves out shared memory once it must report dead peers.
   settings.suggest("CUDA_IPC_ENABLE_GET_ZCOPY", "on");
+  // UCX's own staging between VRAM and DRAM ends the process if it cannot get its pool of 64 MiB.
+  settings.suggest("RNDV_FRAG_MEM_TYPES", "");
   settings.suggest("TCP_CONN_NB", "y");         // Or connecting across a cut link blocks the loop.
   settings.suggest("TCP_TX_SEG_SIZE", "260K");  // A quarter of a segment, with its headers.
   settings.suggest("TCP_RX_SEG_SIZE", "260K");

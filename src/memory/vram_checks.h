@@ -4,6 +4,7 @@
 #include <atomic>
 #include <bit>
 #include <cstdint>
+#include <span>
 
 #include "base/clock.h"
 #include "platform/host.h"
@@ -19,10 +20,19 @@ class VramChecks {
   static uint32_t bit_of(uint64_t allocation) { return (allocation >> kGranularityShift) % kBits; }
 
   // The peer's side.
-  void want(uint64_t allocation) {
-    const uint32_t bit = bit_of(allocation);
-    wanted_[bit / 64] |= uint64_t{1} << (bit % 64);
-    nonzero_words_[bit / 64 / 64] |= uint64_t{1} << (bit / 64 % 64);
+  template <class IsWanted>
+  void want(std::span<const uint64_t> allocations, IsWanted is_wanted) {
+    // Neighbours share a word, so a pool's chunks take few atomic operations.
+    for (size_t i = 0; i < allocations.size();) {
+      const uint32_t word = bit_of(allocations[i]) / 64;
+      uint64_t bits = 0;
+      for (; i < allocations.size() && bit_of(allocations[i]) / 64 == word; ++i) {
+        if (is_wanted(i)) bits |= uint64_t{1} << (bit_of(allocations[i]) % 64);
+      }
+      if (bits == 0) continue;
+      wanted_[word] |= bits;
+      nonzero_words_[word / 64] |= uint64_t{1} << (word % 64);
+    }
   }
   uint32_t ask() {
     const uint32_t ticket = ++asked_;

@@ -65,9 +65,14 @@ void VramWatch::sweep_locked() {
 
 bool VramWatch::wanted_are_intact() {
   bool intact = true;
+  auto entry = regions_by_allocation_.begin();
+  const auto entry_has = [&](uint32_t bit) {
+    return entry != regions_by_allocation_.end() && std::get<0>(entry->first) == bit;
+  };
   table_.vram_checks().take_wanted([&](uint32_t bit) {
-    auto entry = regions_by_allocation_.lower_bound({bit, 0, 0});
-    for (; intact && entry != regions_by_allocation_.end() && std::get<0>(entry->first) == bit; ++entry) {
+    // The bits come in ascending order, so a neighbouring chunk needs no search.
+    if (!entry_has(bit)) entry = regions_by_allocation_.lower_bound({bit, 0, 0});
+    for (; intact && entry_has(bit); ++entry) {
       intact = vram_allocation_id(std::get<1>(entry->first)) == std::get<2>(entry->first);
     }
   });

@@ -39,10 +39,8 @@ void want_touched_allocations(const Plan& plan, const Mappings& mappings, VramCh
     flag_touched(plan, batch, last_cell + batch.length, allocations, touched[batch.remote_region]);
   }
   for (size_t region = 0; region < mappings.size(); ++region) {
-    const std::vector<uint64_t>& allocations = mappings[region]->owners_allocations;
-    for (size_t i = 0; i < allocations.size(); ++i) {
-      if (touched[region].empty() || touched[region][i]) checks.want(allocations[i]);
-    }
+    const std::vector<bool>& flags = touched[region];
+    checks.want(mappings[region]->owners_allocations, [&](size_t i) { return flags.empty() || flags[i]; });
   }
 }
 
