@@ -46,7 +46,9 @@ void require_memory_reserve() {
 
 // The linker's --wrap sends the library's calls of `operator new` to the second, and the first to the usual one.
 void* usual_operator_new(size_t bytes) asm("__real__Znwm");
-void* operator_new_with_reserve(size_t bytes) asm("__wrap__Znwm");
+// Not hidden, or GNU ld refuses to link a program in which a shared library calls `operator new` too. Our shared
+// libraries still keep it to themselves, by their lists of exports.
+[[gnu::visibility("default")]] void* operator_new_with_reserve(size_t bytes) asm("__wrap__Znwm");
 
 void* operator_new_with_reserve(size_t bytes) {
   for (;;) {
