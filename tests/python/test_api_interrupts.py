@@ -24,7 +24,9 @@ LOCAL, TCP = Route("local", "dram", "dram"), Route("tcp", "dram", "dram")
 @pytest.fixture(autouse=True)
 def sigusr1_is_ctrl_c():
     previous = signal.signal(signal.SIGUSR1, signal.default_int_handler)
+    gc.disable()  # Python drops a KeyboardInterrupt that is raised in a finalizer, such as an earlier agent's.
     yield
+    gc.enable()
     signal.signal(signal.SIGUSR1, previous)
 
 

@@ -158,7 +158,7 @@ def largest_system_v_segment(node):
     return max(int(end, 16) - int(begin, 16) for begin, end in ranges)
 
 
-@on([Route("ucx", "vram", "dram"), Route("ucx", "dram", "vram")])
+@on([Route("ucx", "chunked", "chunked"), Route("ucx", "dram", "chunked"), Route("ucx", "vram", "pinned")])
 def test_ucx_takes_no_staging_pool_of_its_own(connect, route):
     """It crashes when it cannot get one."""
     link = connect(route, log="error")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import faulthandler
+import gc
 import itertools
 import os
 import signal
@@ -240,10 +241,12 @@ class Member:
 
     def _until_interrupted(self, take: Callable[[None], list[_Item]]) -> Iterator[_Item]:
         batches: list[list[_Item]] = []
+        gc.disable()  # Python drops a KeyboardInterrupt that is raised in a finalizer.
         with contextlib.suppress(KeyboardInterrupt):
             try:
                 signal.setitimer(signal.ITIMER_REAL, self._random.uniform(1e-5, 4e-3))
                 batches.extend(map(take, itertools.repeat(None)))  # No handler runs between a call and its keeping.
             finally:
                 signal.setitimer(signal.ITIMER_REAL, 0)
+        gc.enable()
         return itertools.chain.from_iterable(batches)
