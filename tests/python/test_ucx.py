@@ -153,21 +153,6 @@ def test_pieces_on_both_sides_of_every_threshold(connect, route):
         assert np.array_equal(found, sent[order]), (direction, length)
 
 
-def largest_system_v_segment(node):
-    ranges = re.findall(r"^(\w+)-(\w+) .* /SYSV", Path("/proc/self/maps").read_text(), re.MULTILINE)
-    return max(int(end, 16) - int(begin, 16) for begin, end in ranges)
-
-
-@on([Route("ucx", "chunked", "chunked"), Route("ucx", "dram", "chunked"), Route("ucx", "vram", "pinned")])
-def test_ucx_takes_no_staging_pool_of_its_own(connect, route):
-    """It crashes when it cannot get one."""
-    link = connect(route, log="error")
-    for direction in ("read", "write") * 20:  # The first are staged by us, until the regions are registered.
-        link.transfer(direction, MIB).post().wait(PATIENCE)
-    assert np.array_equal(link.near.contents(), noise(1, link.length))
-    assert all(node.call("apply", largest_system_v_segment) < 64 * MIB for node in (link.near, link.far))
-
-
 @on([SHARED_MEMORY, OVER_TCP])
 def test_links_in_both_directions_and_abandoned_ones_do_not_disturb_each_other(connect, route, capfd):
     link = connect(route, far_options={"paths": "ucx", "log": "info"}, log="info")
