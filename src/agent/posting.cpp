@@ -232,12 +232,20 @@ void Posting::finish(const Outcome& outcome) {
   timer_ = {};
   waiting_ = {};
   trace_.end();
+  // The transfer must end even if there is no memory for its notification or for the words of its failure.
+  Outcome failure = outcome;
   // Before the end is published, so that a caller who exits right after it has still sent the notification.
-  if (!outcome && notification_) peer().send_notice(std::move(*notification_));
+  if (!outcome && notification_) failure = attempt([this] { peer().send_notice(std::move(*notification_)); });
   if (place_in_list_) {
     peer().core->postings.erase(*place_in_list_);
     peer().posting_ended();
   }
+  const Outcome unreported = attempt([&] { failure = report(failure); });
+  transfer_->end(failure ? failure : unreported, true);
+}
+
+// Gives the failure as the caller will see it.
+Outcome Posting::report(const Outcome& outcome) {
   Outcome failure = outcome ? Outcome(describe(*outcome)) : std::nullopt;
   if (const StoragePlan* storage = transfer_->storage()) {
     if (path_) transfer_->set_path(*(path_ = storage_report_.path), storage_report_.transport);
@@ -246,7 +254,7 @@ void Posting::finish(const Outcome& outcome) {
     if (!failures.empty()) failure = describe(failures);
     transfer_->set_storage_results(storage_report_.indirect_bytes, std::move(failures));
   }
-  transfer_->end(failure, true);
+  return failure;
 }
 
 Error Posting::describe(const Error& cause, std::string_view addition) const {

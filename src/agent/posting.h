@@ -50,6 +50,7 @@ class Posting : public std::enable_shared_from_this<Posting> {
   void arm_timer();
   void on_timer();
   void finish(const Outcome& outcome);
+  Outcome report(const Outcome& outcome);
   Error describe(const Error& cause, std::string_view addition = {}) const;
   Error describe(const StoredFailures& failures) const;
   Error failure_with(std::string_view other_side, const Error& cause, std::string_view addition) const;

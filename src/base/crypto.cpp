@@ -5,10 +5,12 @@
 #include <openssl/hmac.h>
 #include <unistd.h>
 
+#include <cstdlib>
 #include <memory>
 
 #include "base/error.h"
 #include "base/fork.h"
+#include "base/limits.h"
 
 namespace tensorferry::detail {
 namespace {
@@ -21,7 +23,13 @@ constexpr size_t kTagBytes = 16;
 // other threads are still using.
 class UsingOpenSsl {
  public:
-  UsingOpenSsl() { OPENSSL_init_crypto(OPENSSL_INIT_NO_ATEXIT, nullptr); }
+  UsingOpenSsl() {
+    // OpenSSL sets an algorithm up at its first use, and does not try again if memory ran out meanwhile.
+    void* volatile room = std::malloc(kMiB);
+    if (room == nullptr) throw Error(*kOutOfMemory);
+    std::free(room);
+    OPENSSL_init_crypto(OPENSSL_INIT_NO_ATEXIT, nullptr);
+  }
 
  private:
   ForkDelay delay_;

@@ -18,13 +18,14 @@ struct Envelope {
   WireWriter begin() const { return std::move(WireWriter().put_raw(magic).put(version)); }
   static std::string finish(WireWriter& writer) { return writer.put(sha256(writer.bytes())).take(); }
 
-  // Gives `parse` a reader of the fields. Every failure becomes ErrorCode::BadMetadata.
+  // Gives `parse` a reader of the fields. Every failure but a shortage becomes ErrorCode::BadMetadata.
   template <class Parse>
   auto open(std::string_view blob, Parse&& parse) const {
     try {
       WireReader reader(fields_of(blob));
       return parse(reader);
     } catch (const Error& error) {
+      if (error.code() == ErrorCode::System) throw;
       fail(ErrorCode::BadMetadata, "the {} of {} bytes is unusable: {}", what, blob.size(), error.what());
     }
   }

@@ -75,7 +75,9 @@ void Loop::stop() {
 
 void Loop::activate(const std::shared_ptr<Pollable>& pollable) {
   pollable->activated_ = true;
-  if (driver_ != Driver::Stopped && !std::exchange(pollable->polled_, true)) active_.push_back(pollable);
+  if (driver_ == Driver::Stopped || pollable->polled_) return;
+  active_.push_back(pollable);
+  pollable->polled_ = true;  // Only now, or a failure to add it would keep it from ever being polled.
 }
 
 Loop::Subscription Loop::watch(int fd, uint32_t epoll_events, Task handler) {

@@ -4,7 +4,9 @@
 #include <atomic>
 #include <cstdlib>
 #include <new>
+#include <thread>
 
+#include "base/clock.h"
 #include "base/error.h"
 #include "base/limits.h"
 #include "base/thread.h"
@@ -30,6 +32,20 @@ bool free_reserve_block() {
   return false;
 }
 
+// A freed block is anyone's, so an application thread that is filling the heap can take the whole reserve. It will
+// usually meet the same limit and let go. The wait is for all allocations together, until the reserve is refilled.
+constexpr auto kLongestWaitForMemory = 2s;
+constinit std::atomic<TimePoint> waits_until{};
+
+bool wait_for_memory() {
+  const TimePoint now = Clock::now();
+  TimePoint not_waiting;
+  waits_until.compare_exchange_strong(not_waiting, now + kLongestWaitForMemory);
+  if (now > waits_until.load()) return false;
+  std::this_thread::sleep_for(1ms);
+  return true;
+}
+
 }  // namespace
 
 void require_memory_reserve() {
@@ -41,6 +57,7 @@ void require_memory_reserve() {
     if (block == nullptr) throw Error(*kOutOfMemory);
     std::free(place.exchange(block));  // Another thread may have been quicker.
   }
+  waits_until = TimePoint();
   reserve_is_full = true;
 }
 
@@ -55,7 +72,7 @@ void* operator_new_with_reserve(size_t bytes) {
     try {
       return usual_operator_new(bytes);
     } catch (const std::bad_alloc&) {
-      if (bytes > kReserveBlockBytes || !free_reserve_block()) throw;
+      if (bytes > kReserveBlockBytes || !(free_reserve_block() || wait_for_memory())) throw;
     }
   }
 }

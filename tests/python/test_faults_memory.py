@@ -5,6 +5,8 @@ import ctypes
 import mmap
 import os
 import resource
+import signal
+import time
 from pathlib import Path
 
 import numpy as np
@@ -109,52 +111,92 @@ def test_running_out_at_any_point_is_an_error_that_does_not_last(connect, route,
 
 
 def take_whole_heap():
-    """Gives the head of a chain of blocks, each of which holds the address of the next."""
-    head = None
-    for size in (MIB, 16 * KIB, *range(1024, 0, -16)):
-        while block := libc.malloc(size):
-            ctypes.c_void_p.from_address(block).value, head = head, block
-    return head
+    """For good: the shortage ends when the limit is lifted."""
+    with contextlib.suppress(MemoryError):
+        for size in (MIB, 16 * KIB, *range(1024, 0, -16)):
+            while libc.malloc(size):
+                pass
 
 
-def give_heap_back(head):
-    while head:
-        block, head = head, ctypes.c_void_p.from_address(head).value
-        libc.free(block)
-
-
-def run_out_of_heap_with_work_in_flight(node, metadata):
-    libc.malloc.restype, libc.free.argtypes = ctypes.c_void_p, [ctypes.c_void_p]
-    usual, agent, region = resource.getrlimit(resource.RLIMIT_AS), node.agent, node.regions[0]
-    for _ in range(5):
-        node.fill(None)
-        peer = agent.add_peer(metadata)
-        lists = agent.prepare(region.blocks(KIB)), peer.prepare(peer.regions[0].blocks(KIB))
-        backwards = np.arange(region.length // KIB)[::-1]
-        transfers = [agent.read(*lists, backwards, backwards, notify=bytes(100)) for _ in range(50)]
-        resource.setrlimit(resource.RLIMIT_AS, (address_space(), usual[1]))
-        heap = take_whole_heap()
-        for transfer in transfers:
-            with contextlib.suppress(tensorferry.Error, MemoryError):
-                transfer.wait(PATIENCE)
-        with contextlib.suppress(tensorferry.Error, MemoryError):
-            while True:
-                agent.register_address(region.address, 1)
-        give_heap_back(heap)
+@contextlib.contextmanager
+def no_more_address_space():
+    libc.malloc.restype = ctypes.c_void_p
+    usual = resource.getrlimit(resource.RLIMIT_AS)
+    resource.setrlimit(resource.RLIMIT_AS, (address_space(), usual[1]))
+    try:
+        yield
+    finally:
         resource.setrlimit(resource.RLIMIT_AS, usual)
-        assert {ending(transfer) for transfer in transfers} <= {"done", "SYSTEM", "PEER_LOST", "TIMEOUT"}
-        agent.remove_peer(peer)
-    peer = agent.add_peer(metadata)
-    agent.read(agent.prepare(region), peer.prepare(peer.regions[0])).wait(PATIENCE)
+
+
+def read_all(node, metadata):
+    node.fill(None)
+    peer = node.agent.add_peer(metadata)
+    node.agent.read(node.agent.prepare(node.regions[0]), peer.prepare(peer.regions[0])).wait(PATIENCE)
     return node.contents()
 
 
+def post_many_reads(node, metadata):
+    agent, region = node.agent, node.regions[0]
+    peer = agent.add_peer(metadata)
+    lists = agent.prepare(region.blocks(KIB)), peer.prepare(peer.regions[0].blocks(KIB))
+    backwards = np.arange(region.length // KIB)[::-1]
+    return [agent.read(*lists, backwards, backwards, notify=bytes(100)) for _ in range(50)]
+
+
+def finish_work_on_the_reserve(node, metadata, owner):
+    read_all(node, metadata)
+    os.kill(owner, signal.SIGSTOP)  # Or the library would free its reserve while this thread is still taking all.
+    transfers = post_many_reads(node, metadata)
+    with no_more_address_space():
+        take_whole_heap()
+        os.kill(owner, signal.SIGCONT)
+        for transfer in transfers:
+            with contextlib.suppress(tensorferry.Error, MemoryError):
+                transfer.wait(PATIENCE)
+        with pytest.raises((tensorferry.Error, MemoryError)):
+            while True:
+                node.agent.register_address(node.regions[0].address, 1)
+    assert {ending(transfer) for transfer in transfers} <= {"done", "SYSTEM"}
+
+
+def take_the_reserve_too_for_a_moment(node, metadata, owner):
+    for _ in range(3):
+        read_all(node, metadata)
+        transfers, end = post_many_reads(node, metadata), time.monotonic() + 0.2
+        with no_more_address_space():
+            while time.monotonic() < end:
+                take_whole_heap()
+        assert {ending(transfer) for transfer in transfers} <= {"done", "SYSTEM"}
+
+
+def connect_for_the_first_time(node, metadata, owner):
+    """With a little more room each time, so that OpenSSL runs out while it is starting."""
+    libc.malloc.restype, libc.free.argtypes = ctypes.c_void_p, [ctypes.c_void_p]
+    codes = set()
+    spares = [libc.malloc(2 * KIB) for _ in range(32)]
+    with no_more_address_space():
+        take_whole_heap()
+        for spare in spares:
+            libc.free(spare)
+            with contextlib.suppress(MemoryError):
+                try:
+                    node.agent.add_peer(metadata).paths()
+                except tensorferry.Error as error:
+                    codes.add(error.code.name)
+    assert codes <= {"SYSTEM"}
+
+
 @pytest.mark.parametrize("path", ["shm", "tcp"])
-def test_running_work_ends_and_new_work_is_refused_when_the_heap_is_exhausted(new_node, monkeypatch, path):
-    owner = new_node("owner")
-    owner.add("dram", 4 * MIB, 1)
+@pytest.mark.parametrize(
+    "shortage", [finish_work_on_the_reserve, take_the_reserve_too_for_a_moment, connect_for_the_first_time]
+)
+def test_an_exhausted_heap_is_an_error_that_does_not_last(cleanup, monkeypatch, path, shortage):
+    owner = cleanup.enter_context(Worker(Node, "owner", {}))
+    owner.call("add", "dram", 4 * MIB, 1)
+    metadata = owner.call("metadata")
     monkeypatch.setenv("MALLOC_ARENA_MAX", "1")  # Or each thread has a heap of its own, with room to spare.
-    with Worker(Node, "short", {"paths": path, "timeout": 2}) as short:
-        short.call("add", "dram", 4 * MIB)
-        contents = short.call("apply", run_out_of_heap_with_work_in_flight, owner.metadata())
-    assert np.array_equal(contents, noise(1, 4 * MIB))
+    short = cleanup.enter_context(Worker(Node, "short", {"paths": path}))
+    short.call("add", "dram", 4 * MIB)
+    short.call("apply", shortage, metadata, owner.process.pid)
+    assert np.array_equal(short.call("apply", read_all, metadata), noise(1, 4 * MIB))
