@@ -159,10 +159,11 @@ void Proxy::Channel::start(std::string_view invitation) {
   peer_ = peer;
   far_id_ = far_id;
   far_inbox_ = far_inbox;
-  // Of the header's padding. Unlike a write, a read from a frozen peer can be given up.
-  constexpr uint64_t kPadding = sizeof(InboxHeader) - sizeof(uint64_t);
-  const Run near{reinterpret_cast<uint64_t>(inbox()) + kPadding, sizeof(uint64_t)};
-  const Run far{far_inbox + kPadding, sizeof(uint64_t)};
+  // Of the header's padding. Unlike a write, a read from a frozen peer can be given up. It goes from one word to
+  // another, since the peer is making the same read.
+  constexpr uint64_t kLastWord = sizeof(InboxHeader) - sizeof(uint64_t);
+  const Run near{reinterpret_cast<uint64_t>(inbox()) + kLastWord, sizeof(uint64_t)};
+  const Run far{far_inbox + kLastWord - sizeof(uint64_t), sizeof(uint64_t)};
   const Transfer probe =
       proxy_.agent_->make_transfer(Direction::Read, proxy_.agent_->prepare({&near, 1}), peer.prepare({&far, 1}));
   probe.post({.deadline = kForever});
