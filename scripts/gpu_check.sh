@@ -20,7 +20,8 @@ step_test() {
   python3 -c 'import xdist' 2>/dev/null && parallel=(--numprocesses 6 --dist worksteal)
   # Those that read the GPU's free memory must have it to themselves.
   local alone='40_gib or comes_back'
-  python3 -m pytest -q --tb=short "${parallel[@]}" -k "$not_offline and not ($alone)" || status=1
+  # Verbose, so that the log names each failure even if the run is cut short.
+  python3 -m pytest -v --tb=short "${parallel[@]}" -k "$not_offline and not ($alone)" || status=1
   python3 -m pytest -q --tb=short -k "$alone" || status=1
 }
 
@@ -87,7 +88,7 @@ step_bench_storage() {
 
 # First kills alone, where each case is a kind of memory, a path and UCX's transports. Then every fault on every path.
 step_soak() {
-  local case running=() logs=$(mktemp -d)
+  local case seed running=() logs=$(mktemp -d)
   for case in vram:{cuda_ipc,tcp,ucx}:all dram:{shm,tcp}:all dram:ucx:{sm,tcp}; do
     IFS=: read -r memory path transports <<<"$case"
     UCX_TLS=$transports python3 -m tensorferry bench soak --memory "$memory" --path "$path" --peers 2 >"$logs/$case" 2>&1 &
@@ -95,7 +96,13 @@ step_soak() {
   done
   for process in "${running[@]}"; do wait "$process" || status=1; done
   tail -n 6 "$logs"/*
-  python3 -m tensorferry bench soak --faults "${SOAK_FAULTS:-10000}" --json "$results/soak.json" || status=1
+  running=()
+  for seed in 1 2 3 4; do
+    python3 -m tensorferry bench soak --faults 2500 --peers 2 --seed $seed >"$logs/seed_$seed" 2>&1 &
+    running+=($!)
+  done
+  for process in "${running[@]}"; do wait "$process" || status=1; done
+  tail -n 6 "$logs"/seed_*
 }
 
 if [[ -z ${TENSORFERRY_UCX_LIBRARY:-} ]] && package=$(python3 -c 'import libucx; print(libucx.__path__[0])' 2>/dev/null); then

@@ -248,6 +248,8 @@ void AgentCore::wait_for_own_work(TimePoint deadline) {
 
 bool AgentCore::lend_thread(TimePoint now, bool for_bulk) {
   require_own_process();
+  if (is_short_of_memory()) return false;  // See Loop::run().
+  const WaitingForMemory waiting;
   thread_local std::optional<TimePoint> idle_since;
   if (copy_pool.help(for_bulk) || loop.assist(now) == Activity::Busy) {
     idle_since.reset();

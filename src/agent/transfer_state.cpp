@@ -46,7 +46,10 @@ void TransferState::post(PostOptions options) {
     stats_ = {{}, stats_.bytes, stats_.pieces, now};
     if (event_) event_->clear();
   }
-  core.loop.run([posting = std::move(posting)] { posting->start(); });
+  if (const Outcome failure = attempt([&] { core.loop.run([posting = std::move(posting)] { posting->start(); }); })) {
+    end(failure, true);
+    throw Error(*failure);
+  }
   const std::lock_guard lock(mutex_);
   stats_.post_time = Clock::now() - now;
   core.metrics.count_post(stats_.post_time);

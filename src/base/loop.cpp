@@ -7,6 +7,8 @@
 #include <array>
 #include <future>
 
+#include "base/memory_reserve.h"
+
 namespace tensorferry::detail {
 namespace {
 
@@ -27,8 +29,15 @@ Loop::Loop(const Log& log)
       epoll_(check_system(epoll_create1(EPOLL_CLOEXEC), "create an epoll descriptor")),
       thread_(start_thread("tf-loop", [this] { drive(); })) {}
 
+template <class Action>
+void Loop::guarded(const Action& action) const {
+  if (const Outcome outcome = attempt(action)) log_(LogLevel::Error, "internal failure: {}", outcome->what());
+}
+
 void Loop::run(Task task) {
-  if (!try_take_turn()) return post(std::move(task));
+  // A caller should not be the one to wait for memory, since it may be the one to free some.
+  if (is_short_of_memory() || !try_take_turn()) return post(std::move(task));
+  const WaitingForMemory waiting;
   run_queued_tasks();
   guarded(task);
   task = nullptr;  // What it captured may own subscriptions.
@@ -216,10 +225,6 @@ Activity Loop::poll_active(TimePoint now) {
     active_.erase(active_.begin() + static_cast<ptrdiff_t>(i));
   }
   return most;
-}
-
-void Loop::guarded(const Task& task) const {
-  if (const Outcome outcome = attempt(task)) log_(LogLevel::Error, "internal failure: {}", outcome->what());
 }
 
 }  // namespace tensorferry::detail

@@ -97,7 +97,9 @@ class Loop {
   bool dispatch_events();
   void fire_timers(TimePoint now);
   Activity poll_active(TimePoint now);
-  void guarded(const Task& task) const;
+  // A template, since making a Task can fail for lack of memory too.
+  template <class Action>
+  void guarded(const Action& action) const;
 
   const Log& log_;
   UniqueFd epoll_;

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <atomic>
+#include <cstdio>
 #include <cstdlib>
 #include <new>
 #include <thread>
@@ -20,11 +21,15 @@ constexpr size_t kReserveBlockBytes = 256 * kKiB;
 // Never written to, so they take address space but hardly any memory.
 constinit std::array<std::atomic<void*>, 16> reserve_blocks{};
 constinit std::atomic<bool> reserve_is_full{false};
+constinit std::atomic<bool> reserve_was_used{false};
+constinit std::atomic<bool> has_said_that_it_waits{false};
+constinit thread_local unsigned waiting_scopes = 0;
 
 bool free_reserve_block() {
   for (std::atomic<void*>& place : reserve_blocks) {
     if (void* block = place.exchange(nullptr)) {
       reserve_is_full = false;
+      reserve_was_used = true;
       std::free(block);
       return true;
     }
@@ -32,16 +37,11 @@ bool free_reserve_block() {
   return false;
 }
 
-// A freed block is anyone's, so an application thread that is filling the heap can take the whole reserve. It will
-// usually meet the same limit and let go. The wait is for all allocations together, until the reserve is refilled.
-constexpr auto kLongestWaitForMemory = 2s;
-constinit std::atomic<TimePoint> waits_until{};
-
 bool wait_for_memory() {
-  const TimePoint now = Clock::now();
-  TimePoint not_waiting;
-  waits_until.compare_exchange_strong(not_waiting, now + kLongestWaitForMemory);
-  if (now > waits_until.load()) return false;
+  if (waiting_scopes == 0) return false;
+  if (!has_said_that_it_waits.exchange(true)) {
+    static_cast<void>(std::fputs("tensorferry error: out of memory; all work pauses until some is freed\n", stderr));
+  }
   std::this_thread::sleep_for(1ms);
   return true;
 }
@@ -57,9 +57,15 @@ void require_memory_reserve() {
     if (block == nullptr) throw Error(*kOutOfMemory);
     std::free(place.exchange(block));  // Another thread may have been quicker.
   }
-  waits_until = TimePoint();
+  reserve_was_used = has_said_that_it_waits = false;
   reserve_is_full = true;
 }
+
+bool is_short_of_memory() { return reserve_was_used.load(std::memory_order_relaxed); }
+
+WaitingForMemory::WaitingForMemory() { ++waiting_scopes; }
+
+WaitingForMemory::~WaitingForMemory() { --waiting_scopes; }
 
 // The linker's --wrap sends the library's calls of `operator new` to the second, and the first to the usual one.
 void* usual_operator_new(size_t bytes) asm("__real__Znwm");

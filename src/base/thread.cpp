@@ -9,6 +9,7 @@
 #include <future>
 
 #include "base/error.h"
+#include "base/memory_reserve.h"
 
 namespace tensorferry::detail {
 namespace {
@@ -61,7 +62,9 @@ std::thread start_thread(const char* name, Task body) {
       const bool can_run = try_to_claim_thread_storage();
       pthread_setname_np(pthread_self(), name);
       *start = can_run ? Start::Running : Start::Failed;
-      if (can_run) body();
+      if (!can_run) return;
+      const WaitingForMemory waiting;
+      body();
     });
   });
   while (!failure && *start == Start::Pending) std::this_thread::sleep_for(std::chrono::microseconds(10));

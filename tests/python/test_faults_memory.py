@@ -160,7 +160,7 @@ def finish_work_on_the_reserve(node, metadata, owner):
     assert {ending(transfer) for transfer in transfers} <= {"done", "SYSTEM"}
 
 
-def take_the_reserve_too_for_a_moment(node, metadata, owner):
+def take_the_reserve_too(node, metadata, owner):
     for _ in range(3):
         read_all(node, metadata)
         transfers, end = post_many_reads(node, metadata), time.monotonic() + 0.2
@@ -188,9 +188,7 @@ def connect_for_the_first_time(node, metadata, owner):
 
 
 @pytest.mark.parametrize("path", ["shm", "tcp"])
-@pytest.mark.parametrize(
-    "shortage", [finish_work_on_the_reserve, take_the_reserve_too_for_a_moment, connect_for_the_first_time]
-)
+@pytest.mark.parametrize("shortage", [finish_work_on_the_reserve, take_the_reserve_too, connect_for_the_first_time])
 def test_an_exhausted_heap_is_an_error_that_does_not_last(cleanup, monkeypatch, path, shortage):
     owner = cleanup.enter_context(Worker(Node, "owner", {}))
     owner.call("add", "dram", 4 * MIB, 1)

@@ -26,9 +26,10 @@ void Requester::start(const JobRef& job) {
   flow->is_small = !job->is_bulk && plan.bytes <= kMostSmallBytes;
   job->bytes_moved.join(progress_);
   flow->lease_unconfirmed = plan.lease && plan.is_read();
-  job->on_stop = [this, flow] { halt(flow, Error(ErrorCode::Cancelled, "stopped")); };
-  make_ready(flow);
+  Task on_stop = [this, flow] { halt(flow, Error(ErrorCode::Cancelled, "stopped")); };
   wake();
+  make_ready(flow);  // The last step that can fail, so a job that is refused is not queued.
+  job->on_stop = std::move(on_stop);
 }
 
 void Requester::make_ready(const FlowRef& flow) {
@@ -271,16 +272,18 @@ void Requester::end_if_settled(const FlowRef& flow) {
 
 void Requester::on_close(const Error& reason) {
   on_notice_ack = nullptr;
-  std::deque<FlowRef> flows = std::exchange(ready_, {});
-  for (FlowRef& flow : std::exchange(ready_small_, {})) flows.push_back(std::move(flow));
-  for (FlowRef& flow : std::exchange(ready_bulk_, {})) flows.push_back(std::move(flow));
-  for (const auto& request : unanswered_) {
-    if (request->flow) flows.push_back(request->flow);
-    if (request->inquiry) inquiries_.push_back(std::move(request->inquiry));
+  // In place, since the link may be closing for lack of memory. A job that was left out would still point to it.
+  for (std::deque<FlowRef>* flows : {&ready_, &ready_small_, &ready_bulk_}) {
+    for (; !flows->empty(); flows->pop_front()) halt(flows->front(), reason);
   }
-  for (const FlowRef& flow : flows) halt(flow, reason);
+  for (const auto& request : unanswered_) {
+    if (const FlowRef flow = request->flow) halt(flow, reason);
+  }
+  for (; !inquiries_.empty(); inquiries_.pop_front()) inquiries_.front()->answered({});
+  for (const auto& request : unanswered_) {
+    if (request->inquiry) request->inquiry->answered({});
+  }
   unanswered_.clear();
-  for (const auto& inquiry : std::exchange(inquiries_, {})) inquiry->answered({});
 }
 
 }  // namespace tensorferry::detail
