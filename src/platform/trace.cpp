@@ -12,7 +12,9 @@ namespace {
 
 struct TraceDomain {
   TraceDomain() {
-    const ForkDelay delay;  // NVTX's first call holds a spin lock.
+    // NVTX's first call holds a spin lock, and fills a table that a second caller reads without it.
+    static constinit std::mutex first_call;
+    const ForkSafeLock lock(first_call);
     handle = nvtxDomainCreateA("TensorFerry");
   }
 
