@@ -10,6 +10,11 @@ cd "$(dirname "$0")/.."
 mkdir -p "$results"
 export PYTHONPATH=$PWD/build/gpu/site${PYTHONPATH:+:$PYTHONPATH} PYTHONUNBUFFERED=1 OPENBLAS_NUM_THREADS=1
 
+wait_for_all() {
+  local process
+  for process in "$@"; do wait "$process" || status=1; done
+}
+
 step_build() {
   python3 -m pip install --quiet --no-index --no-build-isolation --no-deps --upgrade --target build/gpu/site \
     --config-settings build-dir=build/gpu/cmake . || exit
@@ -35,7 +40,7 @@ step_sanitize() {
       >"$results/$tool.txt" 2>&1 &
     running+=($!)
   done
-  for process in "${running[@]}"; do wait "$process" || status=1; done
+  wait_for_all "${running[@]}"
   tail -n 3 "$results"/*check.txt
 }
 
@@ -94,14 +99,14 @@ step_soak() {
     UCX_TLS=$transports python3 -m tensorferry bench soak --memory "$memory" --path "$path" --peers 2 >"$logs/$case" 2>&1 &
     running+=($!)
   done
-  for process in "${running[@]}"; do wait "$process" || status=1; done
+  wait_for_all "${running[@]}"
   tail -n 6 "$logs"/*
   running=()
   for seed in 1 2 3 4; do
     python3 -m tensorferry bench soak --faults 2500 --peers 2 --seed $seed >"$logs/seed_$seed" 2>&1 &
     running+=($!)
   done
-  for process in "${running[@]}"; do wait "$process" || status=1; done
+  wait_for_all "${running[@]}"
   tail -n 6 "$logs"/seed_*
 }
 
