@@ -19,6 +19,7 @@ from tensorferry.cli.worker import Worker
 
 PAGE = mmap.PAGESIZE
 libc = ctypes.CDLL(None)
+libc.malloc.restype, libc.free.argtypes = ctypes.c_void_p, [ctypes.c_void_p]
 
 
 def protect_one_page(page, protection):
@@ -120,7 +121,6 @@ def take_whole_heap():
 
 @contextlib.contextmanager
 def no_more_address_space():
-    libc.malloc.restype = ctypes.c_void_p
     usual = resource.getrlimit(resource.RLIMIT_AS)
     resource.setrlimit(resource.RLIMIT_AS, (address_space(), usual[1]))
     try:
@@ -172,7 +172,6 @@ def take_the_reserve_too(node, metadata, owner):
 
 def connect_for_the_first_time(node, metadata, owner):
     """With a little more room each time, so that OpenSSL runs out while it is starting."""
-    libc.malloc.restype, libc.free.argtypes = ctypes.c_void_p, [ctypes.c_void_p]
     codes = set()
     spares = [libc.malloc(2 * KIB) for _ in range(32)]
     with no_more_address_space():
