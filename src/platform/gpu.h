@@ -88,7 +88,7 @@ class Gpu {
   // Lets this GPU's kernels touch a range on another GPU of this process, or throws the reason why they cannot.
   virtual void enable_access(Gpu& owner, uint64_t address, uint64_t length) = 0;
 
-  // Throws ErrorCode::Stale if the address has no memory.
+  // Throws ErrorCode::Stale if the address has no VRAM of this GPU.
   virtual VramAllocation allocation_at(uint64_t address) = 0;
 
   // The step that starts at `from`, of the steps that hand over [address, address + length).

@@ -89,6 +89,30 @@ def test_an_allocation_that_is_freed_and_made_again_at_its_address(connect):
     assert np.array_equal(link.near.contents(), noise(2, link.length))
 
 
+def free_and_pin_dram_at(node, offset):
+    old = node.buffers[0]
+    old.free()
+    for _ in range(64):
+        pinned = Buffer("pinned", CHUNK)
+        node.buffers.append(pinned)
+        if 0 <= old.address + offset - pinned.address < CHUNK:
+            return True
+    return False
+
+
+@on(CHUNKED_ROUTES[1:])
+@pytest.mark.parametrize("direction", ["read", "write"])
+def test_pinned_dram_at_the_address_of_freed_vram_is_not_taken_for_it(connect, route, direction):
+    """The owner's staging blocks are such memory."""
+    link = connect(route)
+    link.transfer(direction).post().wait(PATIENCE)
+    block = 4 * KIB
+    if not link.far.call("apply", free_and_pin_dram_at, CHUNK):
+        pytest.skip("the driver chose other addresses")
+    with raises("STALE", "unmapped or freed"):
+        getattr(link.agent, direction)(*link.lists(block), [0], [CHUNK // block]).wait(PATIENCE)
+
+
 @on(CHUNKED_ROUTES[1:])
 @pytest.mark.parametrize("direction", ["read", "write"])
 def test_a_peer_that_is_asleep_refuses_and_serves_again_when_awake(connect, route, direction):

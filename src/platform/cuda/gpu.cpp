@@ -16,6 +16,26 @@ extern "C" const unsigned char tensorferry_copy_kernel_image[];
 namespace tensorferry::detail {
 namespace {
 
+struct PointerFacts {
+  unsigned memory_type = 0;  // Stays 0 for memory that CUDA does not know.
+  int ordinal = 0;
+  CUcontext context = nullptr;
+  CUdeviceptr device_address = 0;
+  CUdeviceptr range_begin = 0;
+  size_t range_size = 0;
+};
+
+PointerFacts inspect(uint64_t address) {
+  PointerFacts facts;
+  std::array attributes{CU_POINTER_ATTRIBUTE_MEMORY_TYPE,      CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
+                        CU_POINTER_ATTRIBUTE_CONTEXT,          CU_POINTER_ATTRIBUTE_DEVICE_POINTER,
+                        CU_POINTER_ATTRIBUTE_RANGE_START_ADDR, CU_POINTER_ATTRIBUTE_RANGE_SIZE};
+  std::array<void*, attributes.size()> results{&facts.memory_type,    &facts.ordinal,     &facts.context,
+                                               &facts.device_address, &facts.range_begin, &facts.range_size};
+  const CUresult result = cuda().cuPointerGetAttributes(attributes.size(), attributes.data(), results.data(), address);
+  return result == CUDA_SUCCESS ? facts : PointerFacts{};
+}
+
 class CudaEvent final : public GpuEvent {
  public:
   CudaEvent(CUcontext context, CUstream stream) : context_(context), stream_(stream) {
@@ -133,7 +153,10 @@ class CudaGpu final : public Gpu {
       allocation.begin = range.begin;
       allocation.end = range.end;
     });
-    if (failure || allocation.id == 0) {
+    // A freed address can be given to pinned DRAM, such as our own staging blocks, or to another GPU.
+    const PointerFacts facts = inspect(address);
+    const bool is_own_vram = facts.memory_type != CU_MEMORYTYPE_HOST && facts.ordinal == device_;
+    if (failure || allocation.id == 0 || !is_own_vram) {
       fail(ErrorCode::Stale, "the registered VRAM at {:#x} has been unmapped or freed", address);
     }
     return allocation;
@@ -196,26 +219,6 @@ OpenGpus& open_gpus() { return per_process<OpenGpus>(); }
 CudaGpu& open_gpu(int ordinal) {
   const std::lock_guard lock(open_gpus().mutex);
   return open_gpus().by_ordinal.try_emplace(ordinal, ordinal).first->second;
-}
-
-struct PointerFacts {
-  unsigned memory_type = 0;  // Stays 0 for memory that CUDA does not know.
-  int ordinal = 0;
-  CUcontext context = nullptr;
-  CUdeviceptr device_address = 0;
-  CUdeviceptr range_begin = 0;
-  size_t range_size = 0;
-};
-
-PointerFacts inspect(uint64_t address) {
-  PointerFacts facts;
-  std::array attributes{CU_POINTER_ATTRIBUTE_MEMORY_TYPE,      CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
-                        CU_POINTER_ATTRIBUTE_CONTEXT,          CU_POINTER_ATTRIBUTE_DEVICE_POINTER,
-                        CU_POINTER_ATTRIBUTE_RANGE_START_ADDR, CU_POINTER_ATTRIBUTE_RANGE_SIZE};
-  std::array<void*, attributes.size()> results{&facts.memory_type,    &facts.ordinal,     &facts.context,
-                                               &facts.device_address, &facts.range_begin, &facts.range_size};
-  const CUresult result = cuda().cuPointerGetAttributes(attributes.size(), attributes.data(), results.data(), address);
-  return result == CUDA_SUCCESS ? facts : PointerFacts{};
 }
 
 }  // namespace
