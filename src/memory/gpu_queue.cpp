@@ -22,6 +22,12 @@ void GpuQueue::launch_all_packing() {
   for (auto& [gpu, packer] : packers_) packer.launch_all();
 }
 
+Clock::duration GpuQueue::packing_delay(TimePoint now) const {
+  Clock::duration longest{};
+  for (const auto& [gpu, packer] : packers_) longest = std::max(longest, packer.delay(now));
+  return longest;
+}
+
 void GpuQueue::when_reached(std::unique_ptr<GpuEvent> event, Completion done) {
   auto& waiters = by_stream_[event->stream()];
   waiters.push_back({std::move(event), std::move(done)});

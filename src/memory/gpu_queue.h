@@ -20,6 +20,8 @@ class GpuQueue final : public Pollable, public std::enable_shared_from_this<GpuQ
   void pack(Gpu& gpu, Packer::Work work);
   // Launches what waits to be packed, so that all later work on the GPUs follows it.
   void launch_all_packing();
+  // How long it has lately taken from pack() to the end of the kernel.
+  Clock::duration packing_delay(TimePoint now) const;
 
   // `done` owns whatever the work before the event touches.
   void when_reached(std::unique_ptr<GpuEvent> event, Completion done);

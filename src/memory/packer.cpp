@@ -13,6 +13,9 @@ constexpr auto kSlowLaunch = 500us;
 constexpr auto kLongestPause = 50us;
 constexpr auto kLongestWaitForMore = 400us;
 
+// What a launch has shown of the model's kernels holds for this long.
+constexpr auto kDelayLifetime = 500ms;
+
 }  // namespace
 
 void Packer::Launch::write_entries(const Work& work) {
@@ -46,6 +49,8 @@ void Packer::launch_all() {
   while (!waiting_.empty()) launch_first();
 }
 
+Clock::duration Packer::delay(TimePoint now) const { return now - ended_at_ < kDelayLifetime ? last_delay_ : 0s; }
+
 bool Packer::awaits_more(TimePoint now) const {
   return last_duration_ > kSlowLaunch && now - added_at_ < kLongestPause &&
          now - waiting_.front()->begun_at < kLongestWaitForMore;
@@ -69,7 +74,9 @@ void Packer::launch_first() {
   waiting_.pop_front();
   const Completion ended = [this, launch, started_at = Clock::now()](const MaybeError& error) {
     --running_;
-    last_duration_ = Clock::now() - started_at;
+    ended_at_ = Clock::now();
+    last_duration_ = ended_at_ - started_at;
+    last_delay_ = ended_at_ - launch->begun_at;
     launch->list.reset();
     for (Work& work : launch->works) std::exchange(work.done, nullptr)(error);
   };

@@ -30,6 +30,8 @@ class Packer {
   // True if work is left for a later call.
   bool launch_if_due(TimePoint now);
   void launch_all();
+  // From add() to the end of the last launch, unless that is long past.
+  Clock::duration delay(TimePoint now) const;
 
  private:
   struct Launch {
@@ -52,7 +54,10 @@ class Packer {
   std::deque<std::shared_ptr<Launch>> waiting_;
   size_t running_ = 0;
   TimePoint added_at_;
+  // Of the last launch.
+  TimePoint ended_at_;
   Clock::duration last_duration_{};
+  Clock::duration last_delay_{};
 };
 
 }  // namespace tensorferry::detail

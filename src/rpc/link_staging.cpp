@@ -6,6 +6,8 @@ namespace {
 // Longer than any wait behind a model's kernel, so only links to frozen peers, or very many links, cause it.
 constexpr auto kLongestWaitForVram = 1s;
 
+using WireDelay = std::chrono::duration<uint32_t, std::micro>;
+
 }  // namespace
 
 StagingVram* LinkStaging::vram_of(const Config& config, const Gpu& gpu) {
@@ -44,14 +46,15 @@ bool LinkStaging::in_vram(Payload& payload, BlockUse use) {
 StagingNote StagingNote::read(WireReader& reader) {
   if (reader.remaining() == 0) return {};
   StagingNote note{std::min(reader.get<Staging>(), Staging::Host)};
+  note.packing_delay = WireDelay(reader.get<WireDelay::rep>());
   if (const MaybeError cause = reader.get_status())
     note.fallback = make_error({ErrorCode::SlowPath, reader.get<Reason>()}, "at the peer, {}", cause->what());
   return note;
 }
 
 void StagingNote::write(WireWriter& writer) const {
-  if (staging == Staging::None) return;
-  writer.put(staging).put_status(fallback);
+  if (staging == Staging::None && packing_delay == 0s) return;
+  writer.put(staging).put(std::chrono::duration_cast<WireDelay>(packing_delay).count()).put_status(fallback);
   if (fallback) writer.put(fallback->reason());
 }
 

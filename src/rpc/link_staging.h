@@ -40,6 +40,7 @@ struct StagingNote {
 
   Staging staging = Staging::None;
   MaybeError fallback = {};
+  Clock::duration packing_delay{};  // The owner's GpuQueue::packing_delay(), if the payload is VRAM.
 };
 
 }  // namespace tensorferry::detail

@@ -41,8 +41,7 @@ size_t Requester::segment_bytes(const Flow& flow) const {
   const Plan& plan = *flow.job->plan;
   const size_t fitting = std::min(flow.window.segment_bytes(), plan.bytes / kLeastLargeSegments);
   if (fitting >= kLargeSegmentBytes && !flow.job->is_bulk && may_take_large_segments(plan)) return kLargeSegmentBytes;
-  const size_t most = flow.job->is_bulk ? kBulkSegmentBytes : kSegmentBytes;
-  return plan.has_vram() ? most : std::min(most, flow.window.segment_bytes());
+  return std::min(flow.job->is_bulk ? kBulkSegmentBytes : kSegmentBytes, flow.window.segment_bytes());
 }
 
 bool Requester::may_take_large_segments(const Plan& plan) const {
@@ -251,6 +250,8 @@ void Requester::on_answer(const RequestRef& request, const MaybeError& error) {
   unanswered_bulk_ -= request->is_bulk ? 1 : 0;
   const TimePoint now = Clock::now();
   if (!request->is_bulk) PriorityGate::note_normal_step(now);
+  if (request->window == &vram_window_)
+    vram_window_.note_packing_delay(services_.gpu_queue.packing_delay(now) + request->owners_staging.packing_delay);
   request->window->note_reply(request->bytes_in_window, request->requested_at, now);
   ++progress_;  // Also for a request without bytes, or of a job that has ended.
 

@@ -124,8 +124,8 @@ class Requester final : public FramedLink {
   std::map<uint64_t, Error> ungathered_;  // By segment, until its reply.
   size_t unanswered_bulk_ = 0;
   uint64_t next_segment_ = 0;
-  LinkWindow dram_window_ = LinkWindow::for_dram();
-  LinkWindow vram_window_ = LinkWindow::for_vram();
+  LinkWindow dram_window_;
+  LinkWindow vram_window_;
   bool served_small_last_ = false;
   TimePoint produced_at_;
   JobProgress::Counter progress_{0};

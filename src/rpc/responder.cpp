@@ -91,10 +91,16 @@ void Responder::finish_request(const std::shared_ptr<Reply>& reply, uint32_t sum
   };
   const PayloadRef payload = std::move(reply->destination);
   if (!payload) return decide({});
-  WireWriter note;
-  StagingNote::of(*payload).write(note);
-  reply->answer = note.take();
+  reply->answer = staging_note_for(*payload);
   land(payload, sum, decide);
+}
+
+std::string Responder::staging_note_for(const Payload& payload) const {
+  StagingNote note = StagingNote::of(payload);
+  if (payload.gpu() != nullptr) note.packing_delay = services_.gpu_queue.packing_delay(Clock::now());
+  WireWriter writer;
+  note.write(writer);
+  return writer.take();
 }
 
 std::string Responder::answer_inquiry(std::string_view control) const {
@@ -149,9 +155,8 @@ bool Responder::queue_replies() {
 
 bool Responder::queue_with_payload(const Reply& reply) {
   if (!prepare_to_send(*reply.source, reply.flags)) return false;
-  WireWriter control;
-  StagingNote::of(*reply.source).write(control.put_status({}));
-  queue(FrameType::Reply, control.take(), {reply.flags.by_channel}, reply.segment, reply.source);
+  queue(FrameType::Reply, encode({}) + staging_note_for(*reply.source), {reply.flags.by_channel}, reply.segment,
+        reply.source);
   return true;
 }
 

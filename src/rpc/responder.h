@@ -37,6 +37,7 @@ class Responder final : public FramedLink {
   void on_close(const Error& reason) override;
   std::pair<FrameType, std::string> substitute_for(uint64_t segment, const Error& failure) override;
 
+  std::string staging_note_for(const Payload& payload) const;
   std::string answer_inquiry(std::string_view control) const;
   void finish_request(const std::shared_ptr<Reply>& reply, uint32_t sum);
   void take_notice(std::string_view control);

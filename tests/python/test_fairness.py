@@ -6,12 +6,13 @@ import resource
 import shutil
 import signal
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import tensorferry
-from buffers import KIB, MIB, noise
+from buffers import KIB, MIB, noise, require_gpu
 from harness import PATIENCE, Node, Route, ending, frozen, on
 from hosts import Host, run, start_isolated
 from tensorferry.testing.worker import Worker
@@ -31,10 +32,10 @@ def limit_rate(_):
     run("tc qdisc add dev lo root tbf rate 200mbit burst 256kb latency 20ms")
 
 
-def two_agents(length, **options):
+def two_agents(length, kind="dram", **options):
     near, far = Node("near", {"paths": "tcp", **options}), Node("far", {"paths": "tcp"})
-    near.add("dram", length, 1)
-    far.add("dram", length, 2)
+    near.add(kind, length, 1)
+    far.add(kind, length, 2)
     peer = near.agent.add_peer(far.metadata())
     peer.paths()
     return (
@@ -44,29 +45,31 @@ def two_agents(length, **options):
     )
 
 
-def bytes_ahead_of_small_transfers(_, direction):
-    near, far, lists = two_agents(24 * MIB)
-    sink = (near if direction == "read" else far).buffers[0]
+def bytes_on_loopback():
+    line = next(each for each in Path("/proc/net/dev").read_text().splitlines() if each.split()[0] == "lo:")
+    return int(line.split()[1])
+
+
+def bytes_ahead_of_small_transfers(_, direction, kind):
+    near, far, lists = two_agents(24 * MIB, kind)
     expected = noise(2 if direction == "read" else 1, 24 * MIB)
-    marks = expected.view(np.uint64)[:: 8 * KIB]
-
-    def arrived():
-        return 64 * KIB * np.count_nonzero(sink.array.view(np.uint64)[:: 8 * KIB] == marks)
-
     small = near.agent.make_transfer(direction, *lists(4 * KIB), [1], [1])
     large, ahead = near.agent.make_transfer(direction, *lists(MIB)).post(), []
     while not large.poll():
-        before = arrived()
+        before = bytes_on_loopback()
         small.post().wait(PATIENCE)
-        ahead.append(arrived() - before)
+        ahead.append(bytes_on_loopback() - before)
     assert np.array_equal(near.contents(), expected)
     assert np.array_equal(far.contents(), expected)
     return ahead
 
 
 @pytest.mark.parametrize("direction", ["read", "write"])
-def test_little_of_a_large_transfer_goes_ahead_of_a_small_one(slow_host, direction):
-    ahead = slow_host.call("apply", bytes_ahead_of_small_transfers, direction)
+@pytest.mark.parametrize("kind", ["dram", "vram"])
+def test_little_of_a_large_transfer_goes_ahead_of_a_small_one(slow_host, direction, kind):
+    if kind == "vram":
+        require_gpu()
+    ahead = slow_host.call("apply", bytes_ahead_of_small_transfers, direction, kind)
     assert np.median(ahead) <= 1.5 * MIB, ahead
 
 

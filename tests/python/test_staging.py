@@ -99,14 +99,33 @@ def test_the_writes_of_a_lost_link_share_no_launch_with_later_ones(new_node, cle
         eventually(lambda: launches(owner) == before + 2)
 
 
+def delay_launches(node, microseconds):
+    ctypes.CDLL("libcuda.so.1").fake_cuda_delay_launches(ctypes.c_uint64(microseconds))
+
+
+@on([RDMA, UNEXPORTABLE, IN_HOST[0]])
+@pytest.mark.parametrize(("direction", "end"), [("read", 0), ("read", 1), ("write", 1)])
+def test_where_launches_wait_for_a_model_a_link_moves_more_with_each(connect, cleanup, fabric, route, direction, end):
+    require_fake_driver()
+    link = connect(route, 40 * MIB)
+    node = ends(link, direction)[end]
+    node.call("apply", delay_launches, 50_000)
+    cleanup.callback(delay_launches, link.near, 0)
+
+    def takes_large_steps():
+        launches_before, reads_before = node.call("apply", launches), fabric and fabric.reads
+        assert move(link, direction, SMALL_PIECE).staged_bytes == link.length
+        has_large_segments = not fabric or fabric.reads - reads_before < link.length // MIB // 2
+        return has_large_segments and node.call("apply", launches) - launches_before <= 6  # A new link's window: 32.
+
+    eventually(takes_large_steps)
+
+
 @on([RDMA, UNEXPORTABLE, *IN_HOST])
 @both_directions
-def test_large_segments_go_round_a_small_staging_buffer(connect, fabric, route, direction):
+def test_a_transfer_goes_round_a_small_staging_buffer(connect, route, direction):
     link = connect(route, 40 * MIB, far_options={"staging_vram_mib": 16}, strict=True)
-    link.peer.paths()
-    before = fabric.reads if fabric else None
     assert move(link, direction, SMALL_PIECE).staged_bytes == link.length
-    assert not fabric or fabric.reads - before < link.length // MIB // 2
 
 
 def taken_by_registering(node):
@@ -225,6 +244,6 @@ def test_within_a_host_rdma_comes_before_host_memory(connect, route, direction, 
     unexportable = route._replace(local="private", remote="private")
     link = connect(unexportable, paths="cuda_ipc,shm,ucx", staging_vram_mib=0)
     assert [report.usable for report in link.peer.paths() if report.path == "ucx"] == [False]
-    stats = move(link, direction)
-    assert (stats.path, stats.staged_bytes) == ("ucx", 0)
+    assert move(link, direction).path == "ucx"
+    eventually(lambda: move(link, direction).staged_bytes == 0)  # Once the regions are registered.
     assert "slower path ucx, because cuda_ipc is unusable" in capfd.readouterr().err
