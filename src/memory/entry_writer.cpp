@@ -2,6 +2,7 @@
 
 #include <array>
 #include <bit>
+#include <climits>
 
 #ifdef __x86_64__
 #include <emmintrin.h>
@@ -48,10 +49,16 @@ void store_past_cache(NarrowCopyEntry* place, std::span<const NarrowCopyEntry> e
 #endif
 }
 
-void finish_stores() {
-#ifdef __x86_64__
-  _mm_sfence();
-#endif
+// The coarsest scale for pieces of this length at the address, which it has in its middle.
+AddressScale scale_around(uint64_t address, unsigned most_unit, uint32_t length) {
+  const unsigned unit = std::min<unsigned>(most_unit, std::countr_zero(address | length));
+  return {address - std::min(address, uint64_t{1} << 31 << unit), unit};
+}
+
+// Whether `scale` can name each of the pieces that `other` names from `begin` to `end`.
+bool can_name(const AddressScale& scale, const AddressScale& other, uint64_t begin, uint64_t end) {
+  const bool is_aligned = other.unit - scale.unit < 32 && (other.base - scale.base) % (uint64_t{1} << scale.unit) == 0;
+  return is_aligned && begin >= scale.base && (end - scale.base) >> scale.unit <= UINT32_MAX;
 }
 
 }  // namespace
@@ -102,22 +109,68 @@ std::optional<NarrowEntryWriter> NarrowEntryWriter::if_suited(std::byte* memory,
       memory, {memory, 0, static_cast<uint32_t>(length), true, read ? *local : *remote, read ? *remote : *local});
 }
 
+std::optional<NarrowEntryWriter> NarrowEntryWriter::around(std::byte* memory, uint64_t tile,
+                                                           const PieceGroups::Group& first, uint64_t packed,
+                                                           bool gathering) {
+  if (first.length == 0 || first.length > tile) return std::nullopt;
+  const AddressScale pieces = scale_around(first.scale.base, first.scale.unit, first.length);
+  const AddressScale staged = scale_around(packed, UINT_MAX, first.length);
+  return NarrowEntryWriter(memory,
+                           {memory, 0, first.length, true, gathering ? staged : pieces, gathering ? pieces : staged});
+}
+
+template <class EntryAt>
+void NarrowEntryWriter::append(size_t count, EntryAt entry_at) {
+  std::array<NarrowCopyEntry, 128> staged;  // Lets the arithmetic vectorise.
+  for (size_t first = 0; first < count; first += staged.size()) {
+    const size_t part = std::min(staged.size(), count - first);
+    for (size_t i = 0; i < part; ++i) staged[i] = entry_at(first + i);
+    store_past_cache(entries_ + list_.count, {staged.data(), part});
+    list_.count += static_cast<uint32_t>(part);
+  }
+}
+
 void NarrowEntryWriter::add(const Slice& slice, Direction direction) {
   const bool read = direction == Direction::Read;
   const Rescale destination(read ? slice.local_scale : slice.remote_scale, list_.destinations);
   const Rescale source(read ? slice.remote_scale : slice.local_scale, list_.sources);
-  std::array<NarrowCopyEntry, 128> staged;  // Lets the arithmetic vectorise.
-  for (size_t first = 0; first < slice.pieces.size(); first += staged.size()) {
-    const auto part = slice.pieces.subspan(first, std::min(staged.size(), slice.pieces.size() - first));
-    NarrowCopyEntry* entry = staged.data();
-    if (read) {
-      for (const Plan::Piece& piece : part) *entry++ = {destination(piece.local), source(piece.remote)};
-    } else {
-      for (const Plan::Piece& piece : part) *entry++ = {destination(piece.remote), source(piece.local)};
-    }
-    store_past_cache(entries_ + list_.count, {staged.data(), part.size()});
-    list_.count += static_cast<uint32_t>(part.size());
+  const std::span<const Plan::Piece> pieces = slice.pieces;
+  if (read) {
+    append(pieces.size(), [=](size_t i) {
+      return NarrowCopyEntry{destination(pieces[i].local), source(pieces[i].remote)};
+    });
+  } else {
+    append(pieces.size(), [=](size_t i) {
+      return NarrowCopyEntry{destination(pieces[i].remote), source(pieces[i].local)};
+    });
   }
+}
+
+bool NarrowEntryWriter::add_packed(const PieceGroups::Group& group, std::span<const uint32_t> offsets, uint64_t packed,
+                                   bool gathering) {
+  const AddressScale& for_pieces = gathering ? list_.sources : list_.destinations;
+  const AddressScale& for_packed = gathering ? list_.destinations : list_.sources;
+  const AddressScale packed_scale{packed, for_packed.unit};
+  if (group.length != list_.mean_length || !can_name(for_pieces, group.scale, group.begin(), group.end()) ||
+      !can_name(for_packed, packed_scale, packed, packed + group.bytes())) {
+    return false;
+  }
+  const Rescale piece(group.scale, for_pieces);
+  const auto place = [start = Rescale(packed_scale, for_packed)(0), step = group.length >> for_packed.unit](size_t i) {
+    return start + static_cast<uint32_t>(i) * step;
+  };
+  if (gathering) {
+    append(offsets.size(), [=](size_t i) { return NarrowCopyEntry{place(i), piece(offsets[i])}; });
+  } else {
+    append(offsets.size(), [=](size_t i) { return NarrowCopyEntry{piece(offsets[i]), place(i)}; });
+  }
+  return true;
+}
+
+void NarrowEntryWriter::finish_stores() {
+#ifdef __x86_64__
+  _mm_sfence();
+#endif
 }
 
 CopyList NarrowEntryWriter::list(uint64_t /*bytes*/) const {

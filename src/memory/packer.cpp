@@ -1,12 +1,11 @@
 #include "memory/packer.h"
 
-#include "memory/entry_writer.h"
+#include <bit>
+
 #include "memory/gpu_queue.h"
 
 namespace tensorferry::detail {
 namespace {
-
-constexpr size_t kEntriesPerLaunch = kLargeSegmentBytes / sizeof(CopyEntry);
 
 // Where launches take long, the first segments of a transfer wait a little for the others, to share one with them.
 constexpr auto kSlowLaunch = 500us;
@@ -18,25 +17,13 @@ constexpr auto kDelayLifetime = 500ms;
 
 }  // namespace
 
-void Packer::Launch::write_entries(const Work& work) {
-  EntryWriter writer(list.get() + entries * sizeof(CopyEntry), kStagingTile);
-  uint64_t staged = work.staged;
-  for (const PieceGroups::Group& group : work.pieces->groups()) {
-    writer.add_packed(group.scale, work.pieces->offsets_of(group), group.length, staged, work.gathering);
-    staged += uint64_t{group.count} * group.length;
-  }
-  entries += writer.list(work.pieces->bytes()).count;
-  bytes += work.pieces->bytes();
-}
-
 void Packer::add(Work work) {
-  const size_t most_entries = work.pieces->count() + work.pieces->bytes() / kStagingTile;
-  if (waiting_.empty() || waiting_.back()->entries + most_entries > kEntriesPerLaunch) {
-    waiting_.push_back(
-        std::make_shared<Launch>(Launch{borrow_block(&gpu_, BlockUse::Packing, {}, kLargeSegmentBytes)}));
-  }
+  if (waiting_.empty() || !waiting_.back()->list->has_room_for(work.packing))
+    waiting_.push_back(std::make_shared<Launch>(Launch{PackingList(gpu_)}));
   Launch& launch = *waiting_.back();
-  launch.write_entries(launch.works.emplace_back(std::move(work)));
+  launch.works.reserve(std::bit_ceil(launch.works.size() + 1));  // So that no entry is left without its work.
+  launch.list->add(work.packing);
+  launch.works.push_back(std::move(work));
   added_at_ = Clock::now();
 }
 
@@ -60,13 +47,13 @@ bool Packer::awaits_more(TimePoint now) const {
 void Packer::drop_unmapped(Launch& launch) {
   mapped_.begin_launch();
   const size_t dropped = std::erase_if(launch.works, [this](Work& work) {
-    const MaybeError failure = error_from([&] { mapped_.require(*work.pieces); });
+    const MaybeError failure = error_from([&] { mapped_.require(*work.packing.pieces); });
     if (failure) queue_.retry_soon([done = work.done, failure] { done(failure); });
     return failure.has_value();
   });
   if (dropped == 0) return;
-  launch.entries = launch.bytes = 0;
-  for (const Work& work : launch.works) launch.write_entries(work);
+  launch.list->clear();
+  for (const Work& work : launch.works) launch.list->add(work.packing);
 }
 
 void Packer::launch_first() {
@@ -84,8 +71,7 @@ void Packer::launch_first() {
   if (launch->works.empty()) return;
   std::unique_ptr<GpuEvent> event;
   const MaybeError failure = error_from([&] {
-    const auto count = static_cast<uint32_t>(launch->entries);
-    queue_.launch(gpu_, {launch->list.get(), count, static_cast<uint32_t>(launch->bytes / count)});
+    queue_.launch(gpu_, launch->list->list());
     event = gpu_.mark();
   });
   failure ? queue_.retry_soon([ended, failure] { ended(failure); }) : queue_.when_reached(std::move(event), ended);

@@ -6,7 +6,7 @@
 
 #include "base/clock.h"
 #include "memory/mapped_vram_check.h"
-#include "memory/staging_block.h"
+#include "memory/packing_list.h"
 
 namespace tensorferry::detail {
 
@@ -18,9 +18,7 @@ class GpuQueue;
 class Packer {
  public:
   struct Work {
-    const PieceGroups* pieces = nullptr;
-    uint64_t staged = 0;  // Where they lie one after the other.
-    bool gathering = false;
+    Packing packing;
     Completion done;  // Called later. It owns the pieces and the memory.
   };
 
@@ -35,13 +33,9 @@ class Packer {
 
  private:
   struct Launch {
-    StagingBlock list;
-    size_t entries = 0;
-    uint64_t bytes = 0;
+    std::optional<PackingList> list;  // Until the kernel has ended.
     std::vector<Work> works = {};
     TimePoint begun_at = Clock::now();
-
-    void write_entries(const Work& work);
   };
 
   bool awaits_more(TimePoint now) const;

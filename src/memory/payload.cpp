@@ -33,7 +33,7 @@ void Payload::copy(GpuQueue& queue, bool gathering, Completion done) {
       uses.reset();
       done(error);
     };
-    const MaybeError failure = error_from([&] { queue.pack(*gpu_, {&pieces_, staged_address(), gathering, ended}); });
+    const MaybeError failure = error_from([&] { queue.pack(*gpu_, {{&pieces_, staged_address(), gathering}, ended}); });
     if (failure) ended(failure);
     return;
   }

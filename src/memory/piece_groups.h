@@ -22,6 +22,7 @@ class PieceGroups {
     uint32_t lowest = 0;  // These two are offsets.
     uint32_t highest = 0;
 
+    uint64_t bytes() const { return uint64_t{count} * length; }
     uint64_t begin() const { return scale.address(lowest); }
     uint64_t end() const { return scale.address(highest) + length; }
   };

@@ -141,7 +141,7 @@ void StagedVramChannel::receive_payload(uint64_t segment, const PayloadRef& payl
     done({});
   };
   services_.gpu_queue.pack(*payload->gpu(),
-                           {&payload->pieces(), grant.address + mapping->memory->shift(), false, scattered});
+                           {{&payload->pieces(), grant.address + mapping->memory->shift(), false}, scattered});
 }
 
 void StagedVramChannel::decline(uint64_t segment, size_t /*bytes*/) {
