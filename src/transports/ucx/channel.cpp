@@ -6,7 +6,7 @@
 namespace tensorferry::detail {
 namespace {
 
-constexpr size_t kPartBytes = 64 * kKiB;
+constexpr size_t kPartBytes = 256 * kKiB;
 // Above what the protocol lets a peer send unanswered.
 constexpr size_t kMostUnreadBytes = 2 * kMaxUnansweredSegments * kSegmentBytes + 32 * kMiB;
 constexpr size_t kBookkeepingBytes = 128;

@@ -74,11 +74,14 @@ void UcxRail::take(ucx::Arrival arrival) {
 }
 
 void UcxRail::send(uint64_t number, uint64_t acknowledged, ucx::SharedBytes bytes) {
+  const size_t length = bytes ? bytes->size() : 0;
   ++unfinished_sends_;
-  in_nic_loop([this, label = ucx::Label{place.id, number, acknowledged}, bytes = std::move(bytes)] {
-    const auto done = [this, self = shared_from_this()](const MaybeError& failure) {
-      in_agent_loop([this, failure] {
+  unsent_bytes_ += length;
+  in_nic_loop([this, length, label = ucx::Label{place.id, number, acknowledged}, bytes = std::move(bytes)] {
+    const auto done = [this, self = shared_from_this(), length](const MaybeError& failure) {
+      in_agent_loop([this, length, failure] {
         --unfinished_sends_;
+        unsent_bytes_ -= length;
         if (failure) return report(*failure);
         if (!is_closed_) events_.sent();
       });

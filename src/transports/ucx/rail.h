@@ -40,6 +40,7 @@ class UcxRail : public std::enable_shared_from_this<UcxRail> {
 
   bool is_nearest_to(const Gpu* gpu) const { return std::ranges::count(nearest_gpus_, gpu) > 0; }
   size_t unfinished_sends() const { return unfinished_sends_; }
+  size_t unsent_bytes() const { return unsent_bytes_; }
   size_t unfinished_read_bytes() const { return unfinished_read_bytes_; }
   uint64_t finished_reads() const { return next_read_ - reads_.size(); }
 
@@ -70,6 +71,7 @@ class UcxRail : public std::enable_shared_from_this<UcxRail> {
   bool is_closed_ = false;
   std::function<void(uint64_t)> connected_;
   size_t unfinished_sends_ = 0;
+  size_t unsent_bytes_ = 0;
   size_t unfinished_read_bytes_ = 0;
   uint64_t next_read_ = 0;
   std::map<uint64_t, RunningRead> reads_;

@@ -4,6 +4,9 @@ namespace tensorferry::detail {
 namespace {
 
 constexpr size_t kMostUnfinishedSends = 64;
+// These two let the memory of a message be used for another while it is still in the CPU's cache.
+constexpr size_t kMostUnsentBytes = 512 * kKiB;
+constexpr size_t kBytesPerAcknowledgement = 256 * kKiB;
 // Above what the protocol lets a peer leave unanswered.
 constexpr size_t kMostKeptMessageBytes = 64 * kMiB;
 constexpr size_t kBytesOfKeeping = 128;
@@ -23,7 +26,7 @@ unsigned UcxRailTraffic::Stall::count(bool has_work, uint64_t new_progress) {
 
 bool UcxRailTraffic::has_room() const {
   return sending_rail_ && sending_rail_->unfinished_sends() < kMostUnfinishedSends &&
-         unacknowledged_bytes_ < kMostKeptMessageBytes / 2;
+         sending_rail_->unsent_bytes() < kMostUnsentBytes && unacknowledged_bytes_ < kMostKeptMessageBytes / 2;
 }
 
 void UcxRailTraffic::send(std::string message) {
@@ -32,6 +35,7 @@ void UcxRailTraffic::send(std::string message) {
   if (!sending_rail_) return;
   sending_rail_->send(acknowledged_ + unacknowledged_.size(), received_, kept);
   owes_acknowledgement_on_.reset();
+  bytes_since_acknowledgement_ = 0;
   keep_ticking();
 }
 
@@ -57,12 +61,19 @@ void UcxRailTraffic::on_arrival(UcxRail& rail, ucx::Arrival arrival) {
     return;
   }
   ++received_;
+  bytes_since_acknowledgement_ += arrival.bytes.size();
+  if (bytes_since_acknowledgement_ >= kBytesPerAcknowledgement) acknowledge();
   on_message_(std::move(arrival.bytes));
   while (auto next = early_.extract(received_ + 1)) {
     ++received_;
     early_bytes_ -= next.mapped().size() + kBytesOfKeeping;
     on_message_(std::move(next.mapped()));
   }
+}
+
+void UcxRailTraffic::acknowledge() {
+  bytes_since_acknowledgement_ = 0;
+  if (const UcxRailRef rail = std::exchange(owes_acknowledgement_on_, nullptr)) rail->send(0, received_, nullptr);
 }
 
 void UcxRailTraffic::take_acknowledgement(uint64_t acknowledged) {
@@ -125,7 +136,7 @@ void UcxRailTraffic::keep_ticking() {
 }
 
 void UcxRailTraffic::tick() {
-  if (const UcxRailRef rail = std::exchange(owes_acknowledgement_on_, nullptr)) rail->send(0, received_, nullptr);
+  acknowledge();
   check_messages();
   check_reads();
   check_link();

@@ -34,6 +34,7 @@ class UcxRailTraffic {
     unsigned count(bool has_work, uint64_t new_progress);
   };
 
+  void acknowledge();
   void take_acknowledgement(uint64_t acknowledged);
   void send_again_on(const UcxRailRef& rail);
   UcxRailRef rail_for(const ReadSet& reads) const;
@@ -61,6 +62,7 @@ class UcxRailTraffic {
   std::map<uint64_t, std::string> early_;
   size_t early_bytes_ = 0;
   UcxRailRef owes_acknowledgement_on_;
+  size_t bytes_since_acknowledgement_ = 0;
 
   std::map<uint64_t, Stall> read_stalls_;  // By rail.
   Stall link_stall_;
