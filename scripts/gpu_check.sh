@@ -74,6 +74,7 @@ step_bench_hosts() {
   python3 -m pip show --quiet nixl 2>/dev/null && against=(--against nixl)
   python3 bench/resharding.py || status=1
   python3 bench/priorities.py || status=1
+  python3 bench/staging.py || status=1
   "${bench[@]}" --memory dram --paths ucx_tcp,ucx "${against[@]}" --json "$results/ucx.json" || status=1
   "${bench[@]}" --memory vram --paths ucx_tcp,ucx || status=1
   TENSORFERRY_CHECKSUM=1 "${bench[@]}" --memory dram --paths tcp || status=1
