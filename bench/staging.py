@@ -1,7 +1,7 @@
 """The rate of VRAM that cannot be copied in one step, on an idle GPU and beside a model. Needs PyTorch, a GPU and UCX.
 
-A transfer moves 1 GiB in shuffled pieces. The model's products run in the owner's process. Two processes take turns on
-one GPU, which two hosts do not; in one process the two ends share a stream and the staging buffer instead.
+A transfer moves 1 GiB in shuffled pieces between two processes. The model's products run in the owner's. The two take
+turns on one GPU, which two hosts do not.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ import contextlib
 import statistics
 import time
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -21,48 +21,44 @@ from tensorferry.testing.worker import Worker
 LENGTH = 1 << 30
 SECONDS = 0.5
 
+Direction = Literal["read", "write"]
+DIRECTIONS: tuple[Direction, ...] = ("read", "write")
+
 
 class Case(NamedTuple):
     paths: str
     allocator: str  # PyTorch's name for it.
-    processes: int
     pieces: Sequence[int]
 
 
 CASES = (
-    Case("ucx", "native", 2, (512, 4096, 32768, 2 << 20)),
-    Case("tcp", "native", 2, (512, 32768)),
-    Case("shm", "native", 2, (32768,)),
-    Case("ucx", "native", 1, (512, 4096, 32768, 2 << 20)),
-    Case("tcp", "native", 1, (32768,)),
-    Case("cuda_ipc,shm", "cudaMallocAsync", 2, (512, 4096, 32768)),
+    Case("ucx", "native", (512, 4096, 32768, 2 << 20)),
+    Case("tcp", "native", (512, 4096, 32768, 2 << 20)),
+    Case("shm", "native", (512, 4096, 32768, 2 << 20)),
+    Case("cuda_ipc,shm", "cudaMallocAsync", (512, 4096, 32768, 2 << 20)),
 )
 
 
 class Process:
-    """Holds the owner, the initiator or both."""
-
     def __init__(self) -> None:
         import torch
 
         self._torch = torch
         generator = torch.Generator("cuda").manual_seed(1)
         self._pattern = torch.randint(1, 256, (LENGTH,), dtype=torch.uint8, device="cuda", generator=generator)
-        self._pools = {role: torch.empty_like(self._pattern) for role in ("owner", "initiator")}
-        self._agents: dict[str, tensorferry.Agent] = {}
+        self._pool = torch.empty_like(self._pattern)
         self._load: ModelLoad | None = None
 
-    def start(self, role: str, paths: str) -> bytes:
-        self._agents[role] = tensorferry.Agent(role, paths=paths, bind="127.0.0.1", log="error")
-        self._region = self._agents[role].register(self._pools[role])
-        return self._agents[role].metadata()
+    def start(self, name: str, paths: str) -> bytes:
+        self._agent = tensorferry.Agent(name, paths=paths, bind="127.0.0.1", log="error")
+        self._region = self._agent.register(self._pool)
+        return self._agent.metadata()
 
     def connect(self, metadata: bytes) -> None:
-        self._peer = self._agents["initiator"].add_peer(metadata)
+        self._peer = self._agent.add_peer(metadata)
 
     def close(self) -> None:
-        while self._agents:
-            self._agents.popitem()[1].close()
+        self._agent.close()
 
     def set_load(self, name: str) -> None:
         if self._load:
@@ -72,22 +68,24 @@ class Process:
     def take_pace(self) -> float | None:
         return self._load.take_pace() if self._load else None
 
-    def fill(self, role: str, is_source: bool) -> None:
-        self._pools[role].copy_(self._pattern) if is_source else self._pools[role].zero_()
+    def fill(self, is_source: bool) -> None:
+        self._pool.copy_(self._pattern) if is_source else self._pool.zero_()
         self._torch.cuda.current_stream().synchronize()
 
     def _orders(self, piece: int) -> list[Any]:
         """The destinations, and the sources."""
         return [np.random.default_rng(seed).permutation(LENGTH // piece) for seed in (1, 2)]
 
-    def is_right(self, role: str, piece: int) -> bool:
+    def is_right(self, piece: int) -> bool:
         destinations, sources = (self._torch.from_numpy(order).cuda() for order in self._orders(piece))
-        return bool(self._pools[role].view(-1, piece)[destinations].equal(self._pattern.view(-1, piece)[sources]))
+        return bool(self._pool.view(-1, piece)[destinations].equal(self._pattern.view(-1, piece)[sources]))
 
-    def prepare(self, direction: str, piece: int) -> None:
-        agent, orders = self._agents["initiator"], self._orders(piece)
-        lists = agent.prepare(self._region.blocks(piece)), self._peer.prepare(self._peer.regions[0].blocks(piece))
-        self._transfer = agent.make_transfer(direction, *lists, *(orders if direction == "read" else orders[::-1]))
+    def prepare(self, direction: Direction, piece: int) -> None:
+        local = self._agent.prepare(self._region.blocks(piece))
+        remote = self._peer.prepare(self._peer.regions[0].blocks(piece))
+        orders = self._orders(piece)
+        local_order, remote_order = orders if direction == "read" else orders[::-1]
+        self._transfer = self._agent.make_transfer(direction, local, remote, local_order, remote_order)
 
     def run(self, seconds: float) -> list[float]:
         times: list[float] = []
@@ -108,18 +106,17 @@ def connected(paths: str, owner: Worker, initiator: Worker) -> Iterator[None]:
         worker.call("close")
 
 
-def measure(owner: Worker, initiator: Worker, direction: str, piece: int, undisturbed: float | None) -> str:
+def measure(owner: Worker, initiator: Worker, direction: Direction, piece: int, undisturbed: float | None) -> str:
     """GB/s, and how many ms longer the model took for each GB."""
-    ends = [(initiator, "initiator"), (owner, "owner")]
-    (destination, its_role), (source, role) = ends if direction == "read" else ends[::-1]
-    source.call("fill", role, True)
+    destination, source = (initiator, owner) if direction == "read" else (owner, initiator)
+    source.call("fill", True)
     initiator.call("prepare", direction, piece)
     initiator.call("run", SECONDS / 5)
-    destination.call("fill", its_role, False)
+    destination.call("fill", False)
     owner.call("take_pace")
     times = initiator.call("run", SECONDS)
     pace = owner.call("take_pace")
-    if not destination.call("is_right", its_role, piece):
+    if not destination.call("is_right", piece):
         raise SystemExit(f"a {direction} in pieces of {piece} bytes left wrong bytes")
     figures = f"{LENGTH / statistics.median(times) / 1e9:6.1f}"
     if not (pace and undisturbed):
@@ -136,8 +133,8 @@ def report(case: Case, owner: Worker, initiator: Worker, loads: Sequence[str] = 
             time.sleep(0 if load == "idle" else SECONDS)
             undisturbed = owner.call("take_pace")
             for piece in case.pieces:
-                rates = (measure(owner, initiator, direction, piece, undisturbed) for direction in ("read", "write"))
-                print(f"{case.paths:12} {case.processes:9} {load:8} {piece:8} {' / '.join(rates)}", flush=True)
+                rates = (measure(owner, initiator, direction, piece, undisturbed) for direction in DIRECTIONS)
+                print(f"{case.paths:12} {load:8} {piece:8} {' / '.join(rates)}", flush=True)
         owner.call("set_load", "idle")
 
 
@@ -147,12 +144,12 @@ def start_processes(stack: contextlib.ExitStack, allocator: str) -> list[Worker]
 
 
 def main() -> None:
-    print("paths        processes beside      piece GB/s, read / write")
+    print("paths        beside      piece GB/s, read / write")
     for allocator in dict.fromkeys(case.allocator for case in CASES):
         with contextlib.ExitStack() as stack:
-            workers = start_processes(stack, allocator)
+            owner, initiator = start_processes(stack, allocator)
             for case in (each for each in CASES if each.allocator == allocator):
-                report(case, workers[0], workers[case.processes - 1])
+                report(case, owner, initiator)
 
 
 if __name__ == "__main__":
