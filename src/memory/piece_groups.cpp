@@ -2,7 +2,26 @@
 
 #include <cstring>
 
+#include "base/vectorised.h"
+
 namespace tensorferry::detail {
+namespace {
+
+// Unlike std::minmax, this vectorises.
+struct FindBounds {
+  [[gnu::always_inline]] static void run(std::span<const uint32_t> offsets, PieceGroups::Group* group) {
+    uint32_t lowest = UINT32_MAX;
+    uint32_t highest = 0;
+    for (const uint32_t offset : offsets) {
+      lowest = std::min(lowest, offset);
+      highest = std::max(highest, offset);
+    }
+    group->lowest = lowest;
+    group->highest = highest;
+  }
+};
+
+}  // namespace
 
 const PieceGroups::Group& PieceGroups::add(const AddressScale& scale, uint32_t length, std::string_view offsets) {
   std::memcpy(append(offsets.size() / sizeof(uint32_t)), offsets.data(), offsets.size());
@@ -17,14 +36,10 @@ uint32_t* PieceGroups::append(size_t count) {
 const PieceGroups::Group& PieceGroups::close_group(const AddressScale& scale, uint32_t length) {
   const uint32_t first = groups_.empty() ? 0 : groups_.back().first + groups_.back().count;
   const auto count = static_cast<uint32_t>(offsets_.size() - first);
-  uint32_t lowest = UINT32_MAX;
-  uint32_t highest = 0;
-  for (const uint32_t offset : std::span(offsets_).subspan(first)) {  // Unlike std::minmax, this vectorises.
-    lowest = std::min(lowest, offset);
-    highest = std::max(highest, offset);
-  }
-  bytes_ += size_t{count} * length;
-  return groups_.emplace_back(Group{scale, length, first, count, lowest, highest});
+  Group& group = groups_.emplace_back(Group{scale, length, first, count});
+  run_vectorised<FindBounds>(offsets_of(group), &group);
+  bytes_ += group.bytes();
+  return group;
 }
 
 Spans PieceGroups::spans() const {

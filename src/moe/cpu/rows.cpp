@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "base/vectorised.h"
 #include "moe/protocol/arithmetic.h"
 
 namespace tensorferry::detail::moe {
@@ -64,31 +65,6 @@ struct Reduce {
     for (size_t i = 0; i < kPairs; ++i) output[first + i] = to_bf16(low[i]) | to_bf16(high[i]) << 16;
   }
 };
-
-#ifdef __x86_64__
-template <class Loop, class... Arguments>
-__attribute__((target("avx512f,avx512bw,avx512vl,avx2,fma"))) void run_with_avx512(Arguments... arguments) {
-  Loop::run(arguments...);
-}
-
-template <class Loop, class... Arguments>
-__attribute__((target("avx2,fma"))) void run_with_avx2(Arguments... arguments) {
-  Loop::run(arguments...);
-}
-#endif
-
-template <class Loop, class... Arguments>
-void run_vectorised(Arguments... arguments) {
-#ifdef __x86_64__
-  if (__builtin_cpu_supports("avx512bw") != 0 && __builtin_cpu_supports("avx512vl") != 0) {
-    return run_with_avx512<Loop>(arguments...);
-  }
-  if (__builtin_cpu_supports("avx2") != 0 && __builtin_cpu_supports("fma") != 0) {
-    return run_with_avx2<Loop>(arguments...);
-  }
-#endif
-  Loop::run(arguments...);
-}
 
 }  // namespace
 
