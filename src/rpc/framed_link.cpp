@@ -64,7 +64,9 @@ Activity FramedLink::poll(TimePoint now) {
     starved_ = false;
     busy = receive_some();
     busy |= receive_by_channel();
+    const size_t queued_before = outgoing_.size();
     starved_ |= produce(now);
+    busy |= outgoing_.size() > queued_before;
     busy |= send_some();
   });
   if (failure) {

@@ -13,6 +13,8 @@ constexpr size_t kMostSmallBytes = 64 * kKiB;
 
 // Fewer would not keep both ends at work.
 constexpr size_t kLeastLargeSegments = 4;
+// About 100 us of work. The first segments can then be packed and sent while the later ones are being cut.
+constexpr size_t kPiecesPerPoll = 2 * kLargeSegmentPieces;
 
 }  // namespace
 
@@ -73,6 +75,7 @@ void Requester::send_notice(uint64_t number, std::string_view notice) {
 
 bool Requester::produce(TimePoint now) {
   produced_at_ = now;
+  pieces_in_poll_ = 0;
   while (!inquiries_.empty() && may_request()) send_inquiry();
   const bool normal_may_step = !ready_small_.empty() || has_window_for(ready_);
   if (normal_may_step && may_request()) PriorityGate::note_normal_step(now);
@@ -101,6 +104,7 @@ bool Requester::serve_normal() {
   while (starved < std::min<size_t>(ready_small_.size() + ready_.size(), 4) && may_request()) {
     const bool large_may_step = has_window_for(ready_);
     if (!large_may_step && ready_small_.empty()) break;
+    if (pieces_in_poll_ >= kPiecesPerPoll) return true;
     served_small_last_ = !ready_small_.empty() && !(large_may_step && served_small_last_);
     starved += serve_first(served_small_last_ ? ready_small_ : ready_) ? 0 : 1;
   }
@@ -158,6 +162,7 @@ bool Requester::request_segment(const FlowRef& flow) {
   if (!plan.is_read() && !prepare_to_send(*payload, flags)) return false;
   Segment segment = *std::exchange(flow->next, std::nullopt);
   flow->cursor = segment.after;
+  pieces_in_poll_ += payload->pieces().count();
   const auto request = add_request(flow, payload->size());
   if (!plan.is_read()) {
     request->source = payload;

@@ -128,6 +128,7 @@ class Requester final : public FramedLink {
   LinkWindow vram_window_;
   bool served_small_last_ = false;
   TimePoint produced_at_;
+  size_t pieces_in_poll_ = 0;
   JobProgress::Counter progress_{0};
 };
 
