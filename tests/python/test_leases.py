@@ -89,8 +89,9 @@ def reversed_link(connect, route):
     """The far node moves the bytes here, so that it can be frozen while this process owns the lease."""
     if route.path == "ucx":
         require_ucx()
+    paths = f"local,cuda_ipc,shm,ucx,tcp,{route.path}"  # "all" leaves out the test transport.
     return connect(
-        Route("shm", route.remote, route.local, route.variant), 8 * MIB, far_options=route.options, paths="all"
+        Route("shm", route.remote, route.local, route.variant), 8 * MIB, far_options=route.options, paths=paths
     )
 
 
