@@ -17,6 +17,8 @@ from harness import PATIENCE, raises, require_ucx
 from hosts import Network, run
 from tensorferry.moe._store import AnyStore
 
+pytestmark = pytest.mark.usefixtures("forked_peers")
+
 TCP = {"paths": "tcp", "log": "error"}
 
 

@@ -14,6 +14,8 @@ from harness import ROUTES, on, raises
 from kv_reference import describe, heads_of, model_kv, pool_with
 from tensorferry import KvLayout, KvPair, Run
 
+pytestmark = pytest.mark.usefixtures("forked_peers")
+
 BASE = KvLayout(layers=2, kv_heads=8, head_size=16, block_size=4, dtype="bfloat16")
 SIZES = (1, 2, 4, 8)
 

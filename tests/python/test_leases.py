@@ -11,6 +11,8 @@ from buffers import KIB, MIB, noise
 from harness import PATIENCE, REMOTE_ROUTES, ROUTES, Route, ending, eventually, frozen, on, raises, require_ucx
 from kv_reference import describe
 
+pytestmark = pytest.mark.usefixtures("forked_peers")
+
 BLOCK = 256 * KIB
 
 

@@ -10,6 +10,8 @@ from buffers import KIB, MIB, noise
 from harness import PATIENCE, REMOTE_ROUTES, ROUTES, Route, ending, frozen, on, raises
 from kv_reference import describe, model_kv, pool_with
 
+pytestmark = pytest.mark.usefixtures("forked_peers")
+
 BLOCK = 4 * KIB
 LENGTH = 64 * BLOCK
 # A deregistration shows in the owner's table, or in its reply.
