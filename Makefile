@@ -136,8 +136,9 @@ $(BIN)/pip: | build-packages
 	$(INSTALL) .
 	@touch $@
 
+# Compiling all of PyTorch's modules would take longer than installing them, and the tests import few.
 .venv/installed-dev: $(SOURCES) | $(BIN)/pip
-	$(INSTALL) '.[dev]'
+	$(INSTALL) --no-compile '.[dev]'
 	@touch $@ .venv/installed
 
 build/check/build.ninja: .venv/installed-dev tests/CMakeLists.txt | test-packages
