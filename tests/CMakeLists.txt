@@ -48,6 +48,7 @@ if(NOT TENSORFERRY_SANITIZE MATCHES thread)
 endif()
 
 set(environment TENSORFERRY_BIND=127.0.0.1 TENSORFERRY_UCX_LIBRARY=${TENSORFERRY_UCX_FOR_TESTS}
+                "LSAN_OPTIONS=suppressions='${CMAKE_CURRENT_SOURCE_DIR}/lsan.supp'"
                 "TSAN_OPTIONS=suppressions='${CMAKE_CURRENT_SOURCE_DIR}/tsan.supp'")
 if(TENSORFERRY_STRICT_SKIPS)
   set_tests_properties(cpp nixl PROPERTIES FAIL_REGULAR_EXPRESSION "\\[  SKIPPED \\]")
