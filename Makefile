@@ -22,7 +22,8 @@ allowed_skips = TEST_ALLOWED_SKIPS=$(if $(STRICT),.ci/allowed_skips/$(1).txt)
 HAS_GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
 fake_driver = $(if $(HAS_GPU),,LD_LIBRARY_PATH="$(CURDIR)/$(1)/fake_cuda$${LD_LIBRARY_PATH:+:$$LD_LIBRARY_PATH}")
 # The tests start many processes, each of which would compile its imports again if bytecode were not written.
-PYTEST := env PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -q $(if $(HAS_GPU),,--numprocesses 2 --dist worksteal)
+# They also often wait, so three at a time fill two cores.
+PYTEST := env PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -q $(if $(HAS_GPU),,--numprocesses 3 --dist worksteal)
 
 .PHONY: demo example-vllm wheel test test-cpp test-python test-fake-ucx test-sanitized test-rdma test-rdma-short \
   test-install asan tsan no-unity fuzz lint lint-sources tidy format clean setup build-packages test-packages rdma-packages lint-packages
