@@ -222,6 +222,11 @@ def frozen(worker):
         os.kill(pid, signal.SIGCONT)
 
 
+def all_paths_with(path):
+    """A setting of `paths`. An agent has a test transport only if the setting names it, which "all" does not."""
+    return f"local,cuda_ipc,shm,ucx,tcp,{path}"
+
+
 class Link:
     """The node `near` in this process and the node `far`, each with one buffer: zeros near, and noise(1) far."""
 
@@ -229,8 +234,8 @@ class Link:
         if not {route.local, route.remote} <= set(HOST_KINDS):
             require_gpu()
         self._cleanup, self.route, self.length, self._far_options = cleanup, route, length, far_options or {}
-        if route.path in _TEST_PATHS:  # An agent has it only if its setting names it.
-            self._far_options = {"paths": f"local,cuda_ipc,shm,ucx,tcp,{route.path}"} | self._far_options
+        if route.path in _TEST_PATHS:
+            self._far_options = {"paths": all_paths_with(route.path)} | self._far_options
         if route.path == "ucx":
             require_ucx()
         if route.variant == "tcp":

@@ -8,7 +8,19 @@ import pytest
 
 import tensorferry
 from buffers import KIB, MIB, noise
-from harness import PATIENCE, REMOTE_ROUTES, ROUTES, Route, ending, eventually, frozen, on, raises, require_ucx
+from harness import (
+    PATIENCE,
+    REMOTE_ROUTES,
+    ROUTES,
+    Route,
+    all_paths_with,
+    ending,
+    eventually,
+    frozen,
+    on,
+    raises,
+    require_ucx,
+)
 from kv_reference import describe
 
 pytestmark = pytest.mark.usefixtures("forked_peers")
@@ -91,7 +103,7 @@ def reversed_link(connect, route):
     """The far node moves the bytes here, so that it can be frozen while this process owns the lease."""
     if route.path == "ucx":
         require_ucx()
-    paths = f"local,cuda_ipc,shm,ucx,tcp,{route.path}"  # "all" leaves out the test transport.
+    paths = all_paths_with(route.path)
     return connect(
         Route("shm", route.remote, route.local, route.variant), 8 * MIB, far_options=route.options, paths=paths
     )
