@@ -10,18 +10,18 @@ import contextlib
 import statistics
 import time
 from collections.abc import Iterator, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 import tensorferry
+from tensorferry._transfer import Direction
 from tensorferry.testing.bench.model_load import ModelLoad
 from tensorferry.testing.worker import Worker
 
 LENGTH = 1 << 30
 SECONDS = 0.5
 
-Direction = Literal["read", "write"]
 DIRECTIONS: tuple[Direction, ...] = ("read", "write")
 
 
@@ -124,9 +124,9 @@ def measure(owner: Worker, initiator: Worker, direction: Direction, piece: int, 
     return f"{figures} ({(1 - pace / undisturbed) * statistics.mean(times) * 1e3 / (LENGTH / 1e9):.2f} ms/GB)"
 
 
-def report(case: Case, owner: Worker, initiator: Worker, loads: Sequence[str] = ("idle", "prefill")) -> None:
+def report(case: Case, owner: Worker, initiator: Worker) -> None:
     with connected(case.paths, owner, initiator):
-        for load in loads:
+        for load in ("idle", "prefill"):
             owner.call("set_load", load)
             time.sleep(0 if load == "idle" else SECONDS)  # A GPU's clock falls as it gets hot.
             owner.call("take_pace")
