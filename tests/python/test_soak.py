@@ -162,3 +162,20 @@ def test_the_soak_finds(member, finding):
     supervisor = Supervisor(Setup({"tcp": ("dram",)}, 1, hang_timeout), 5, member)
     with supervisor, pytest.raises(RunFailed, match=rf"({finding}).*\nwith seed 5, at fault \d"):
         supervisor.run(bursts, lambda done: None)
+
+
+class LeakedDescriptor(Saboteur):
+    def sabotage(self, endpoint, flow):
+        os.open(os.devnull, os.O_RDONLY)
+
+
+class LeakedThread(Saboteur):
+    def sabotage(self, endpoint, flow):
+        threading.Thread(target=threading.Event().wait, daemon=True).start()
+
+
+@pytest.mark.parametrize(("member", "finding"), [(LeakedDescriptor, "descriptors"), (LeakedThread, "threads")])
+def test_the_soak_finds_a_leak(member, finding):
+    with Supervisor(Setup({"tcp": ("dram",)}, 1, 60), 5, member) as supervisor:
+        figures = supervisor.run([["interrupt"] * 10] * 8, lambda done: None)
+    assert f"{finding} have grown" in figures.leak()

@@ -32,6 +32,14 @@ class Usage:
     threads: int = field(default_factory=lambda: len(os.listdir("/proc/self/task")))
     threads_by_name: dict[str, int] = field(default_factory=_thread_names)
 
+    def peak_with(self, other: Usage) -> Usage:
+        return Usage(
+            max(self.resident_mib, other.resident_mib),
+            max(self.descriptors, other.descriptors),
+            max(self.threads, other.threads),
+            dict(Counter(self.threads_by_name) | Counter(other.threads_by_name)),
+        )
+
 
 def _listed(counts: Mapping[str, int]) -> str:
     return ", ".join(f"{count} {name}" for name, count in sorted(counts.items())) or "none"
@@ -52,6 +60,8 @@ class Figures:
     refused_calls: int  # Registrations and new agents, during a shortage.
     median_report_ms: float
     slowest_report_ms: float
+    # The most seen in the first quarter. One sample will not do: a `tcp` link has data sockets, and its agent threads
+    # for them, only after its first large transfer, and faults keep replacing links and agents.
     early: Usage
     late: Usage
 
@@ -64,7 +74,8 @@ class Figures:
             f"transfers that a fault made fail: {_listed(self.failed_transfers)}; take a slower path: {self.falls}\n"
             f"a death was reported after {self.median_report_ms:.1f} ms in the median, "
             f"{self.slowest_report_ms:.1f} at most\n"
-            f"from a quarter of the run to its end: {early.resident_mib:.0f} to {late.resident_mib:.0f} MiB resident, "
+            "from the first quarter's peak to the end: "
+            f"{early.resident_mib:.0f} to {late.resident_mib:.0f} MiB resident, "
             f"{early.descriptors} to {late.descriptors} descriptors, {early.threads} to {late.threads} threads"
         )
 

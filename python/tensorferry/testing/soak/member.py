@@ -160,6 +160,9 @@ class Member:
         return counts
 
     def usage(self) -> Usage:
+        return Usage()
+
+    def settled_usage(self) -> Usage:
         end = time.monotonic() + 0.3  # The last peer's links may still be closing.
         self._run_until_none(lambda: ["a forked child runs"] if self._children or time.monotonic() < end else [])
         return Usage()

@@ -84,16 +84,16 @@ class Supervisor(contextlib.ExitStack):
             for path in self._setup.memories:
                 self._send_invitations(number, path)
         self._require_recovery()
-        early = None
+        early = self._call(SURVIVOR, "usage")
         for index, burst in enumerate(bursts):
             for kind in burst:
                 self._inject(kind)
             self._require_recovery()
-            if index == len(bursts) // 4:
-                early = self._call(SURVIVOR, "usage")
+            if index <= len(bursts) // 4:
+                early = early.peak_with(self._call(SURVIVOR, "usage"))
             after_burst(self._faults.total())
-        late = [self._call(number, "usage") for number in self._members][SURVIVOR]  # It waits for forked children.
-        return early or late, late
+        # Each member waits for its forked children.
+        return early, [self._call(number, "settled_usage") for number in self._members][SURVIVOR]
 
     def _counts_of(self, prefix: str) -> dict[str, int]:
         return {key.split()[1]: count for key, count in self._counts.items() if key.startswith(prefix)}
