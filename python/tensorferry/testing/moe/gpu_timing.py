@@ -18,6 +18,7 @@ from tensorferry import moe
 from tensorferry.testing.failure import RunFailed
 from tensorferry.testing.moe import reference
 from tensorferry.testing.moe.devices import Cuda
+from tensorferry.testing.moe.partitions import CudaOnStream, partitions
 from tensorferry.testing.moe.scenario import Model, Scenario, Timing, link_bytes
 
 _STEPS = 10
@@ -57,6 +58,8 @@ class _Rank:
         self.device, self._format, shape = device, scenario.format, scenario.shape(model)
         # Ranks that wait at the same time must all fit on the GPU.
         share = torch.cuda.get_device_properties().multi_processor_count // scenario.ranks
+        if scenario.partitioned:
+            share = partitions(scenario.ranks).sms
         budget = min(model.sm_budget or share, share) if scenario.calls == "streams" else model.sm_budget
         options: dict[str, Any] = {
             "sm_budget": budget,
@@ -179,7 +182,10 @@ def _connected_ranks(model: Model, scenario: Scenario) -> Iterator[list[_Rank]]:
     with moe.StoreServer() as store, contextlib.ExitStack() as stack:
         ranks: list[_Rank] = []
         for number in range(scenario.ranks):
-            device = Cuda() if scenario.calls == "streams" or not ranks else ranks[0].device
+            if scenario.partitioned:
+                device: Cuda = CudaOnStream(partitions(scenario.ranks).streams[number])
+            else:
+                device = Cuda() if scenario.calls == "streams" or not ranks else ranks[0].device
             ranks.append((_ZeroCopyRank if scenario.zero_copy else _Rank)(number, model, scenario, device, store))
             stack.enter_context(ranks[-1].exchange)
         with ThreadPoolExecutor(len(ranks)) as threads:

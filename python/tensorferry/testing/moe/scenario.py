@@ -35,6 +35,11 @@ class Scenario:
     cold: bool = False
     zero_copy: bool = False  # Tokens and results are in send buffers, both in `format`.
 
+    @property
+    def partitioned(self) -> bool:
+        """Each rank has SMs of its own. These are the scenarios that FlashInfer can run too."""
+        return self.calls == "streams" and self.layout == "rank_major"
+
     def shape(self, model: Model) -> moe.Shape:
         if model.experts % self.ranks or model.experts < model.top_k:
             raise RunFailed(f"{model.experts} experts do not suit {self.ranks} ranks and top-{model.top_k}", 2)
