@@ -66,6 +66,15 @@ class Scenario:
 
 
 @dataclass(frozen=True)
+class RivalTiming:
+    """In seconds for all ranks."""
+
+    pair: float
+    dispatch: float
+    combine: float
+
+
+@dataclass(frozen=True)
 class Timing:
     """In seconds for all ranks, and bytes for one."""
 
@@ -76,6 +85,7 @@ class Timing:
     buffer_bytes: int | None = None
     dispatch_link_bytes: int | None = None
     combine_link_bytes: int | None = None
+    flashinfer: RivalTiming | None = None
 
 
 def link_bytes(model: Model, scenario: Scenario) -> tuple[int, int]:
