@@ -35,6 +35,11 @@ class Scenario:
     cold: bool = False
     zero_copy: bool = False  # Tokens and results are in send buffers, both in `format`.
 
+    @property
+    def partitioned(self) -> bool:
+        """Each rank has SMs of its own. These are the scenarios that FlashInfer can run too."""
+        return self.calls == "streams" and self.layout == "rank_major"
+
     def shape(self, model: Model) -> moe.Shape:
         if model.experts % self.ranks or model.experts < model.top_k:
             raise RunFailed(f"{model.experts} experts do not suit {self.ranks} ranks and top-{model.top_k}", 2)
@@ -61,6 +66,15 @@ class Scenario:
 
 
 @dataclass(frozen=True)
+class RivalTiming:
+    """In seconds for all ranks."""
+
+    pair: float
+    dispatch: float
+    combine: float
+
+
+@dataclass(frozen=True)
 class Timing:
     """In seconds for all ranks, and bytes for one."""
 
@@ -71,6 +85,7 @@ class Timing:
     buffer_bytes: int | None = None
     dispatch_link_bytes: int | None = None
     combine_link_bytes: int | None = None
+    flashinfer: RivalTiming | None = None
 
 
 def link_bytes(model: Model, scenario: Scenario) -> tuple[int, int]:
