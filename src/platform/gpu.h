@@ -78,6 +78,9 @@ class Gpu {
   // For another library's CUDA calls: runs them in this GPU's context, apart from any graph capture.
   virtual void within_context(const std::function<void()>& calls) = 0;
 
+  // The driver starts a thread at a context's first stream callback. This makes it do so now, or throws.
+  virtual void start_callback_thread() = 0;
+
   // Neither is ever freed, because that synchronises the device. The VRAM can be exported as one chunk.
   virtual std::byte* allocate_pinned(size_t length) = 0;
   virtual uint64_t allocate_vram(size_t length) = 0;

@@ -25,6 +25,14 @@ RdmaMemory register_with(std::span<const RdmaNic> nics, const void* address, siz
   return memory;
 }
 
+RdmaMemory register_vram(std::span<const RdmaNic> nics, Gpu& gpu, uint64_t address, size_t length) {
+  // UCX's CUDA lanes wake their worker with a stream callback, and UCX aborts if no thread can be started for that.
+  gpu.start_callback_thread();
+  RdmaMemory memory;
+  gpu.within_context([&] { memory = register_with(nics, reinterpret_cast<void*>(address), length, true); });
+  return memory;
+}
+
 bool has_ipc_handle(const RegionRecord& region) {
   ExportedMemory exported;
   ignore_error(
@@ -35,8 +43,7 @@ bool has_ipc_handle(const RegionRecord& region) {
 RdmaMemoryRef register_staging(std::span<const RdmaNic> nics, StagingVram& buffer, SerialWorker& background) {
   auto memory = std::make_unique<RdmaMemory>();
   Gpu& gpu = buffer.gpu;
-  gpu.within_context(
-      [&] { *memory = register_with(nics, reinterpret_cast<void*>(buffer.address), buffer.bytes, true); });
+  *memory = register_vram(nics, gpu, buffer.address, buffer.bytes);
   memory->has_ipc_handle = true;
   return {memory.release(), [&background, &gpu](const RdmaMemory* unused) {
             background.post([&gpu, unused] { gpu.within_context([unused] { delete unused; }); });
@@ -54,9 +61,8 @@ RdmaMemoryRef register_region(std::span<const RdmaNic> nics, const RegionRef& re
   auto held = std::make_unique<Held>();
   held->uses.add(region);
   const bool is_chunked = vram && region->gpu->allocation_at(region->address).end < region->address + region->length;
-  with_gpu_of(*region, [&] {
-    held->memory = register_with(nics, reinterpret_cast<void*>(region->address), region->length, vram);
-  });
+  held->memory = vram ? register_vram(nics, *region->gpu, region->address, region->length)
+                      : register_with(nics, reinterpret_cast<void*>(region->address), region->length, false);
   held->memory.has_several_allocations = is_chunked;
   held->memory.has_ipc_handle = vram && !is_chunked && has_ipc_handle(*region);
   const RdmaMemory* memory = &held->memory;

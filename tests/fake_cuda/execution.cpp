@@ -13,6 +13,7 @@
 #include <memory>
 #include <mutex>
 #include <string_view>
+#include <system_error>
 #include <thread>
 #include <vector>
 
@@ -220,6 +221,18 @@ CUresult cuStreamSynchronize(CUstream handle) {
   std::unique_lock lock(stream.mutex);
   stream.changed.wait(lock, [&] { return stream.tasks.empty(); });
   return sticky_error;
+}
+
+// As in the real driver, the first one fails if no thread can be started.
+CUresult cuStreamAddCallback(CUstream stream, CUstreamCallback callback, void* argument, unsigned /*flags*/) {
+  static std::atomic<bool> has_thread{false};
+  try {
+    if (!has_thread) std::thread([] {}).join();
+  } catch (const std::system_error&) {
+    return CUDA_ERROR_OPERATING_SYSTEM;
+  }
+  has_thread = true;
+  return resolve(stream).add([=] { callback(stream, CUDA_SUCCESS, argument); });
 }
 
 CUresult cuStreamWaitValue32(CUstream stream, CUdeviceptr pinned_word, cuuint32_t least, unsigned /*flags*/) {

@@ -1,6 +1,7 @@
 """Running out of descriptors or memory while connecting is an error at most, and its effects end with it."""
 
 import contextlib
+import ctypes
 import os
 import resource
 import time
@@ -9,8 +10,10 @@ import numpy as np
 import pytest
 
 import tensorferry
-from buffers import KIB, noise, require_gpu
-from harness import Node, ending, eventually, require_library_of, require_ucx
+from buffers import KIB, noise, require_gpu, require_real_gpu
+from harness import Link, Node, Route, ending, eventually, on, require_library_of, require_ucx
+from tensorferry.testing.failure import RunFailed
+from tensorferry.testing.soak.shortages import SHORTAGES
 from tensorferry.testing.worker import Worker
 from test_storage_shortages import address_space, limited
 
@@ -118,3 +121,22 @@ def test_a_shortage_of_address_space_ends_with_its_cause(cleanup, short, paths, 
     assert first in ("done", "SYSTEM")
     assert is_right
     assert ends["owner"].call("messages") == [b"first", b"second"]
+
+
+def adds_callback_without_threads(node):
+    gpu = require_gpu()
+    with SHORTAGES["threads"](0), contextlib.suppress(RunFailed):
+        gpu.call("cuStreamAddCallback", 0, ctypes.CDLL(None).getpid, 0, 0)
+        return True
+    return False
+
+
+@on([Route("ucx", "vram", "vram"), Route("ucx", "vram", "vram", "reordering")])
+def test_cuda_needs_no_new_thread_for_callbacks_once_ucx_has_vram(cleanup, route):
+    """UCX adds one when its worker goes to sleep during a copy, and aborts if that fails."""
+    if not route.is_on_fake_fabric:
+        require_real_gpu()
+    link = Link(cleanup, route)
+    assert not link.far.call("apply", adds_callback_without_threads)
+    transfer = link.transfer("read")  # The owner of a read copies nothing, so UCX adds no callback there.
+    eventually(lambda: ending(transfer.post()) == "done" and link.far.call("apply", adds_callback_without_threads))

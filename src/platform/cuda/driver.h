@@ -54,6 +54,7 @@ namespace tensorferry::detail {
   CALL(cuModuleGetFunction)                    \
   CALL(cuModuleLoadData)                       \
   CALL(cuPointerGetAttributes)                 \
+  CALL(cuStreamAddCallback)                    \
   CALL(cuStreamCreateWithPriority)             \
   CALL(cuStreamGetCtx)                         \
   CALL(cuStreamIsCapturing)                    \

@@ -1,6 +1,7 @@
 #include "platform/gpu.h"
 
 #include <algorithm>
+#include <atomic>
 #include <cstring>
 #include <map>
 #include <mutex>
@@ -106,6 +107,14 @@ class CudaGpu final : public Gpu {
     calls();
   }
 
+  void start_callback_thread() override {
+    if (has_callback_thread_) return;
+    const ContextScope scope(context_);
+    const CUstreamCallback nothing = [](CUstream, CUresult, void*) {};
+    check_cuda(cuda().cuStreamAddCallback(stream_, nothing, nullptr, 0), "start CUDA's thread for stream callbacks");
+    has_callback_thread_ = true;
+  }
+
   std::byte* allocate_pinned(size_t length) override {
     const ContextScope scope(context_);
     void* memory = nullptr;
@@ -195,6 +204,7 @@ class CudaGpu final : public Gpu {
   CUcontext context_ = nullptr;
   CUstream stream_ = nullptr;
   CUfunction kernel_ = nullptr;
+  std::atomic<bool> has_callback_thread_{false};
 };
 
 struct OpenGpus {
