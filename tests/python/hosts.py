@@ -102,12 +102,16 @@ def start_isolated(cleanup, kind, *arguments, environment=None):
     return worker
 
 
+def require_iproute2():
+    if not shutil.which("ip"):
+        pytest.skip("making a network needs iproute2")
+
+
 class Network:
     """Hosts 10.9.0.1 and up, on a switch whose ports can be cut without the hosts noticing."""
 
     def __init__(self, cleanup, folder, count, own_boot_ids=True, kind=Host):
-        if not shutil.which("ip"):
-            pytest.skip("making a network needs iproute2")
+        require_iproute2()
         self._switch = start_isolated(cleanup, Host, None)
         self._switch.call("ip", "link add switch type bridge", "link set switch up")
         self.hosts = []

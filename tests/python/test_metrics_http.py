@@ -11,7 +11,7 @@ import pytest
 
 import tensorferry
 from harness import PATIENCE, eventually
-from hosts import Host, start_isolated
+from hosts import Host, require_iproute2, start_isolated
 from ports import free_port
 
 HOST = "Host: a\r\n"
@@ -113,6 +113,7 @@ PORT = 19090
 
 @pytest.fixture
 def pod(cleanup):
+    require_iproute2()
     host = start_isolated(cleanup, Host, None, environment={"TENSORFERRY_BIND": ""})
     addresses = f"address add {POD[0]}/24 dev wire", f"address add {POD[1]}/64 dev wire nodad"
     host.call("ip", "link add wire type veth peer name end", *addresses, "link set wire up", "link set end up")

@@ -179,7 +179,9 @@ def test_a_python_that_lacks_botocore(new_node, mock_s3, tmp_path, monkeypatch, 
     assert "S3 goes without botocore" in capfd.readouterr().err
 
 
-def test_ctrl_c_ends_the_wait_and_all_processes(node, aws_home):
+def test_ctrl_c_ends_the_wait_and_all_processes(cleanup, node, aws_home):
+    # A shell starts a background job with SIGINT ignored.
+    cleanup.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, signal.default_int_handler))
     pid_file = aws_home / "pid"
     configure(aws_home, f"credential_process = sh -c 'echo $$ >{pid_file}; exec sleep 600'\n")
 
