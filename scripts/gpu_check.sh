@@ -55,6 +55,7 @@ step_sanitize() {
 
 step_bench_moe() {
   python3 -m tensorferry bench moe --json "$results/moe.json" || status=1
+  python3 bench/eager_moe.py || status=1
 }
 
 step_bench() {
