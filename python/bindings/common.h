@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cxxabi.h>
 #include <nanobind/nanobind.h>
 #include <unistd.h>
 
@@ -37,6 +38,17 @@ template <class Action>
 auto without_gil(Action&& action) {
   const WithoutGil released;
   return action();
+}
+
+// At exit Python ends a daemon thread that asks for the GIL by unwinding it, which would run destructors that need the
+// GIL or abort in a noexcept frame. So `call` must be plain C, and the thread stays here until the process ends.
+template <class Call>
+auto unless_python_has_ended(Call call) {
+  try {
+    return call();
+  } catch (const abi::__forced_unwind&) {
+    for (;;) pause();
+  }
 }
 
 inline bool has_signal_handler_raised() {
@@ -87,6 +99,7 @@ void bind_blocks(nb::module_& module);
 void bind_diagnostics(nb::module_& module);
 void bind_log(nb::module_& module);
 void bind_moe(nb::module_& module);
+void bind_moe_plans(nb::module_& module);
 void bind_nixl(nb::module_& module);
 void bind_tensor_holds(nb::module_& module);
 void bind_weights(nb::module_& module);

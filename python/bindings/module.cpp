@@ -286,6 +286,7 @@ NB_MODULE(_core, module) {
   python::bind_diagnostics(module);
   python::bind_log(module);
   python::bind_moe(module);
+  python::bind_moe_plans(module);
   python::bind_nixl(module);
   python::bind_tensor_holds(module);
   python::bind_weights(module);

@@ -1,7 +1,6 @@
 // The MoE exchange in plain values: arrays are addresses, with 0 for none.
 #include "tensorferry/moe.h"
 
-#include <cxxabi.h>
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
@@ -84,17 +83,6 @@ moe::Sums to_sums(const SumFields& field) {
           .weights = at<float>(field[1]),
           .biases = {at(field[2]), at(field[3])},
           .carried_weights = at<float>(field[4])};
-}
-
-// At exit Python ends a daemon thread that asks for the GIL by unwinding it, which would run destructors that need the
-// GIL or abort in a noexcept frame. So `call` must be plain C, and the thread stays here until the process ends.
-template <class Call>
-auto unless_python_has_ended(Call call) {
-  try {
-    return call();
-  } catch (const abi::__forced_unwind&) {
-    for (;;) pause();
-  }
 }
 
 // For a thread that is within WithoutGil.
