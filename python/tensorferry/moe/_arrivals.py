@@ -5,12 +5,14 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from tensorferry import _core
 from tensorferry._errors import invalid
 from tensorferry.moe._libraries import Library
+from tensorferry.moe._plans import READERS
 from tensorferry.moe._shape import Shape
 
 _TILE_ROWS = 128
@@ -26,9 +28,13 @@ class Handle:
     _has_weights: bool
     _routing: Any
     _leading_sizes: tuple[int, ...] = ()
-    # None if a PyTorch operator made the routing, until a call outside the operators needs it.
+    # These two are None if a PyTorch operator made the routing, until a call outside the operators needs them.
     _progress: _core.MoeProgress | None = None
+    _library: Library | None = None
     _weights_to_differentiate: Any = None  # Those of the dispatch, if a combine applies them.
+
+
+READERS[Handle] = (operator.attrgetter("_shape._key", "_tokens", "_has_weights", "_leading_sizes", "_library"),)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -49,6 +55,7 @@ class Arrivals:
 
 #: The arrays of Arrivals, in the order of their C++ description.
 ARRAYS = ("rows", "scales", "expert_counts", "rank_counts", "source_tokens", "ranges", "ids", "weights", "row_weights")
+_NO_ARRIVALS: dict[str, Any] = dict.fromkeys(field.name for field in dataclasses.fields(Arrivals))
 
 
 class RowForm(NamedTuple):
@@ -70,6 +77,7 @@ class Wanted(NamedTuple):
     weights: bool
     row_weights: bool
     tiled_scales: bool
+    rank_counts: bool
 
 
 class ArrayForm(NamedTuple):
@@ -109,7 +117,7 @@ def array_forms(shape: Shape, wanted: Wanted, leading: tuple[int, ...]) -> tuple
         forms["row_weights"] = ArrayForm(leading, "float32")
     if not wanted.repeats:
         forms["expert_counts"] = ArrayForm((shape.experts_per_rank,), "int32")
-        forms["rank_counts"] = ArrayForm((shape.ranks,), "int32")
+        forms["rank_counts"] = ArrayForm((shape.ranks,), "int32") if wanted.rank_counts else None
         forms["source_tokens"] = ArrayForm(leading, "int32")
         if shape._has_expert_rows:
             forms["ranges"] = ArrayForm((shape.experts_per_rank, shape.ranks), "int64")
@@ -117,16 +125,6 @@ def array_forms(shape: Shape, wanted: Wanted, leading: tuple[int, ...]) -> tuple
             forms["ids"] = ArrayForm((*leading, shape.top_k), "int32")
             forms["weights"] = ArrayForm((*leading, shape.top_k), "float32") if wanted.weights else None
     return tuple(forms.get(name) for name in ARRAYS)
-
-
-_cached_array_forms = functools.lru_cache(maxsize=256)(array_forms)
-
-
-@functools.lru_cache(maxsize=256)
-def _allocators(
-    library: Library, shape: Shape, wanted: Wanted, leading: tuple[int, ...]
-) -> tuple[Callable[[], Any] | None, ...]:
-    return tuple(form and library.allocator(*form) for form in array_forms(shape, wanted, leading))
 
 
 def _reused(library: Library, out: Arrivals, name: str, form: ArrayForm) -> Any:
@@ -138,22 +136,36 @@ def _reused(library: Library, out: Arrivals, name: str, form: ArrayForm) -> Any:
     return array
 
 
-def make_arrivals(
-    library: Library, handle: Handle, wanted: Wanted, out: Arrivals | None, *, zeroed: bool = False
-) -> tuple[Arrivals, list[int]]:
-    """Gives the arrays, new or those of `out`, and the fields of their C++ description."""
-    shape, leading = handle._shape, handle._leading_sizes
-    if out is None:
-        arrays = [None if allocate is None else allocate() for allocate in _allocators(library, shape, wanted, leading)]
-    else:
-        forms = _cached_array_forms(shape, wanted, leading)
-        arrays = [form and _reused(library, out, name, form) for name, form in zip(ARRAYS, forms, strict=True)]
-    for array in arrays if zeroed else ():
-        if array is not None:
-            library.clear(array)
-    address = library.address
-    fields = [math.prod(leading), *[0 if array is None else address(array) for array in arrays], wanted.tiled_scales]
-    return arrivals_of(arrays, handle), fields
+class Output:
+    """The arrays that dispatches of one kind fill."""
+
+    def __init__(self, library: Library, shape: Shape, wanted: Wanted, leading: tuple[int, ...]) -> None:
+        self.leading, self._library = leading, library
+        forms = enumerate(zip(ARRAYS, array_forms(shape, wanted, leading), strict=True), 1)
+        self._forms = [(name, place, form) for place, (name, form) in forms if form is not None]
+        self._recipes = tuple((name, place, library.recipe(*form)) for name, place, form in self._forms)
+        self._fields = [math.prod(leading), *[0] * len(ARRAYS), wanted.tiled_scales]
+
+    def make(self, handle: Handle, out: Arrivals | None, allocate: Callable[..., Any]) -> tuple[Arrivals, list[int]]:
+        """Gives the arrays, new or those of `out`, and the fields of their C++ description."""
+        arrays, fields = _NO_ARRIVALS.copy(), self._fields.copy()
+        arrays["handle"] = handle
+        if out is None:
+            _core.allocate_arrays(allocate, self._library.address, self._recipes, arrays, fields)
+        else:
+            for name, place, form in self._forms:
+                arrays[name] = _reused(self._library, out, name, form)
+                fields[place] = self._library.address(arrays[name])
+        arrivals = object.__new__(Arrivals)  # The constructor of a frozen class takes as long as two allocations.
+        object.__setattr__(arrivals, "__dict__", arrays)
+        return arrivals, fields
+
+    def clear(self, arrivals: Arrivals) -> None:
+        for name, _, _ in self._forms:
+            self._library.clear(getattr(arrivals, name))
+
+
+output_for = functools.lru_cache(maxsize=256)(Output)
 
 
 def arrivals_of(arrays: list[Any], handle: Handle) -> Arrivals:

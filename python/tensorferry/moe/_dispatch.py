@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from tensorferry import _core
 from tensorferry._errors import invalid
-from tensorferry.moe._arrivals import ARRAYS, Arrivals, Handle, RowForm, Wanted, leading_sizes, make_arrivals
+from tensorferry.moe._arrivals import ARRAYS, Arrivals, Handle, RowForm, Wanted, leading_sizes, output_for
 from tensorferry.moe._libraries import Library, library_of
 from tensorferry.moe._pending import Pending
+from tensorferry.moe._plans import Plans
 from tensorferry.moe._shape import FORMATS, Shape, natural, number_of
 
 if TYPE_CHECKING:
@@ -18,6 +21,7 @@ if TYPE_CHECKING:
 
 FP8_GROUP = 128
 _NVFP4_GROUP = 16
+_ROWS, _SCALES, _IDS, _WEIGHTS, _GLOBAL_SCALE = 1, 2, 3, 5, 12  # The addresses among the fields of the tokens.
 
 
 class DispatchCall(NamedTuple):
@@ -35,6 +39,11 @@ class DispatchCall(NamedTuple):
     row_weights: bool = False
     sm_budget: int = 0
     zeroed: bool = False
+    rank_counts: bool = True  # A stand-in that would drop them saves their allocation.
+
+
+Inputs = tuple[Any, Any, Any, Any, Any]  # The arrays of a call, in this order:
+_inputs_of = operator.attrgetter("x", "scales", "ids", "weights", "global_scale")
 
 
 @functools.lru_cache(maxsize=256)
@@ -61,7 +70,8 @@ def row_form(library: Library, call: DispatchCall, hidden: int) -> RowForm:
 
 def wanted_by(call: DispatchCall, row: RowForm) -> Wanted:
     repeats = isinstance(call.ids, Handle)
-    return Wanted(row, repeats, call.weights is not None, bool(call.row_weights), bool(call.tiled_scales))
+    has_weights = call.weights is not None
+    return Wanted(row, repeats, has_weights, bool(call.row_weights), bool(call.tiled_scales), call.rank_counts)
 
 
 def shape_of_call(call: DispatchCall, default: Shape) -> Shape:
@@ -72,8 +82,7 @@ def shape_of_call(call: DispatchCall, default: Shape) -> Shape:
     return call.ids._shape
 
 
-def _check_rows(library: Library, call: DispatchCall, hidden: int) -> tuple[RowForm, int]:
-    """Gives the address of x too."""
+def _check_rows(library: Library, call: DispatchCall, hidden: int) -> RowForm:
     x, scales, format = call.x, call.scales, call.format
     if scales is not None and format == "bf16":
         raise invalid(f"x has scales, so format must say which kind: {', '.join(FORMATS[1:])}")
@@ -82,16 +91,17 @@ def _check_rows(library: Library, call: DispatchCall, hidden: int) -> tuple[RowF
     if format != "opaque":
         row = row_form(library, call, hidden)
         kind, width = ("bfloat16", hidden) if scales is None else (row.kind, row.width)
-        address = library.check("x", x, (kind,), (x.shape[0] if x.ndim == 2 else None, width))
+        library.check("x", x, (kind,), (x.shape[0] if x.ndim == 2 else None, width))
         if scales is not None:
             library.check_form("scales", scales, (str(row.scale_kind),), (len(x), *row.scale_sizes))
-        return row, address
-    address = 0 if x is None else library.check("x", x, (), (None, None))
-    if x is not None and x.shape[1] == 0:
-        raise invalid("x has no channels")
+        return row
+    if x is not None:
+        library.check("x", x, (), (None, None))
+        if x.shape[1] == 0:
+            raise invalid("x has no channels")
     if scales is not None:
         library.check_form("scales", scales, (), (len(x),) if getattr(scales, "ndim", 0) == 1 else (len(x), None))
-    return row_form(library, call, hidden), address
+    return row_form(library, call, hidden)
 
 
 def _check_requests(call: DispatchCall, shape: Shape, row: RowForm) -> None:
@@ -104,67 +114,139 @@ def _check_requests(call: DispatchCall, shape: Shape, row: RowForm) -> None:
         raise invalid(f"tiles hold whole 32-bit words, but a row has {scale_bytes} bytes of scales")
 
 
-class _Dispatch:
-    """One call, checked. Nothing has been sent."""
+class DispatchPlan:
+    """All that a call's signature decides: its checks, and its fields other than addresses.
 
-    def __init__(self, exchange: Exchange, call: DispatchCall) -> None:
+    It runs any call with that signature, and only the addresses are checked again.
+    """
+
+    def __init__(self, call: DispatchCall, default_shape: Shape) -> None:
         x, ids, weights, scales = call.x, call.ids, call.weights, call.scales
-        shape = shape_of_call(call, exchange.shape)
+        shape = shape_of_call(call, default_shape)
         format_number = number_of("format", call.format, FORMATS)
         library = library_of(ids, "ids") if x is None and call.format == "opaque" else library_of(x, "x")
-        row, rows_address = _check_rows(library, call, shape.hidden)
-        count = (ids if x is None else x).shape[0]
-        choices = (count, shape.top_k)
-        repeats = isinstance(ids, Handle)
+        row = _check_rows(library, call, shape.hidden)
+        count, repeats = (ids if x is None else x).shape[0], isinstance(ids, Handle)
         if call.row_weights or call.tiled_scales:
             _check_requests(call, shape, row)
+        if not repeats:
+            library.check("ids", ids, ("int32", "int64"), (count, shape.top_k))
+        if weights is not None:
+            library.check("weights", weights, ("float32",), (count, shape.top_k))
+        if call.global_scale is not None:
+            library.check("global_scale", call.global_scale, ("float32",), (1,) * getattr(call.global_scale, "ndim", 0))
         strides = (0, 0) if scales is None else library.byte_strides(scales)
-        self.tokens = [
+        self._tokens = [
             count,
-            rows_address,
-            0 if scales is None else library.address(scales),
-            0 if repeats else library.check("ids", ids, ("int32", "int64"), choices),
+            0,  # _ROWS
+            0,  # _SCALES
+            0,  # _IDS
             not repeats and ids.itemsize == 8,
-            0 if weights is None else library.check("weights", weights, ("float32",), choices),
+            0,  # _WEIGHTS
             format_number,
             0 if x is None else row.width * x.itemsize,
             0 if scales is None else math.prod(row.scale_sizes),
             row.scale_size,
             strides[0],
             strides[-1],
-            0 if call.global_scale is None else _address_of_global_scale(library, call.global_scale),
+            0,  # _GLOBAL_SCALE
             natural("sm_budget", call.sm_budget),
         ]
-        self.exchange, self.call, self.library, self.wanted = exchange, call, library, wanted_by(call, row)
-        self.progress = _core.MoeProgress()
-        if repeats:
-            self.handle, self.first = ids, exchange._progress_of(ids)
+        self.library, self.shape, self._count, self._repeats = library, shape, count, repeats
+        self._wanted, self._routing = wanted_by(call, row), library.recipe((shape._routing_bytes,), "uint8")
+        self._is_exact, self._is_zeroed = call.rows == "exact", bool(call.zeroed)
+        self._takes_rows_from_out = call.rows is None and not repeats
+        rows = _row_count(shape, 0 if self._is_exact else call.rows)
+        leading = ids._leading_sizes if repeats else leading_sizes(shape, rows)
+        self._output = output_for(library, shape, self._wanted, leading)
+
+    def run(self, exchange: Exchange, inputs: Inputs, out: Arrivals | None) -> Arrivals:
+        allocate, native = self.library.allocator(), exchange._native
+        progress, handle, arguments = self._begin(exchange, inputs, allocate)
+        stream = exchange._stream()
+        if self._is_exact:
+            if out is not None or self.library.is_capturing() or stream != self.library.stream():
+                raise invalid("rows='exact' waits for the current stream: it goes with no graph, `out` or other stream")
+            return self._send(_ExactDispatch(exchange, progress, self, handle, inputs), arguments, True).receive()
+        arrivals, fields = self.make_output(exchange, handle, out, allocate)
+        both_phases: Callable[..., None] = native.repeat_dispatch if self._repeats else native.dispatch
+        try:
+            both_phases(progress, *arguments, fields, stream)
+        except BaseException:
+            Pending(exchange, progress, arrivals, native.receive_dispatch, fields, inputs)._keep_whole_call()
+            raise
+        return arrivals
+
+    def send(self, exchange: Exchange, inputs: Inputs, out: Arrivals | None, rows_stay: bool) -> Pending[Arrivals]:
+        if self._is_exact:
+            raise TypeError("rows must be an integer, not 'exact'")
+        allocate = self.library.allocator()
+        progress, handle, arguments = self._begin(exchange, inputs, allocate)
+        arrivals, fields = self.make_output(exchange, handle, out, allocate)
+        if out is not None:
+            exchange._refuse_output_over(arguments[1][_ROWS], fields[1])
+        read = inputs[:2] if rows_stay else ()
+        pending = Pending(exchange, progress, arrivals, exchange._native.receive_dispatch, fields, read)
+        return self._send(pending, arguments, rows_stay)
+
+    def _begin(
+        self, exchange: Exchange, inputs: Inputs, allocate: Callable[..., Any]
+    ) -> tuple[_core.MoeProgress, Handle, tuple[Any, ...]]:
+        """Also gives the arguments that follow the progress in a native call. Nothing is sent yet."""
+        x, scales, ids, weights, global_scale = inputs
+        library, tokens, progress = self.library, self._tokens.copy(), _core.MoeProgress()
+        address = library.address
+        if x is not None:
+            tokens[_ROWS] = address(x)
+        if scales is not None:
+            tokens[_SCALES] = address(scales)
+        if weights is not None:
+            tokens[_WEIGHTS] = address(weights)
+        if global_scale is not None:
+            tokens[_GLOBAL_SCALE] = address(global_scale)
+        arguments: tuple[Any, ...]
+        if self._repeats:
+            handle, arguments = ids, (exchange._progress_of(ids), tokens)
         else:
-            routing = library.empty((shape._routing_bytes,), "uint8")
-            self.handle = Handle(exchange._number, shape, count, weights is not None, routing, (), self.progress)
-            self.routing = library.address(routing)
+            tokens[_IDS] = address(ids)
+            shape, routing, leading = self.shape, allocate(*self._routing), self._output.leading
+            handle = Handle(
+                exchange._number, shape, self._count, weights is not None, routing, leading, progress, library
+            )
+            arguments = shape._native, tokens, address(routing)
         exchange._begin_call(library)
+        return progress, handle, arguments
 
-    def make_output(self, rows: int | None, out: Arrivals | None) -> tuple[Arrivals, list[int]]:
-        if self.call.zeroed and (out is not None or self.exchange._stream() != self.library.stream()):
+    def make_output(
+        self,
+        exchange: Exchange,
+        handle: Handle,
+        out: Arrivals | None,
+        allocate: Callable[..., Any],
+        rows: int | None = None,
+    ) -> tuple[Arrivals, list[int]]:
+        """`rows` replaces those of the call."""
+        if self._is_zeroed and (out is not None or exchange._stream() != self.library.stream()):
             raise invalid("zeroed clears new arrays on the current stream: it goes with no `out` or other stream")
-        if not self.wanted.repeats:
-            if rows is None and out is not None and out.source_tokens is not None:
-                rows = len(out.source_tokens)
-            self.handle._leading_sizes = leading_sizes(self.handle._shape, rows)
-        return make_arrivals(self.library, self.handle, self.wanted, out, zeroed=self.call.zeroed)
+        if out is not None and self._takes_rows_from_out and out.source_tokens is not None:
+            rows = len(out.source_tokens)
+        output = self._output
+        if rows is not None:
+            output = output_for(self.library, self.shape, self._wanted, leading_sizes(self.shape, rows))
+            handle._leading_sizes = output.leading
+        made = output.make(handle, out, allocate)
+        if self._is_zeroed:
+            output.clear(made[0])
+        return made
 
-    def pending(self, arrivals: Arrivals, fields: list[int], rows_stay: bool) -> Pending[Arrivals]:
-        receive = functools.partial(self.exchange._native.receive_dispatch, self.progress, fields)
-        read = (self.call.x, self.call.scales) if rows_stay else ()
-        return Pending(self.exchange, self.progress, arrivals, receive, read)
+    def _send(self, pending: Pending[Any], arguments: tuple[Any, ...], rows_stay: bool) -> Pending[Arrivals]:
+        exchange = pending._exchange
+        if self._repeats:
+            return pending._send(exchange._native.send_repeated_dispatch, *arguments, exchange._stream())
+        return pending._send(exchange._native.send_dispatch, *arguments, exchange._stream(), rows_stay)
 
-    def send(self, pending: Pending[Any], rows_stay: bool) -> Pending[Arrivals]:
-        native, stream = self.exchange._native, self.exchange._stream()
-        if self.wanted.repeats:
-            return pending._send(native.send_repeated_dispatch, self.first, self.tokens, stream)
-        shape = self.handle._shape._native
-        return pending._send(native.send_dispatch, shape, self.tokens, self.routing, stream, rows_stay)
+
+_plan_for = Plans(DispatchPlan).find
 
 
 class _ExactDispatch(Pending[Any]):
@@ -172,15 +254,15 @@ class _ExactDispatch(Pending[Any]):
 
     _is_of_whole_call = True
 
-    def __init__(self, dispatch: _Dispatch) -> None:
-        receive = functools.partial(dispatch.exchange._native.receive_dispatch, dispatch.progress)
-        super().__init__(dispatch.exchange, dispatch.progress, None, receive, None)
-        self._dispatch = dispatch
-        shape = dispatch.handle._shape
-        self._counts = dispatch.library.empty((shape.experts_per_rank + shape.ranks,), "int32")
+    def __init__(
+        self, exchange: Exchange, progress: _core.MoeProgress, plan: DispatchPlan, handle: Handle, inputs: Inputs
+    ) -> None:
+        super().__init__(exchange, progress, None, exchange._native.receive_dispatch, [], inputs)
+        self._plan, self._handle = plan, handle
+        self._counts = plan.library.empty((plan.shape.experts_per_rank + plan.shape.ranks,), "int32")
 
     def _receive(self) -> None:
-        exchange, library, shape = self._exchange, self._dispatch.library, self._dispatch.handle._shape
+        exchange, library, shape = self._exchange, self._plan.library, self._plan.shape
         experts, counts, stream = shape.experts_per_rank, self._counts, exchange._stream()
         addresses = library.address(counts), library.address(counts[experts:])
         exchange._native.count_dispatch(self._progress, *addresses, stream)
@@ -189,17 +271,13 @@ class _ExactDispatch(Pending[Any]):
         padded = sum(count + -count % shape.alignment for count in found[:experts])
         rows = sum(found[experts:]) if shape.layout == "flat" else padded
         try:
-            self.output, fields = self._dispatch.make_output(rows, None)
+            self.output, fields = self._plan.make_output(exchange, self._handle, None, library.allocator(), rows)
         except Exception:
             # If the output cannot be made, a receive into nothing keeps the ranks in step.
-            self._receive_phase([0] * (len(ARRAYS) + 2), stream)
+            self._receive_phase(self._progress, [0] * (len(ARRAYS) + 2), stream)
             exchange._pending.pop(self._progress, None)
             raise
-        self._receive_phase(fields, stream)
-
-
-def _address_of_global_scale(library: Library, scale: Any) -> int:
-    return library.check("global_scale", scale, ("float32",), (1,) * getattr(scale, "ndim", 0))
+        self._receive_phase(self._progress, fields, stream)
 
 
 def _row_count(shape: Shape, rows: Any) -> int | None:
@@ -209,28 +287,8 @@ def _row_count(shape: Shape, rows: Any) -> int | None:
 
 
 def dispatch(exchange: Exchange, call: DispatchCall, out: Arrivals | None = None) -> Arrivals:
-    checked = _Dispatch(exchange, call)
-    library, shape, stream = checked.library, checked.handle._shape, exchange._stream()
-    if call.rows == "exact":
-        _row_count(shape, 0)
-        if out is not None or library.is_capturing() or stream != library.stream():
-            raise invalid("rows='exact' waits for the current stream: it goes with no graph, `out` or other stream")
-        return checked.send(_ExactDispatch(checked), True).receive()
-    arrivals, fields = checked.make_output(_row_count(shape, call.rows), out)
-    try:
-        if checked.wanted.repeats:
-            exchange._native.repeat_dispatch(checked.progress, checked.first, checked.tokens, fields, stream)
-        else:
-            exchange._native.dispatch(checked.progress, shape._native, checked.tokens, checked.routing, fields, stream)
-    except BaseException:
-        checked.pending(arrivals, fields, True)._keep_whole_call()
-        raise
-    return arrivals
+    return _plan_for(call, exchange.shape).run(exchange, _inputs_of(call), out)
 
 
 def send_dispatch(exchange: Exchange, call: DispatchCall, out: Arrivals | None, rows_stay: bool) -> Pending[Arrivals]:
-    checked = _Dispatch(exchange, call)
-    arrivals, fields = checked.make_output(_row_count(checked.handle._shape, call.rows), out)
-    if out is not None:
-        exchange._refuse_output_over(checked.tokens[1], fields[1])
-    return checked.send(checked.pending(arrivals, fields, rows_stay), rows_stay)
+    return _plan_for(call, exchange.shape).send(exchange, _inputs_of(call), out, rows_stay)

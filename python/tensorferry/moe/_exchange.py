@@ -361,7 +361,8 @@ class Exchange:
     def _progress_of(self, handle: Handle) -> _core.MoeProgress:
         self._require_own(handle)
         if handle._progress is None:
-            progress, routing = _core.MoeProgress(), library_of(handle._routing, "handle").address(handle._routing)
+            handle._library = library_of(handle._routing, "handle")
+            progress, routing = _core.MoeProgress(), handle._library.address(handle._routing)
             sizes = handle._tokens, math.prod(handle._leading_sizes)
             self._native.restore_dispatch(progress, handle._shape._native, routing, *sizes, handle._has_weights)
             handle._progress = progress

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -12,8 +13,10 @@ import numpy as np
 
 from tensorferry._arrays import type_name
 from tensorferry._errors import invalid
+from tensorferry.moe._plans import READERS
 
 ROW_ALIGNMENT = 16
+Recipe = tuple[Any, ...]
 
 
 class Library:
@@ -22,9 +25,16 @@ class Library:
     def empty(self, shape: tuple[int, ...], kind: str) -> Any:
         raise NotImplementedError
 
-    def allocator(self, shape: tuple[int, ...], kind: str, is_transposed: bool) -> Callable[[], Any]:
+    def recipe(self, shape: tuple[int, ...], kind: str, is_transposed: bool = False) -> Recipe:
         """For arrays that are made again and again. A transposed one has its last two axes swapped."""
-        return lambda: self.empty(shape, kind).swapaxes(-1, -2) if is_transposed else self.empty(shape, kind)
+        return shape, kind, is_transposed
+
+    def allocator(self) -> Callable[..., Any]:
+        """Makes an array from the items of a recipe. It depends on the thread's state, so ask anew in each call."""
+        return self._allocate
+
+    def _allocate(self, shape: tuple[int, ...], kind: str, is_transposed: bool) -> Any:
+        return self.empty(shape, kind).swapaxes(-1, -2) if is_transposed else self.empty(shape, kind)
 
     def clear(self, array: Any) -> None:
         """For an array without gaps."""
@@ -81,12 +91,18 @@ class Library:
 
 
 class _Torch(Library):
+    address: Any = operator.methodcaller("data_ptr")  # Without a Python frame.
+
     def __init__(self, device: Any) -> None:
         self._torch = sys.modules["torch"]
         self._device = device
         self._gpu = device.index if device.type == "cuda" else None
         if device.type not in ("cpu", "cuda"):
             raise invalid(f"tensors on {device} cannot be exchanged")
+        READERS[self._torch.Tensor] = operator.attrgetter("device", "dtype", "shape"), self._torch.Tensor.stride
+        self._state = self._torch._C
+        # What PyTorch's own generated code allocates with. It skips the dispatcher, which is most of the time.
+        self._allocate_directly = getattr(self._state._dynamo.guards, f"_empty_strided_{device.type}", None)
 
     def __str__(self) -> str:
         return f"a PyTorch tensor on {self._device}"
@@ -94,11 +110,30 @@ class _Torch(Library):
     def empty(self, shape: tuple[int, ...], kind: str) -> Any:
         return self._torch.empty(shape, dtype=getattr(self._torch, kind), device=self._device)
 
-    def allocator(self, shape: tuple[int, ...], kind: str, is_transposed: bool) -> Callable[[], Any]:
-        model = self._torch.empty(shape, dtype=getattr(self._torch, kind), device="meta")
-        model = model.mT if is_transposed else model
-        sizes, strides = tuple(model.shape), model.stride()
-        return functools.partial(self._torch.empty_strided, sizes, strides, dtype=model.dtype, device=self._device)
+    def recipe(self, shape: tuple[int, ...], kind: str, is_transposed: bool = False) -> Recipe:
+        if kind.startswith(("qint", "quint")):  # Made directly, such a tensor would lack its quantiser.
+            raise invalid(f"tensors of the type {kind} cannot be exchanged")
+        sizes = [int(size) for size in shape]
+        strides = [1] * len(sizes)
+        for axis in range(len(sizes) - 1, 0, -1):
+            strides[axis - 1] = strides[axis] * max(sizes[axis], 1)
+        if is_transposed:
+            sizes[-2:], strides[-2:] = (sizes[-1], sizes[-2]), (strides[-1], strides[-2])
+        return tuple(sizes), tuple(strides), getattr(self._torch, kind)
+
+    def allocator(self) -> Callable[..., Any]:
+        state = self._state
+        # Only the dispatcher shows a tensor to a dispatch mode, fills it for determinism, or goes to another GPU.
+        if (
+            state._len_torch_dispatch_stack()
+            or state._get_deterministic_algorithms()
+            or (self._gpu is not None and state._cuda_getDevice() != self._gpu)
+        ):
+            return self._allocate_strided
+        return self._allocate_directly or self._allocate_strided
+
+    def _allocate_strided(self, sizes: tuple[int, ...], strides: tuple[int, ...], dtype: Any) -> Any:
+        return self._torch.empty_strided(sizes, strides, dtype=dtype, device=self._device)
 
     def clear(self, array: Any) -> None:
         array.as_strided((array.numel(),), (1,)).view(self._torch.uint8).zero_()  # Packed types have no zero_().
@@ -129,10 +164,6 @@ class _Torch(Library):
 
     def is_dense(self, array: Any) -> bool:
         return bool(array.is_contiguous())
-
-    def address(self, array: Any) -> int:
-        address: int = array.data_ptr()
-        return address
 
     def stream(self) -> int:
         # As PyTorch's own generated code asks for it. current_stream() makes an object, which takes microseconds.
@@ -186,6 +217,7 @@ class _CuPy(_NumPy):
     def __init__(self, device: int) -> None:
         self._cupy = sys.modules["cupy"]
         self._device = device
+        READERS[self._cupy.ndarray] = (operator.attrgetter("device.id", "dtype", "shape", "strides"),)
 
     def __str__(self) -> str:
         return f"a CuPy array on GPU {self._device}"
@@ -208,6 +240,7 @@ class _CuPy(_NumPy):
         return self.stream() != 0 and bool(self._cupy.cuda.get_current_stream(self._device).is_capturing())
 
 
+READERS[np.ndarray] = (operator.attrgetter("dtype", "shape", "strides", "flags.writeable"),)
 _NUMPY = _NumPy()
 _torch_on = functools.cache(_Torch)
 _cupy_on = functools.cache(_CuPy)

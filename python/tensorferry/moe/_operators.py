@@ -40,8 +40,7 @@ def group_of(exchange: Exchange, shape: Shape) -> list[int]:
 
 def shape_in(group: Sequence[int]) -> Shape:
     ranks, experts, hidden, top_k, tokens, layout, alignment = map(int, group[1:])
-    sizes = {"ranks": ranks, "experts_per_rank": experts, "hidden": hidden, "top_k": top_k, "max_tokens": tokens}
-    return shape_of(**sizes, layout=LAYOUTS[layout], alignment=alignment)
+    return shape_of(ranks, experts, hidden, top_k, tokens, LAYOUTS[layout], alignment)
 
 
 def _exchange(number: int) -> Exchange:

@@ -21,11 +21,13 @@ class Pending(Generic[_Output]):
         exchange: Exchange,
         progress: _core.MoeProgress,
         output: _Output,
-        receive_phase: Callable[..., None],
+        receive_phase: Callable[[_core.MoeProgress, list[int], int], None],
+        fields: list[int],
         read: object,
     ) -> None:
         self.output = output
-        self._exchange, self._progress, self._receive_phase, self._kept_alive = exchange, progress, receive_phase, read
+        self._exchange, self._progress, self._kept_alive = exchange, progress, read
+        self._receive_phase, self._fields = receive_phase, fields
 
     def receive(self) -> _Output:
         """Runs the receive phase and returns `output`. After Ctrl-C it may be called again."""
@@ -37,7 +39,7 @@ class Pending(Generic[_Output]):
         return self.output
 
     def _receive(self) -> None:
-        self._receive_phase(self._exchange._stream())
+        self._receive_phase(self._progress, self._fields, self._exchange._stream())
 
     def _send(self, send_phase: Callable[..., None], *arguments: object) -> Pending[_Output]:
         try:

@@ -9,6 +9,7 @@ from typing import Any
 from tensorferry import _core
 from tensorferry._errors import Error, ErrorCode, invalid
 from tensorferry.moe._libraries import is_compiling
+from tensorferry.moe._plans import READERS
 
 # In the order of the C++ enumerations.
 LAYOUTS = ("expert_major", "rank_major", "flat", "packed")
@@ -71,6 +72,11 @@ class Shape:
     def _routing_bytes(self) -> int:
         return self._native.routing_bytes()
 
+    @functools.cached_property
+    def _key(self) -> tuple[Any, ...]:
+        """Stands for the shape in a signature, since a tuple is hashed ten times as fast."""
+        return tuple(getattr(self, field.name) for field in dataclasses.fields(self))
+
     @property
     def _has_expert_rows(self) -> bool:
         return self.layout in ("expert_major", "packed")
@@ -85,9 +91,27 @@ class Shape:
         return self._native.buffer_bytes(natural("in_flight", in_flight), 0)
 
 
-_cached_shape = functools.lru_cache(maxsize=256)(Shape)
+READERS[Shape] = (operator.attrgetter("_key"),)
 
 
-def shape_of(**sizes: Any) -> Shape:
+def _new_shape(*values: Any) -> Shape:
+    ranks, experts, hidden, top_k, tokens, layout, alignment = values
+    sizes = {"ranks": ranks, "experts_per_rank": experts, "hidden": hidden, "top_k": top_k, "max_tokens": tokens}
+    return Shape(**sizes, layout=layout, alignment=alignment)
+
+
+_cached_shape = functools.lru_cache(maxsize=256)(_new_shape)
+
+
+def shape_of(
+    ranks: int,
+    experts_per_rank: int,
+    hidden: int,
+    top_k: int,
+    max_tokens: int,
+    layout: str = "expert_major",
+    alignment: int = 1,
+) -> Shape:
     """For callers that name the sizes with every call, since checking a new Shape takes microseconds."""
-    return Shape(**sizes) if is_compiling() else _cached_shape(**sizes)
+    make = _new_shape if is_compiling() else _cached_shape
+    return make(ranks, experts_per_rank, hidden, top_k, max_tokens, layout, alignment)
