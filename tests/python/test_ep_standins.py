@@ -517,12 +517,19 @@ def mistakes(me):
     buffer = me.nixl_buffer()
     buffer.connect_ranks([0, 1, 2])
     x, ids, weights = me.batch(12)
+    rows, _, handle, _, _ = buffer.dispatch(x, ids, TOKENS, use_fp8=False)  # Their checks are now remembered.
+    buffer.combine(rows, ids, weights, handle)
+    buffer.dispatch(x, ids, TOKENS)
     for call, cause in [
         (lambda: buffer.update_memory_buffers(RANKS, LOCAL, 1 << 20), "only once"),
         (lambda: buffer.dispatch(x, ids, TOKENS, EXPERTS + 1), "multiple of 4 from 12 to 12"),
         (lambda: buffer.dispatch(x, ids, 2, EXPERTS), "max_tokens is 2"),
         (lambda: buffer.dispatch(x, ids, 100 * TOKENS, EXPERTS), "the exchange was made for"),
         (lambda: buffer.dispatch(x.float(), ids, TOKENS), "x has the type float32"),
+        (lambda: buffer.dispatch(x.T.contiguous().T, ids, TOKENS), "x is not contiguous"),
+        (lambda: buffer.dispatch(x, ids, TOKENS, None, ids[0].long()), "must be 4 int32 values"),
+        (lambda: buffer.combine(rows[1:], ids, weights, handle), "y has the shape"),
+        (lambda: buffer.combine(rows, ids, weights, handle, out=x.float()), "out has the type float32"),
         (lambda: buffer.dispatch(x[0], ids, TOKENS), "two dimensions"),
         (lambda: buffer.dispatch(x, ids, TOKENS, use_ue8m0=True), "needs round_scale"),
         (lambda: buffer.dispatch(x, ids, TOKENS, async_finish=True, return_recv_hook=True), "exclude each other"),

@@ -13,6 +13,10 @@ from _tensorferry_ep.buffer import DROPPED, BufferBase
 from _tensorferry_ep.events import EventHandle, EventOverlap
 from tensorferry import _core, moe
 from tensorferry._errors import Error, ErrorCode, invalid
+from tensorferry.moe._combine import CombineCall, CombinePlan
+from tensorferry.moe._dispatch import DispatchCall, DispatchPlan
+from tensorferry.moe._libraries import is_traced
+from tensorferry.moe._plans import Plans
 from tensorferry.moe._shape import shape_of
 
 Hook = Callable[[], None] | None
@@ -55,21 +59,13 @@ class LowLatencyBuffer(BufferBase):
     def _make_handle(self, *fields: object) -> Handle:
         return Handle(fields)
 
-    def _finish(
-        self, pending: moe.Pending[Any] | None, async_finish: bool, after: Hook = None
-    ) -> tuple[EventOverlap, Hook]:
-        def hook() -> None:
-            if pending is not None:
-                pending.receive()
-            if not self._reads_masks:  # The caller would take a sum that lacks a rank for the whole.
-                self._low_latency.check()
-            if after is not None:
-                after()
-
+    def _finish(self, pending: moe.Pending[Any] | None, totals: Any = None, counts: Any = None) -> None:
         if pending is not None:
-            return EventOverlap(), hook
-        hook()
-        return EventOverlap(EventHandle() if async_finish else None), None
+            pending.receive()
+        if not self._reads_masks:  # The caller would take a sum that lacks a rank for the whole.
+            self._low_latency.check()
+        if totals is not None:
+            add_to_totals(totals, counts)
 
     def low_latency_dispatch(
         self,
@@ -88,20 +84,19 @@ class LowLatencyBuffer(BufferBase):
         use_nvfp4: bool = False,
         x_global_scale: Any = None,
     ) -> tuple[Any, Any, Handle, EventOverlap, Hook]:
-        require_matrix("x", x)
-        if use_fp8 and use_ue8m0 and not round_scale:
-            raise invalid("use_ue8m0 needs round_scale")
-        if use_nvfp4 and (use_fp8 or x_global_scale is None):
-            raise invalid("use_nvfp4 needs x_global_scale and use_fp8=False")
-        format = "bf16" if not use_fp8 else "fp8_ue8m0" if use_ue8m0 else "fp8_pow2" if round_scale else "fp8"
-        options: dict[str, Any] = {"format": format}
-        if use_nvfp4:
-            options = {"format": "nvfp4", "global_scale": x_global_scale, "tiled_scales": True}
-        sizes = x.shape[1], num_max_dispatch_tokens_per_rank, num_experts
-        totals = cumulative_local_expert_recv_stats
-        got, handle, event, hook = self._dispatch_to_experts(
-            x, topk_idx, sizes, options, totals, async_finish, return_recv_hook
-        )
+        exchange, (ranks, experts) = self._low_latency, self._split_experts(num_experts)
+        _refuse_both(async_finish, return_recv_hook)
+        tokens, totals = num_max_dispatch_tokens_per_rank, cumulative_local_expert_recv_stats
+        scale = x_global_scale if use_nvfp4 else None
+        call = x, topk_idx, scale, totals, tokens, ranks, experts, use_fp8, round_scale, use_ue8m0, use_nvfp4
+        sent: Any
+        if is_traced(x):
+            run = exchange.send_dispatch if return_recv_hook else exchange.dispatch
+            sent = run(x, topk_idx, **_dispatch_options(*call))
+        else:
+            plan, inputs = _dispatch_plan(*call), (x, None, topk_idx, None, scale)
+            sent = plan.send(exchange, inputs, None, False) if return_recv_hook else plan.run(exchange, inputs, None)
+        got, handle, event, hook = self._end_dispatch(sent, totals, async_finish, return_recv_hook)
         received = _as_fp4_operands(got) if use_nvfp4 else (got.rows, got.scales) if use_fp8 else got.rows
         return received, got.expert_counts, handle, event, hook
 
@@ -127,38 +122,26 @@ class LowLatencyBuffer(BufferBase):
             # It travels as the weight of each expert's row. A row adds those of the choices that name its expert.
             repeats = (topk_idx[:, :, None] == topk_idx[:, None, :]).tril(-1).any(-1)
             options |= {"weights": torch.where(repeats, 0, per_token_scale.view(-1, 1)), "row_weights": True}
-        sizes = 2 * x.shape[1] * x.itemsize, num_max_dispatch_tokens_per_rank, num_experts
-        got, handle, event, hook = self._dispatch_to_experts(
-            x, topk_idx, sizes, options, None, async_finish, return_recv_hook
-        )
+        exchange, hidden = self._low_latency, 2 * x.shape[1] * x.itemsize
+        _refuse_both(async_finish, return_recv_hook)
+        shape = shape_of(*self._split_experts(num_experts), hidden, topk_idx.shape[1], num_max_dispatch_tokens_per_rank)
+        sent = (exchange.send_dispatch if return_recv_hook else exchange.dispatch)(x, topk_idx, shape=shape, **options)
+        got, handle, event, hook = self._end_dispatch(sent, None, async_finish, return_recv_hook)
         rows, their_scales = _as_fp4_operands(got) if swizzle_scales else (got.rows, got.scales)
         return (rows, their_scales, got.row_weights), got.expert_counts, handle, event, hook
 
-    def _dispatch_to_experts(
-        self,
-        x: Any,
-        ids: Any,
-        sizes: tuple[int, int, int | None],
-        options: dict[str, Any],
-        totals: Any,
-        async_finish: bool,
-        return_recv_hook: bool,
+    def _end_dispatch(
+        self, sent: Any, totals: Any, async_finish: bool, return_recv_hook: bool
     ) -> tuple[moe.Arrivals, Handle, EventOverlap, Hook]:
-        exchange, (hidden, tokens, num_experts) = self._low_latency, sizes
-        _refuse_both(async_finish, return_recv_hook)
-        require_matrix("topk_idx", ids)
-        ranks, experts = self._split_experts(num_experts)
-        require_totals(totals, experts, x)
-        shape = shape_of(ranks=ranks, experts_per_rank=experts, hidden=hidden, top_k=ids.shape[1], max_tokens=tokens)
-        pending = exchange.send_dispatch(x, ids, shape=shape, **options) if return_recv_hook else None
-        arrivals = pending.output if pending else exchange.dispatch(x, ids, shape=shape, **options)
-        handle = self._make_handle(arrivals.source_tokens, arrivals.ranges, tokens, hidden)
-        handle.routing = arrivals.handle
-        counts = arrivals.expert_counts
-        event, hook = self._finish(
-            pending, async_finish, None if totals is None else lambda: add_to_totals(totals, counts)
-        )
-        return arrivals, handle, event, hook
+        """`sent` is the arrivals or, for a hook, their Pending."""
+        got = sent.output if return_recv_hook else sent
+        shape, counts = got.handle._shape, got.expert_counts
+        handle = self._make_handle(got.source_tokens, got.ranges, shape.max_tokens, shape.hidden)
+        handle.routing = got.handle
+        if return_recv_hook:
+            return got, handle, EventOverlap(), lambda: self._finish(sent, totals, counts)
+        self._finish(None, totals, counts)
+        return got, handle, EventOverlap(EventHandle() if async_finish else None), None
 
     def low_latency_combine(
         self,
@@ -190,19 +173,31 @@ class LowLatencyBuffer(BufferBase):
             if self._combine_buffer is None or self._combine_buffer.shape != x.shape:
                 raise invalid("zero_copy needs the results in the next combine buffer, and x of the same shape")
             x = self._combine_buffer
-        options = {"out": out}
+        options: dict[str, Any] = {}
         if overlap and src_signals is not None:
-            options |= {
+            options = {
                 "signals": moe.Signals(src_signals, src_signal_expect_value),
                 "sm_budget": _SMS_BESIDE_BLACKWELL_GEMM,
             }
         elif overlap and comp_signal is not None:
-            options |= {"signals": moe.Signals(comp_signal, threshold, block_m), "sm_budget": num_sms}
+            options = {"signals": moe.Signals(comp_signal, threshold, block_m), "sm_budget": num_sms}
         elif overlap:
             raise invalid("overlap needs src_signals or comp_signal")
-        pending = exchange.send_combine(x, routing, topk_weights, **options) if return_recv_hook else None
-        sums = pending.output if pending else exchange.combine(x, routing, topk_weights, **options)
-        return sums, *self._finish(pending, async_finish)
+        sent: Any
+        if options or is_traced(x, topk_weights, routing._weights_to_differentiate):
+            run = exchange.send_combine if return_recv_hook else exchange.combine
+            sent = run(x, routing, topk_weights, out=out, **options)
+        else:
+            dispatch, inputs = exchange._progress_of(routing), (x, routing, topk_weights, None, None, None, ())
+            plan = _combine_plan(x, routing, topk_weights, out)
+            if return_recv_hook:
+                sent = plan.send(exchange, dispatch, inputs, out, False)
+            else:
+                sent = plan.run(exchange, dispatch, inputs, out)
+        if return_recv_hook:
+            return sent.output, EventOverlap(), lambda: self._finish(sent)
+        self._finish(None)
+        return sent, EventOverlap(EventHandle() if async_finish else None), None
 
     def _next_combine_buffer(self, handle: Handle) -> Any:
         sizes = (*handle[0].shape, handle[3])
@@ -242,6 +237,49 @@ class LowLatencyBuffer(BufferBase):
         """PyTorch's own wait does not end at Ctrl-C."""
         if self._device != "cpu":
             _core.drain_stream(torch.device(self._device).index, torch.cuda.current_stream(self._device).cuda_stream)
+
+
+def _dispatch_options(
+    x: Any,
+    ids: Any,
+    global_scale: Any,
+    totals: Any,
+    tokens: int,
+    ranks: int,
+    experts: int,
+    use_fp8: bool,
+    round_scale: bool,
+    use_ue8m0: bool,
+    use_nvfp4: bool,
+) -> dict[str, Any]:
+    """Checks the arguments of low_latency_dispatch(), and gives the keywords of Exchange.dispatch()."""
+    require_matrix("x", x)
+    if use_fp8 and use_ue8m0 and not round_scale:
+        raise invalid("use_ue8m0 needs round_scale")
+    if use_nvfp4 and (use_fp8 or global_scale is None):
+        raise invalid("use_nvfp4 needs x_global_scale and use_fp8=False")
+    require_matrix("topk_idx", ids)
+    require_totals(totals, experts, x)
+    shape = shape_of(ranks, experts, x.shape[1], ids.shape[1], tokens)
+    if use_nvfp4:
+        return {"shape": shape, "format": "nvfp4", "global_scale": global_scale, "tiled_scales": True}
+    format = "bf16" if not use_fp8 else "fp8_ue8m0" if use_ue8m0 else "fp8_pow2" if round_scale else "fp8"
+    return {"shape": shape, "format": format}
+
+
+def _plan_dispatch(x: Any, ids: Any, *others: Any) -> DispatchPlan:
+    options = _dispatch_options(x, ids, *others)
+    call = DispatchCall(x, ids, None, scales=None, rows=None, rank_counts=False, **options)
+    return DispatchPlan(call, options["shape"])
+
+
+def _plan_combine(y: Any, routing: moe.Handle, weights: Any, out: Any) -> CombinePlan:
+    return CombinePlan(CombineCall(y, routing, weights, None, None, True, None, None, 0), out)
+
+
+# An engine makes these calls in every layer, so their plans are found by the caller's own arguments.
+_dispatch_plan = Plans(_plan_dispatch).find
+_combine_plan = Plans(_plan_combine).find
 
 
 def _as_fp4_operands(arrivals: moe.Arrivals) -> tuple[Any, Any]:
