@@ -33,8 +33,8 @@ foreach(kernel ${kernels})
   set(fatbin ${PROJECT_BINARY_DIR}/kernels/${name}.fatbin)
   add_custom_command(
     OUTPUT ${fatbin}
-    COMMAND ${TENSORFERRY_NVCC} -fatbin -std=c++17 --expt-relaxed-constexpr ${targets} -I${PROJECT_SOURCE_DIR}/src
-            -I${PROJECT_SOURCE_DIR}/include -MD -MF ${fatbin}.d ${kernel} -o ${fatbin}
+    COMMAND ${TENSORFERRY_NVCC} -fatbin --threads 0 -std=c++17 --expt-relaxed-constexpr ${targets}
+            -I${PROJECT_SOURCE_DIR}/src -I${PROJECT_SOURCE_DIR}/include -MD -MF ${fatbin}.d ${kernel} -o ${fatbin}
     DEPENDS ${kernel}
     DEPFILE ${fatbin}.d
     VERBATIM)
