@@ -44,8 +44,10 @@ step_sanitize() {
   local tool running=()
   local -A tests=([memcheck]=gpu [synccheck]=gpu [racecheck]='gpu and (every_format or whole or too_small)')
   for tool in "${!tests[@]}"; do
+    # The library asks for fabric memory first, which the driver refuses where there is no IMEX channel.
     PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool "$tool" --error-exitcode 1 --kernel-name kns=tensorferry \
-      python3 -m pytest -q --tb=short -k "${tests[$tool]}" tests/python/test_moe_{layouts,bad_input,payloads,sums,routing}.py \
+      --report-api-errors no \
+      python3 -m pytest -q --tb=short -k "${tests[$tool]}" tests/python/test_moe_{layouts,bad_input,payloads,sums,routing,whole_calls}.py \
       >"$results/$tool.txt" 2>&1 &
     running+=($!)
   done
