@@ -44,6 +44,9 @@ class Backend {
   virtual void receive(const Dispatch& phase, Stream stream) = 0;
   virtual void send(const Combine& phase, Stream stream) = 0;
   virtual void receive(const Combine& phase, Stream stream) = 0;
+  // These do nothing and give false where the two phases are better run one after the other.
+  virtual bool run_as_one(const WholeCall<Dispatch>& /*call*/, Stream /*stream*/) { return false; }
+  virtual bool run_as_one(const WholeCall<Combine>& /*call*/, Stream /*stream*/) { return false; }
   virtual void run(const Command& command, Stream stream) = 0;
   virtual void run(const Reclaim& reclaim, Stream stream) = 0;
 

@@ -83,8 +83,9 @@ Handle Exchange::dispatch(const Shape& shape, const Tokens& tokens, void* routin
     auto receive_phase = sequencer.plan_receive(*operation, arrivals);
     if (receive_phase.bypass && overwrites_input(receive_phase))
       operation->dispatch->bypass = receive_phase.bypass = false;
-    rank_->send(operation, stream);
     Handle sent(operation);
+    if (rank_->run_as_one(operation, receive_phase, stream)) return sent;
+    rank_->send(operation, stream);
     finish_whole_call(sent, [&] { rank_->receive(*operation, receive_phase, stream); });
     return sent;
   });
@@ -100,6 +101,7 @@ void Exchange::combine(const Handle& dispatch, const Results& results, const Sum
     if (overlap(results.rows, capacity * row_bytes, sums.rows, receive_phase.tokens * row_bytes)) {
       operation->combine->bypass = receive_phase.bypass = false;
     }
+    if (rank_->run_as_one(operation, receive_phase, stream)) return;
     rank_->send(operation, stream);
     finish_whole_call(Handle(operation), [&] { rank_->receive(*operation, receive_phase, stream); });
   });

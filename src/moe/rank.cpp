@@ -156,6 +156,23 @@ void Rank::receive(Operation& operation, const Combine& phase, Stream stream) {
   wake_proxy();
 }
 
+bool Rank::run_as_one(const std::shared_ptr<Operation>& operation, const Dispatch& receive_phase, Stream stream) {
+  if (!backend_->run_as_one(WholeCall<Dispatch>{*operation->dispatch, receive_phase}, stream)) return false;
+  sequencer_.record_send(operation);
+  operation->received = true;
+  operation->dispatch->capacity = receive_phase.capacity;
+  wake_proxy();
+  return true;
+}
+
+bool Rank::run_as_one(const std::shared_ptr<Operation>& operation, const Combine& receive_phase, Stream stream) {
+  if (!backend_->run_as_one(WholeCall<Combine>{*operation->combine, receive_phase}, stream)) return false;
+  sequencer_.record_send(operation);
+  operation->received = true;
+  wake_proxy();
+  return true;
+}
+
 void Rank::set_masked(std::span<const uint32_t> ranks, bool masked, Stream stream) {
   const uint64_t peers = peers_among(ranks);
   const std::vector<RankReport> reports = this->ranks();

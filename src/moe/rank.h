@@ -50,6 +50,9 @@ class Rank {
   void send(const std::shared_ptr<Operation>& operation, Stream stream);
   void receive(Operation& operation, const Dispatch& phase, Stream stream);
   void receive(Operation& operation, const Combine& phase, Stream stream);
+  // In place of send() and receive(), if they give true.
+  bool run_as_one(const std::shared_ptr<Operation>& operation, const Dispatch& receive_phase, Stream stream);
+  bool run_as_one(const std::shared_ptr<Operation>& operation, const Combine& receive_phase, Stream stream);
 
  private:
   // Holds one of the two mutexes of an open exchange.

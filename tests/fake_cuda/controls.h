@@ -22,6 +22,9 @@ uint64_t fake_cuda_launches();
 unsigned fake_cuda_latest_blocks();
 bool fake_cuda_latest_starts_early();
 
+// By default a kernel's blocks run one after the other, as if only one fitted on the GPU.
+void fake_cuda_run_blocks_side_by_side(bool yes);
+
 // As beside a model that fills the SMs: no kernel starts while they are held, or each waits that long for its turn.
 // The copy engines carry on, unless they are behind a kernel in its stream.
 void fake_cuda_hold_launches(bool hold);

@@ -75,6 +75,7 @@ std::atomic<uint64_t> launches{0};
 std::atomic<unsigned> latest_blocks{0};
 std::atomic<bool> latest_starts_early{false};
 std::atomic<bool> launches_are_held{false};
+std::atomic<bool> blocks_take_turns{false};
 std::atomic<uint64_t> launch_delay_microseconds{0};
 
 template <int kDevice>
@@ -115,6 +116,7 @@ CUresult launch(CUstream_st& stream, std::function<void()> kernel) {
 uint64_t fake_cuda_launches() { return launches; }
 unsigned fake_cuda_latest_blocks() { return latest_blocks; }
 bool fake_cuda_latest_starts_early() { return latest_starts_early; }
+void fake_cuda_run_blocks_side_by_side(bool yes) { blocks_take_turns = yes; }
 void fake_cuda_delay_launches(uint64_t microseconds) { launch_delay_microseconds = microseconds; }
 
 void fake_cuda_hold_launches(bool hold) {
@@ -258,7 +260,7 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, voi
   latest_blocks = blocks;
   latest_starts_early =
       config->numAttrs > 0 && config->attrs->id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
-  return launch(resolve(config->hStream), [=] { fake_cuda::run_grid(blocks, threads, kernel); });
+  return launch(resolve(config->hStream), [=] { fake_cuda::run_grid(blocks, threads, kernel, blocks_take_turns); });
 }
 
 // The copy kernel.

@@ -1,13 +1,11 @@
 // The MoE kernels and the cast, compiled for simt.h.
 #include <string_view>
 
+#include "moe/cuda/combine.cu"
 #include "moe/cuda/command.cu"
-#include "moe/cuda/receive_combine.cu"
-#include "moe/cuda/receive_dispatch.cu"
+#include "moe/cuda/dispatch.cu"
 #include "moe/cuda/receive_repeat.cu"
 #include "moe/cuda/reclaim.cu"
-#include "moe/cuda/send_combine.cu"
-#include "moe/cuda/send_dispatch.cu"
 #include "moe/cuda/send_repeat.cu"
 #include "moe/cuda/send_signalled.cu"
 #include "weights/cast_kernel.cu"
@@ -28,6 +26,8 @@ std::function<void()> bind_kernel(const char* name, const void* argument) {
   if (wanted == "tensorferry_receive_dispatch") return bind_to(tensorferry_receive_dispatch, argument);
   if (wanted == "tensorferry_send_combine") return bind_to(tensorferry_send_combine, argument);
   if (wanted == "tensorferry_receive_combine") return bind_to(tensorferry_receive_combine, argument);
+  if (wanted == "tensorferry_whole_dispatch") return bind_to(tensorferry_whole_dispatch, argument);
+  if (wanted == "tensorferry_whole_combine") return bind_to(tensorferry_whole_combine, argument);
   if (wanted == "tensorferry_send_signalled") return bind_to(tensorferry_send_signalled, argument);
   if (wanted == "tensorferry_send_repeat") return bind_to(tensorferry_send_repeat, argument);
   if (wanted == "tensorferry_receive_repeat") return bind_to(tensorferry_receive_repeat, argument);

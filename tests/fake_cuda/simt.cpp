@@ -1,9 +1,12 @@
 #include "simt.h"
 
 #include <array>
+#include <condition_variable>
 #include <cstdio>
 #include <cstdlib>
+#include <deque>
 #include <memory>
+#include <mutex>
 #include <thread>
 #include <vector>
 
@@ -94,7 +97,32 @@ void enter_fiber() {
   block->leave();
 }
 
-void run_block(bool backwards) {
+// Lets the blocks of a grid, each on a thread of its own, run one at a time and in a fixed order.
+class Turns {
+ public:
+  explicit Turns(unsigned blocks) : wakes_(blocks) {
+    for (unsigned i = 0; i < blocks; ++i) queue_.push_back(i);
+  }
+
+  void await(unsigned own) {
+    std::unique_lock lock(mutex_);
+    wakes_[own].wait(lock, [&] { return queue_.front() == own; });
+  }
+
+  void pass(bool has_ended) {
+    const std::lock_guard lock(mutex_);
+    if (!has_ended) queue_.push_back(queue_.front());
+    queue_.pop_front();
+    if (!queue_.empty()) wakes_[queue_.front()].notify_one();
+  }
+
+ private:
+  std::mutex mutex_;
+  std::deque<std::condition_variable> wakes_;
+  std::deque<unsigned> queue_;
+};
+
+void run_block(bool backwards, Turns* turns = nullptr) {
   const unsigned threads = block->position.block_size.x;
   for (unsigned i = 0; i < threads; ++i) {
     Fiber& fiber = block->fibers[i];
@@ -119,6 +147,29 @@ void run_block(bool backwards) {
       std::abort();
     }
     if (block->polled) std::this_thread::sleep_for(std::chrono::microseconds(50));
+    if (turns == nullptr) continue;
+    turns->pass(alive == 0);
+    if (alive > 0) turns->await(block->position.block.x);
+  }
+}
+
+void use_own_block(const std::function<void()>& kernel) {
+  thread_local const auto storage = std::make_unique_for_overwrite<Block>();
+  block = storage.get();
+  block->kernel = &kernel;
+}
+
+// A block's shared memory is thread_local, so each needs a thread.
+void run_side_by_side(unsigned blocks, unsigned threads, const std::function<void()>& kernel, bool backwards) {
+  Turns turns(blocks);
+  std::vector<std::jthread> runners;
+  for (unsigned i = 0; i < blocks; ++i) {
+    runners.emplace_back([&, i] {
+      use_own_block(kernel);
+      block->position = {{}, {i}, {threads}, {blocks}};
+      turns.await(i);
+      run_block(backwards, &turns);
+    });
   }
 }
 
@@ -126,12 +177,11 @@ void run_block(bool backwards) {
 
 const Position& position() { return block->position; }
 
-void run_grid(unsigned blocks, unsigned threads, const std::function<void()>& kernel) {
-  thread_local const auto storage = std::make_unique_for_overwrite<Block>();
-  block = storage.get();
-  block->kernel = &kernel;
+void run_grid(unsigned blocks, unsigned threads, const std::function<void()>& kernel, bool side_by_side) {
+  use_own_block(kernel);
   // Blocks and threads run in either order, so that the kernel can rely on neither.
   const unsigned order = block->launches++ % 5;
+  if (side_by_side) return run_side_by_side(blocks, threads, kernel, order < 2);
   for (unsigned i = 0; i < blocks; ++i) {
     block->position = {{}, {order % 2 == 0 ? i : blocks - 1 - i}, {threads}, {blocks}};
     run_block(order < 2);

@@ -20,7 +20,8 @@ struct Position {
 
 const Position& position();
 
-void run_grid(unsigned blocks, unsigned threads, const std::function<void()>& kernel);
+// With `side_by_side`, the blocks take turns wherever their threads wait, which is slower.
+void run_grid(unsigned blocks, unsigned threads, const std::function<void()>& kernel, bool side_by_side);
 
 // One of the block's barriers, which opens when `threads` have come.
 void come_to(unsigned barrier, unsigned threads, bool waits);

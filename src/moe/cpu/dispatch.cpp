@@ -138,8 +138,8 @@ void deliver(const Dispatch& phase, const Messages& messages, const ExposedRows&
                 std::span(targets).first(geometry.top_k));
   });
   if (geometry.has_expert_rows()) return;
-  for (uint32_t index = 0; index < phase.capacity * geometry.top_k; ++index) {
-    if (!is_filled(geometry, received.rank_firsts.data(), index)) clear_choice(phase, index);
+  for (uint32_t row = 0; row < phase.capacity; ++row) {
+    if (!is_filled(geometry, received.rank_firsts.data(), row)) clear_choices(phase, row);
   }
 }
 

@@ -9,6 +9,8 @@ namespace tensorferry::detail::moe {
 
 // The protocol's Machine on a CPU.
 struct Host {
+  static constexpr uint32_t kReadsPerPoll = 1;
+
   template <class Word>
   static Word load(const Word* word) {
     return __atomic_load_n(word, __ATOMIC_RELAXED);
@@ -25,6 +27,7 @@ struct Host {
   static void store_release(uint64_t* word, uint64_t value) { __atomic_store_n(word, value, __ATOMIC_RELEASE); }
 
   static void fence() {}
+  static void acquire_fence() { full_fence(); }  // ThreadSanitizer refuses the standard's fences.
   static void full_fence() { __sync_synchronize(); }
   static void publish(uint64_t* word, uint64_t value) { store_release(word, value); }
 

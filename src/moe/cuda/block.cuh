@@ -7,14 +7,16 @@
 // How the blocks of a phase divide their work, and why the kernels of two phases may overlap.
 //
 // The last one or two warps of a block are its link threads, one for each rank, which run the PeerSync with that rank.
-// The other warps are its workers, which move rows. No block waits for another, so a grid need not be resident.
+// The other warps are its workers, which move rows. No block waits for one that has yet to start, so a grid need not be
+// resident.
 //
 // From sm_90 on, kernels use programmatic dependent launch: kernel N + 1 starts once every block of kernel N has called
 // allow_next_kernel(). It waits for its peers while N still moves rows, and it blocks in await_previous_kernel() until
 // N has ended and N's writes are visible. What it does before that call is safe for these reasons:
 //
 // 1. Only N can still be running. Each block of N calls await_previous_kernel() before allow_next_kernel(), so
-//    N - 1 and all earlier kernels have ended.
+//    N - 1 and all earlier kernels have ended. A reclaim that changes nothing which is read early does not count as
+//    a kernel here. See reclaim.cu.
 // 2. N has recorded its operation. The block that finishes its wait last updates the LinkStates and the
 //    RoutingHeader, and fences, before it calls allow_next_kernel(). See record_and_signal(). A command makes no
 //    such call, and fences before it ends.
@@ -23,11 +25,13 @@
 //    - A peer's message, after it has acquired the flag. This rank's own message may be N's work, so receive_dispatch
 //      reads it early only if sees_own_flag().
 //    - In receive_combine, the return slots and the source rows. The dispatch wrote them, and send_combine ran after
-//      that, so the dispatch has ended, by 1.
+//      that, so the dispatch has ended, by 1. A whole call reads only the return slots early, and a dispatch has
+//      written those before it records its receive phase.
 //    The caller's arrays may be the output of N, so they are only prefetched into L2, which is coherent.
 // 4. An SM's L1 cache may still hold lines from before those writes. So the early reads of 3 use Device::load or
 //    load_uncached, which bypass it, or else follow an acquire.
-// 5. N + 1 writes early only shared memory, heartbeats, fault reports and LinkState::outcome, which N has reset by 2.
+// 5. N + 1 writes early only shared memory, heartbeats, fault reports, the words for outcomes and the count of taken
+//    shares, which N has reset by 2.
 //    Messages, signals, outputs, the routing and the arrival counters are all written after the call.
 // 6. N + 1 cannot keep N from signalling by spinning on its SMs, because every block of N has already started.
 //
@@ -53,17 +57,31 @@ __device__ __forceinline__ bool is_worker(const Group& group) { return threadIdx
 inline constexpr uint32_t kAmongWorkers = 0;
 inline constexpr uint32_t kPeersSynced = 1;  // The link threads have told the workers where the messages are.
 inline constexpr uint32_t kRowsMoved = 2;    // The workers have finished with the messages.
-inline constexpr uint32_t kRowsPlaced = 3;   // The workers of receive_dispatch have read the messages' counts.
+inline constexpr uint32_t kRowsPlaced = 3;   // The workers of receive_dispatch know whether the output has room.
 inline constexpr uint32_t kAmongLinks = 4;
+inline constexpr uint32_t kShareTaken = 5;  // In a whole call, the workers have a share to send, or know of none.
+inline constexpr uint32_t kShareSent = 6;   // They have finished with it.
 
 __device__ __forceinline__ void sync_workers(const Group& group) { barrier_sync<kAmongWorkers>(worker_count(group)); }
 
-// Shares the indices among the workers of all blocks.
+// One of the equal parts of a phase's work.
+struct Share {
+  uint32_t index;
+  uint32_t count;
+
+  __device__ bool is_last() const { return index + 1 == count; }
+};
+
+__device__ __forceinline__ Share share_of_block() { return {blockIdx.x, gridDim.x}; }
+
+// Visits a share of the indices, with all workers.
 template <class Visit>
-__device__ __forceinline__ void for_each_in_grid(const Group& group, uint32_t count, Visit visit) {
+__device__ __forceinline__ void for_each_in(Share share, const Group& group, uint32_t count, Visit visit) {
   const uint32_t workers = worker_count(group);
 #pragma unroll 1
-  for (uint32_t index = blockIdx.x * workers + threadIdx.x; index < count; index += gridDim.x * workers) visit(index);
+  for (uint32_t index = share.index * workers + threadIdx.x; index < count; index += share.count * workers) {
+    visit(index);
+  }
 }
 
 struct Span {
@@ -71,19 +89,19 @@ struct Span {
   uint32_t end;
 };
 
-// Splits items evenly among the blocks. Make it early, so that its division is done by the time the count is known.
+// Gives a share its items. Make it early, so that its division is done by the time their count is known.
 class Partitioner {
  public:
+  __device__ explicit Partitioner(Share share = share_of_block()) : share_(share), step_(~0U / share.count + 1) {}
+
   __device__ Span share_of(uint32_t items) const {
-    return {first_of(blockIdx.x, items), first_of(blockIdx.x + 1, items)};
+    return {__umulhi(items, share_.index * step_),
+            share_.is_last() ? items : __umulhi(items, (share_.index + 1) * step_)};
   }
 
  private:
-  __device__ uint32_t first_of(uint32_t block, uint32_t items) const {
-    return block == gridDim.x ? items : __umulhi(items, block * step_);
-  }
-
-  uint32_t step_ = ~0U / gridDim.x + 1;
+  Share share_;
+  uint32_t step_;
 };
 
 // Exact for numbers up to some thousands, and much quicker than an integer division.

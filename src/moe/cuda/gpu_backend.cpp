@@ -10,15 +10,20 @@
 #include "platform/gpu.h"
 
 // Embedded by the build.
-extern "C" const unsigned char tensorferry_send_dispatch_image[], tensorferry_receive_dispatch_image[],
-    tensorferry_send_combine_image[], tensorferry_receive_combine_image[], tensorferry_send_signalled_image[],
-    tensorferry_send_repeat_image[], tensorferry_receive_repeat_image[], tensorferry_reclaim_image[],
-    tensorferry_command_image[];
+extern "C" const unsigned char tensorferry_dispatch_image[], tensorferry_combine_image[],
+    tensorferry_send_signalled_image[], tensorferry_send_repeat_image[], tensorferry_receive_repeat_image[],
+    tensorferry_reclaim_image[], tensorferry_command_image[];
 
 namespace tensorferry::detail::moe {
 namespace {
 
 constexpr uint64_t kMostRowsOfShortPhase = 16;  // For each block.
+constexpr unsigned kWarpThreads = 32;
+constexpr uint64_t kBlocksOfSum = 4;  // Each then sums its channels of a BF16 row of 7168 in one pass.
+// With more, a kernel for each phase is quicker, unless the rows are exposed and the send phase moves none.
+constexpr uint32_t kFewTokens = 4;
+// Each further block slows the signalling, and these still fill NVLink if the peers have many tokens.
+constexpr unsigned kMostBlocksForFewTokens = 32;
 
 class VramBuffer final : public ShareableBuffer {
  public:
@@ -105,22 +110,28 @@ class GpuBackend final : public Backend {
   }
 
   void send(const Combine& phase, Stream stream) override {
-    const uint64_t returns_per_token = phase.geometry.max_returns / phase.geometry.max_tokens;
-    const uint64_t tokens = most_arrivals(phase) - (phase.bypass ? phase.tokens : 0);
-    // A token's rows are shared among the ranks.
-    const uint64_t rows = tokens * divide_up<uint64_t>(returns_per_token, phase.geometry.ranks);
-    launch(phase.signals.words != nullptr ? send_signalled_ : send_combine_,
-           std::max<uint64_t>(rows, phase.weight_count() / kBlockThreads), phase, stream);
+    launch(phase.signals.words != nullptr ? send_signalled_ : send_combine_, rows_to_return(phase), phase, stream);
   }
 
-  void receive(const Combine& phase, Stream stream) override { launch(receive_combine_, phase.tokens, phase, stream); }
+  void receive(const Combine& phase, Stream stream) override {
+    launch(receive_combine_, parts_of_sums(phase), phase, stream);
+  }
+
+  bool run_as_one(const WholeCall<Dispatch>& call, Stream stream) override {
+    return launch_whole(whole_dispatch_, most_arrivals(call.receive), call, stream);
+  }
+
+  bool run_as_one(const WholeCall<Combine>& call, Stream stream) override {
+    const uint64_t rows = std::max<uint64_t>(rows_to_return(call.send), parts_of_sums(call.receive));
+    return call.send.signals.words == nullptr && launch_whole(whole_combine_, rows, call, stream);
+  }
 
   void run(const Command& command, Stream stream) override {
     launcher_->launch(command_, 1, kMaxRanks, &command, stream);
   }
 
   void run(const Reclaim& reclaim, Stream stream) override {
-    launcher_->launch(reclaim_, 1, kMaxRanks, &reclaim, stream);
+    launcher_->launch(reclaim_, 1, kWarpThreads, &reclaim, stream);
   }
 
   void wait() override { launcher_->wait(); }
@@ -128,9 +139,27 @@ class GpuBackend final : public Backend {
   void drain(Stream stream) override { drain_stream(device_, stream); }
 
  private:
+  struct Grid {
+    unsigned blocks;
+    unsigned threads;
+  };
+
   // Grids follow from the shape, not from the membership, which a graph cannot know.
   static uint64_t most_arrivals(const Phase& phase) {
     return phase.tokens + uint64_t{phase.geometry.ranks - 1} * phase.geometry.max_tokens;
+  }
+
+  static uint64_t rows_to_return(const Combine& phase) {
+    const uint64_t returns_per_token = phase.geometry.max_returns / phase.geometry.max_tokens;
+    const uint64_t tokens = most_arrivals(phase) - (phase.bypass ? phase.tokens : 0);
+    // A token's rows are shared among the ranks.
+    const uint64_t rows = tokens * divide_up<uint64_t>(returns_per_token, phase.geometry.ranks);
+    return std::max<uint64_t>(rows, phase.weight_count() / kBlockThreads);
+  }
+
+  // With few tokens, several blocks share each sum.
+  static uint64_t parts_of_sums(const Combine& phase) {
+    return std::max<uint64_t>(phase.tokens, std::min<uint64_t>(kBlocksOfSum * phase.tokens, kMostBlocksForFewTokens));
   }
 
   // All are loaded at the start, because loading a kernel waits for those that are running.
@@ -140,15 +169,31 @@ class GpuBackend final : public Backend {
     return kernel;
   }
 
-  template <class Arguments>
-  void launch(GpuKernel kernel, uint64_t rows, const Arguments& phase, Stream stream) {
+  Grid grid_for(uint64_t rows, const Phase& phase) const {
     const unsigned budget = phase.sm_budget != 0 ? phase.sm_budget : sm_budget_;
     const unsigned most_blocks = budget == 0 ? gpu_.sm_count() : std::min(budget, gpu_.sm_count());
     const auto blocks = static_cast<unsigned>(std::clamp<uint64_t>(rows, 1, most_blocks));
     // A short phase leaves room on its SMs for the next one, which can then wait for its peers meanwhile.
     const bool shares_sms = most_blocks == gpu_.sm_count() && rows <= kMostRowsOfShortPhase * blocks;
-    const unsigned threads = std::min(kernel.most_threads, shares_sms ? kBlockThreads / 2 : kBlockThreads);
-    launcher_->launch(kernel, blocks, threads, &phase, stream);
+    return {blocks, shares_sms ? kBlockThreads / 2 : kBlockThreads};
+  }
+
+  void launch(GpuKernel kernel, Grid grid, const void* argument, Stream stream) {
+    launcher_->launch(kernel, grid.blocks, std::min(kernel.most_threads, grid.threads), argument, stream);
+  }
+
+  template <class Arguments>
+  void launch(GpuKernel kernel, uint64_t rows, const Arguments& phase, Stream stream) {
+    launch(kernel, grid_for(rows, phase), &phase, stream);
+  }
+
+  template <class Kind>
+  bool launch_whole(GpuKernel kernel, uint64_t rows, const WholeCall<Kind>& call, Stream stream) {
+    if (call.send.tokens > kFewTokens && call.send.exposure.place == 0) return false;
+    Grid grid = grid_for(rows, call.send);
+    if (call.send.tokens <= kFewTokens) grid = {std::min(grid.blocks, kMostBlocksForFewTokens), kBlockThreads / 2};
+    launch(kernel, grid, &call, stream);
+    return true;
   }
 
   int device_;
@@ -156,10 +201,12 @@ class GpuBackend final : public Backend {
   unsigned sm_budget_;
   bool early_start_;
   std::unique_ptr<GpuLauncher> launcher_ = gpu_.make_launcher();
-  GpuKernel send_dispatch_ = load(tensorferry_send_dispatch_image, "tensorferry_send_dispatch");
-  GpuKernel receive_dispatch_ = load(tensorferry_receive_dispatch_image, "tensorferry_receive_dispatch");
-  GpuKernel send_combine_ = load(tensorferry_send_combine_image, "tensorferry_send_combine");
-  GpuKernel receive_combine_ = load(tensorferry_receive_combine_image, "tensorferry_receive_combine");
+  GpuKernel send_dispatch_ = load(tensorferry_dispatch_image, "tensorferry_send_dispatch");
+  GpuKernel receive_dispatch_ = load(tensorferry_dispatch_image, "tensorferry_receive_dispatch");
+  GpuKernel send_combine_ = load(tensorferry_combine_image, "tensorferry_send_combine");
+  GpuKernel receive_combine_ = load(tensorferry_combine_image, "tensorferry_receive_combine");
+  GpuKernel whole_dispatch_ = load(tensorferry_dispatch_image, "tensorferry_whole_dispatch");
+  GpuKernel whole_combine_ = load(tensorferry_combine_image, "tensorferry_whole_combine");
   GpuKernel send_signalled_ = load(tensorferry_send_signalled_image, "tensorferry_send_signalled");
   GpuKernel send_repeat_ = load(tensorferry_send_repeat_image, "tensorferry_send_repeat");
   GpuKernel receive_repeat_ = load(tensorferry_receive_repeat_image, "tensorferry_receive_repeat");

@@ -10,6 +10,9 @@ namespace tensorferry::detail::moe {
 
 // Peers are on other GPUs, so all that they see or write has system scope.
 struct Device {
+  // The checks for a lost peer take several loads in a row, during which a signal would go unnoticed.
+  static constexpr uint32_t kReadsPerPoll = 64;
+
   __device__ static uint32_t load(const uint32_t* word) {
     uint32_t value;
     asm volatile("ld.relaxed.sys.global.u32 %0, [%1];" : "=r"(value) : "l"(word) : "memory");
@@ -40,6 +43,14 @@ struct Device {
     asm volatile("st.release.sys.global.u64 [%0], %1;" ::"l"(word), "l"(value) : "memory");
   }
   __device__ static void fence() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
+  // On an H100 it takes some tens of cycles, and the other two take 1400 or more.
+  __device__ static void acquire_fence() {
+#if __CUDA_ARCH__ >= 900 && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
+    asm volatile("fence.acquire.sys;" ::: "memory");
+#else
+    fence();
+#endif
+  }
   __device__ static void full_fence() { asm volatile("fence.sc.sys;" ::: "memory"); }
   __device__ static void publish(uint64_t* word, uint64_t value) { store(word, value); }
   template <class Value>
@@ -61,6 +72,8 @@ struct Device {
 };
 
 __device__ __forceinline__ void back_off() { __nanosleep(20); }
+// In its place, for a wait of microseconds.
+__device__ __forceinline__ void spin() {}
 
 // Makes this thread's writes visible to the whole GPU.
 __device__ __forceinline__ void flush_writes() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
@@ -106,8 +119,23 @@ __device__ __forceinline__ void prefetch(const void* address) {
 // For rows, which are read once: a streaming load, whose cache lines are the first to be evicted.
 __device__ __forceinline__ uint4 load_vector(const void* address) { return __ldcs(static_cast<const uint4*>(address)); }
 
+// For rows that others will read too, which stay in L2 as long as any.
+__device__ __forceinline__ uint4 load_shared_vector(const void* address) {
+  uint4 value;
+  asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
+               : "l"(address));
+  return value;
+}
+
 __device__ __forceinline__ void store_vector(void* address, uint4 value) {
   asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(address), "r"(value.x), "r"(value.y), "r"(value.z),
+               "r"(value.w));
+}
+
+// Its cache lines are the first to be evicted.
+__device__ __forceinline__ void stream_vector(void* address, uint4 value) {
+  asm volatile("st.global.cs.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(address), "r"(value.x), "r"(value.y), "r"(value.z),
                "r"(value.w));
 }
 

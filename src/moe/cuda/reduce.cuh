@@ -57,13 +57,14 @@ __device__ __forceinline__ void add_biases(typename Encoding::Values& sums, cons
 }
 
 template <class From, class To, bool kIsBiased>
-__device__ __forceinline__ void reduce_as(const Combine& phase, const Reduction& reduction, Chunk chunk,
-                                          uint32_t rows) {
+__device__ __forceinline__ void reduce_as(const Combine& phase, const Reduction& reduction, Chunk chunk, uint32_t rows,
+                                          Share slice) {
   constexpr uint32_t kSegment = kWarp * From::kChannels;
   const Geometry& geometry = phase.geometry;
   const uint32_t segments = divide_up(geometry.hidden, kSegment);
 #pragma unroll 1
-  for (uint32_t unit = threadIdx.x / kWarp; unit < rows * segments; unit += worker_count(phase.group) / kWarp) {
+  for (uint32_t unit = threadIdx.x / kWarp * slice.count + slice.index; unit < rows * segments;
+       unit += worker_count(phase.group) / kWarp * slice.count) {
     const uint32_t row = divide_small(unit, segments);
     const uint32_t channel = (unit - row * segments) * kSegment + lane_index() * From::kChannels;
     typename From::Values sums{};
@@ -76,22 +77,23 @@ __device__ __forceinline__ void reduce_as(const Combine& phase, const Reduction&
 }
 
 // A send phase sums results into the rows of its messages, and a receive phase sums such rows into the output.
+// `slice` is this block's share of the rows' channels.
 template <bool kReceives>
 __device__ __forceinline__ void reduce_rows(const Combine& phase, const Reduction& reduction, Chunk chunk,
-                                            uint32_t rows) {
+                                            uint32_t rows, Share slice) {
   const Geometry& geometry = phase.geometry;
   if (geometry.format == Format::Fp8) {
     using From = std::conditional_t<kReceives, Fp8Encoding, Bf16Encoding>;
     using To = std::conditional_t<kReceives, Bf16Encoding, Fp8Encoding>;
-    reduce_as<From, To, kReceives>(phase, reduction, chunk, rows);
+    reduce_as<From, To, kReceives>(phase, reduction, chunk, rows, slice);
   } else if (geometry.result_type == ResultType::Fp16) {
-    reduce_as<Fp16Encoding, Fp16Encoding, kReceives>(phase, reduction, chunk, rows);
+    reduce_as<Fp16Encoding, Fp16Encoding, kReceives>(phase, reduction, chunk, rows, slice);
   } else if (geometry.result_type == ResultType::Fp32) {
-    reduce_as<Fp32Encoding, Fp32Encoding, kReceives>(phase, reduction, chunk, rows);
+    reduce_as<Fp32Encoding, Fp32Encoding, kReceives>(phase, reduction, chunk, rows, slice);
   } else if (kReceives && phase.biases[0] != nullptr) {
-    reduce_as<Bf16Encoding, Bf16Encoding, true>(phase, reduction, chunk, rows);
+    reduce_as<Bf16Encoding, Bf16Encoding, true>(phase, reduction, chunk, rows, slice);
   } else {
-    reduce_as<Bf16Encoding, Bf16Encoding, false>(phase, reduction, chunk, rows);
+    reduce_as<Bf16Encoding, Bf16Encoding, false>(phase, reduction, chunk, rows, slice);
   }
 }
 

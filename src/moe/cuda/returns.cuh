@@ -28,6 +28,15 @@ struct Returns {
     return rank_firsts[group.ranks];
   }
 
+  // For whole warps, after await_counts(). False if all of a combine's rows are read in place.
+  __device__ bool any_travel(const Group& group) const {
+    bool travels = false;
+    for (uint32_t rank = lane_index(); rank < group.ranks; rank += kWarp) {
+      travels |= !exposes[rank] && rank_firsts[rank] != rank_firsts[rank + 1];
+    }
+    return __ballot_sync(kAllLanes, travels) != 0;
+  }
+
   __device__ Return find(const Phase& phase, uint32_t item) const {
     const uint32_t rank = rank_holding(rank_firsts.data(), phase.group.ranks, item);
     const uint32_t row = item - rank_firsts[rank];
@@ -43,11 +52,12 @@ struct CombineLink {
   DispatchRecord dispatch;
 
   // Returns when the previous kernel has ended.
-  __device__ CombineLink(const Combine& phase, Returns& returns) {
+  __device__ CombineLink(const Combine& phase, Returns& returns, bool is_whole_call = false) {
     if (const uint32_t peer = peer_of_thread(phase.group); has_peer(phase.group)) {
       dispatch = dispatch_record_for<Device>(phase, peer);
       returns.exposes[peer] = exposes_to<Device>(phase, peer);
-      sync = await(phase.group, sync_for_send<Device>(phase, peer, dispatch));
+      sync = sync_for_send<Device>(phase, peer, dispatch);
+      sync = await(phase.group, is_whole_call ? sync.recorded_later() : sync);
       returns.messages[peer] = sync.message();
       returns.rank_firsts[peer] = combine_header(phase, sync, dispatch).rows;
     }
@@ -55,25 +65,35 @@ struct CombineLink {
     await_previous_kernel();
   }
 
-  __device__ void record(const Combine& phase) const {
+  __device__ void write_header(const Combine& phase) const {
     if (sync.message() != nullptr) message_header(sync.message()) = combine_header(phase, sync, dispatch);
+  }
+
+  __device__ void record(const Combine& phase) const {
+    write_header(phase);
     record_send(phase, sync, dispatch);
   }
 };
 
-// For all workers, when they have sent the rows.
-__device__ __forceinline__ void finish_sending(const Combine& phase, const Returns& returns) {
+// These three are for all workers.
+__device__ __forceinline__ void carry_weights(const Combine& phase, const Returns& returns, Share share) {
   const uint32_t each = phase.geometry.carried_weights;
-  if (each != 0) {
-    for_each_in_grid(phase.group, returns.rank_firsts[phase.group.ranks] * each, [&](uint32_t index) {
-      const Return found = returns.find(phase, index / each);
-      carry_weight(phase, found.source_rows, index % each, found.row);
-    });
-  }
+  if (each == 0) return;
+  for_each_in(share, phase.group, returns.rank_firsts[phase.group.ranks] * each, [&](uint32_t index) {
+    const Return found = returns.find(phase, index / each);
+    carry_weight(phase, found.source_rows, index % each, found.row);
+  });
+}
+
+__device__ __forceinline__ void keep_weights(const Combine& phase, Share share) {
+  for_each_in(share, phase.group, phase.weight_count(),
+              [&](uint32_t index) { phase.routing.combine_weights[index] = phase.weights[index]; });
+}
+
+__device__ __forceinline__ void finish_sending(const Combine& phase, const Returns& returns) {
+  carry_weights(phase, returns, share_of_block());
   barrier_arrive<kRowsMoved>(blockDim.x);
-  // No peer needs these, so they are kept while the link threads signal.
-  for_each_in_grid(phase.group, phase.weight_count(),
-                   [&](uint32_t index) { phase.routing.combine_weights[index] = phase.weights[index]; });
+  keep_weights(phase, share_of_block());  // No peer needs them, so this runs while the link threads signal.
 }
 
 }  // namespace tensorferry::detail::moe

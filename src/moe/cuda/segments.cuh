@@ -19,6 +19,8 @@ struct CopySegment {
 
   __device__ static uint32_t count(const Geometry& geometry) { return divide_up(geometry.channel_bytes, kBytes); }
 
+  // L2 keeps the targets rather than the source, unless that has other readers.
+  template <bool kHasOtherReaders = false>
   __device__ static void move(const Phase& phase, const Source& source, RowTargets to, uint32_t segment) {
     const uint32_t bytes = phase.geometry.channel_bytes;
     const uint32_t first = segment * kBytes + lane_index() * kVectorBytes;
@@ -26,7 +28,8 @@ struct CopySegment {
 #pragma unroll
     for (uint32_t i = 0; i < kVectorsPerLane; ++i) {
       const uint32_t at = first + i * kWarp * kVectorBytes;
-      if (at < bytes) vectors[i] = load_vector(source.channels + at);
+      if (at >= bytes) continue;
+      vectors[i] = kHasOtherReaders ? load_shared_vector(source.channels + at) : load_vector(source.channels + at);
     }
     // One word for each lane goes with the channels, which covers FP8. Any other scales follow.
     const ScaleCopy& copy = phase.scale_copy;
@@ -39,7 +42,9 @@ struct CopySegment {
 #pragma unroll
       for (uint32_t i = 0; i < kVectorsPerLane; ++i) {
         const uint32_t at = first + i * kWarp * kVectorBytes;
-        if (at < bytes) store_vector(target.channels + at, vectors[i]);
+        if (at >= bytes) continue;
+        kHasOtherReaders ? stream_vector(target.channels + at, vectors[i])
+                         : store_vector(target.channels + at, vectors[i]);
       }
       if (has_word) *scale_word(copy, target, index) = word;
     }

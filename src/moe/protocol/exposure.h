@@ -27,7 +27,7 @@ TENSORFERRY_PORTABLE uint64_t place_of(uint64_t rows_offset, uint64_t scales_off
 
 template <class Machine>
 TENSORFERRY_PORTABLE const std::byte* buffers_of(const Group& group, uint32_t peer) {
-  return group.has_send_buffers ? Machine::load_uncached(group.control->exposures[peer]).peer_buffers : nullptr;
+  return group.has_send_buffers ? Machine::load_uncached(group.control->exposures[peer].peer_buffers) : nullptr;
 }
 
 template <class Machine>
@@ -70,7 +70,7 @@ TENSORFERRY_PORTABLE Source exposed_row(const Geometry& geometry, const Source& 
 template <class Machine>
 TENSORFERRY_PORTABLE bool has_exposure_ended(const Group& group, const PeerSync<Machine>& sync, const Source& exposed) {
   if (exposed.channels == nullptr) return false;
-  Machine::full_fence();
+  Machine::acquire_fence();
   if (Machine::load(&header_of(sync.link().inbox).close_reason) == 0) return false;
   report_fault<Machine>(group, Fault::ExposureEnded);
   return true;
@@ -89,8 +89,8 @@ struct Reclaim {
 template <class Machine>
 TENSORFERRY_PORTABLE PeerSync<Machine> sync_for_reclaim(const Reclaim& reclaim, uint32_t peer, uint32_t slot) {
   const Group& group = reclaim.group;
-  const LinkState& link = group.control->links[peer];
-  const Exposures& exposures = group.control->exposures[peer];
+  const LinkState link = Machine::load_uncached(group.control->links[peer]);
+  const Exposures exposures = Machine::load_uncached(group.control->exposures[peer]);
   // A later message in the same slot has waited for the credit already.
   const bool is_open = (exposures.buffers[slot] & reclaim.buffers_for(peer)) != 0 &&
                        link.sequence - exposures.sequences[slot] <= group.slots;

@@ -13,8 +13,9 @@
 // the two ranks made different calls.
 //
 // `Machine` is Device or Host. It supplies the system-scope load, load_acquire, store and store_release; fence and
-// publish, which together make one release for several stores; full_fence, which orders any two accesses;
-// compare_and_swap among the blocks of a kernel; load_uncached, which reads a struct past the L1 cache; and now_ns.
+// publish, which together make one release for several stores; acquire_fence, which orders later accesses after earlier
+// loads; full_fence, which orders any two accesses; compare_and_swap among the blocks of a kernel; load_uncached, which
+// reads a struct past the L1 cache; now_ns; and kReadsPerPoll, how often a poll reads its signal before anything else.
 namespace tensorferry::detail::moe {
 
 // If rank A waits for B, and B waits for a dead C, then A must not time out on B. So a rank that waits sends heartbeats
@@ -39,9 +40,7 @@ TENSORFERRY_PORTABLE uint64_t heartbeat_period(uint64_t timeout_ns) {
 
 template <class Machine>
 TENSORFERRY_PORTABLE void send_heartbeats(const Group& group, uint64_t heartbeat) {
-#ifdef __CUDA_ARCH__
-#pragma unroll 1
-#endif
+  TENSORFERRY_NO_UNROLL
   for (uint32_t peer = 0; peer < group.ranks; ++peer) {
     const LinkState& link = group.control->links[peer];
     if (link.state == RankState::Active) Machine::store(&header_of(link.outbox).heartbeat, heartbeat);
@@ -131,6 +130,22 @@ class PeerSync {
     return sync;
   }
 
+  // For a send phase that is recorded only after its receive phase has waited too, so each needs a word to agree in.
+  TENSORFERRY_PORTABLE PeerSync recorded_later() const {
+    PeerSync sync = *this;
+    sync.is_recorded_later_ = true;
+    return sync;
+  }
+
+  // For after such a send phase's wait. It gives what for_receive() would give after record_send().
+  TENSORFERRY_PORTABLE PeerSync for_own_receive(const Group& group) const {
+    LinkState link = link_;
+    link.sequence = sequence_ + 1;
+    link.unreceived |= 1U << group.slot_of(sequence_);
+    const SequenceId sent = message_ == nullptr ? SequenceId{} : SequenceId{link_.generation, sequence_};
+    return for_receive(group, peer_, link, sent, static_cast<uint32_t>(flag_.value));
+  }
+
   // Waits for the credit for one message, whose slot has not been written since.
   TENSORFERRY_PORTABLE static PeerSync for_credit(const Group& group, uint32_t peer, const LinkState& link,
                                                   uint32_t sequence) {
@@ -139,11 +154,18 @@ class PeerSync {
     return sync;
   }
 
+  // True if poll() would end the wait with Active. It writes nothing.
+  TENSORFERRY_PORTABLE bool is_signalled() const {
+    return word_ == nullptr || Machine::load_acquire(word_) == expected_;
+  }
+
   // Does not block. True when the wait is over.
   TENSORFERRY_PORTABLE bool poll(const Group& group) {
     if (word_ == nullptr) return true;
-    uint32_t* agreed = &group.control->links[peer_].outcome;
-    uint32_t outcome = read_signal();
+    uint32_t* agreed = outcome_word(group);
+    uint32_t outcome = 0;
+    TENSORFERRY_NO_UNROLL
+    for (uint32_t reads = 0; outcome == 0 && reads < Machine::kReadsPerPoll; ++reads) outcome = read_signal();
     if (__builtin_expect(outcome, kActive) == 0) {
       outcome = Machine::load(agreed);
       if (outcome == 0) outcome = check_liveness(group);
@@ -170,7 +192,7 @@ class PeerSync {
 
   // Applies what the blocks agreed on. False if that ends the link.
   TENSORFERRY_PORTABLE bool apply_outcome(const Group& group) const {
-    group.control->links[peer_].outcome = 0;
+    *outcome_word(group) = 0;
     if (outcome_ != kActive) end_link<Machine>(group, peer_, static_cast<RankState>(outcome_));
     return outcome_ == kActive;
   }
@@ -221,6 +243,10 @@ class PeerSync {
 
   TENSORFERRY_PORTABLE PeerSync(uint32_t peer, const LinkState& link, uint32_t sequence)
       : link_(link), peer_(peer), sequence_(sequence) {}
+
+  TENSORFERRY_PORTABLE uint32_t* outcome_word(const Group& group) const {
+    return is_recorded_later_ ? &group.control->send_outcomes[peer_] : &group.control->links[peer_].outcome;
+  }
 
   TENSORFERRY_PORTABLE void wait_for(const uint64_t* word, uint64_t expected) {
     word_ = word;
@@ -295,6 +321,7 @@ class PeerSync {
   uint32_t outcome_ = kActive;
   bool takes_part_ = false;
   bool has_sequence_id_ = false;
+  bool is_recorded_later_ = false;
   std::byte* message_ = nullptr;
   Signal flag_;
   Signal credit_;

@@ -169,6 +169,13 @@ struct Combine : Phase {
   TENSORFERRY_PORTABLE uint32_t weight_count() const { return weights == nullptr ? 0 : tokens * geometry.top_k; }
 };
 
+// Both phases of one operation, for a back end that runs them as one.
+template <class Kind>
+struct WholeCall {
+  Kind send;
+  Kind receive;
+};
+
 TENSORFERRY_PORTABLE Target target_in_message(const Geometry& geometry, std::byte* row) {
   return {row, row + geometry.channel_bytes};
 }

@@ -9,9 +9,11 @@
 #ifdef __CUDACC__
 #define TENSORFERRY_PORTABLE __host__ __device__ __forceinline__
 #define TENSORFERRY_UNROLL _Pragma("unroll")
+#define TENSORFERRY_NO_UNROLL _Pragma("unroll 1")
 #else
 #define TENSORFERRY_PORTABLE inline __attribute__((always_inline))
 #define TENSORFERRY_UNROLL
+#define TENSORFERRY_NO_UNROLL
 #endif
 
 namespace tensorferry::detail::moe {

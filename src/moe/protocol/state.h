@@ -68,6 +68,10 @@ struct Control {
   // counter for each warp of link threads, and it wraps to 0 when the last block arrives.
   std::array<uint32_t, kMaxRanks / 32> have_waited{};
   std::array<uint32_t, kMaxRanks / 32> have_moved{};
+  // For a kernel that runs a whole call, which resets them. See whole_call.cuh.
+  uint32_t taken_shares = 0;
+  std::array<uint32_t, kMaxRanks / 32> sent_shares{};
+  std::array<uint32_t, kMaxRanks> send_outcomes{};
   // Set while a combine sends that rank rows whose signal did not come.
   std::array<uint32_t, kMaxRanks> unsignalled{};
   std::array<Exposures, kMaxRanks> exposures{};

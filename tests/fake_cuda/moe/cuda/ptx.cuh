@@ -74,9 +74,10 @@ inline uint32_t __umulhi(uint32_t a, uint32_t b) { return uint64_t{a} * b >> 32;
 inline int __popc(uint32_t bits) { return std::popcount(bits); }
 inline int __clz(uint32_t bits) { return std::countl_zero(bits); }
 inline int __ffs(uint32_t bits) { return bits == 0 ? 0 : std::countr_zero(bits) + 1; }
-inline void atomicAdd(uint32_t* word, uint32_t value) { *word += value; }
+inline uint32_t atomicAdd(uint32_t* word, uint32_t value) { return std::exchange(*word, *word + value); }
 
 inline void back_off() { fake_cuda::let_others_run(); }
+inline void spin() { back_off(); }
 inline void flush_writes() {}
 inline void await_previous_kernel() {}
 inline void allow_next_kernel() {}
@@ -96,7 +97,9 @@ Vector& vector_at(const void* address) {
 }
 
 inline uint4 load_vector(const void* address) { return vector_at<uint4>(address); }
+inline uint4 load_shared_vector(const void* address) { return load_vector(address); }
 inline void store_vector(void* address, uint4 value) { vector_at<uint4>(address) = value; }
+inline void stream_vector(void* address, uint4 value) { store_vector(address, value); }
 inline uint2 load_half_vector(const void* address) { return vector_at<uint2>(address); }
 inline void store_half_vector(void* address, uint2 value) { vector_at<uint2>(address) = value; }
 

@@ -1,8 +1,10 @@
-// Waits for every active rank, and copies each token from its message to its rows in the output.
+#pragma once
+
 #include "moe/cuda/fan_out.cuh"
 #include "moe/cuda/links.cuh"
 #include "moe/protocol/dispatch.h"
 
+// Waits for every active rank, and copies each token from its message to its rows in the output.
 namespace tensorferry::detail::moe::receive_dispatch {
 
 struct Shared {
@@ -10,7 +12,6 @@ struct Shared {
   std::array<uint32_t, kMaxExpertsPerRank + 1> expert_firsts;
   std::array<uint32_t, kMaxExpertsPerRank> expert_counts;
   std::array<uint32_t, kMaxRanks + 1> rank_firsts;
-  std::array<uint32_t, kMaxRanks> returns;
   std::array<std::byte*, kMaxRanks> messages;
   std::array<Source, kMaxRanks> exposed;
   FanOut fan_out;
@@ -19,13 +20,17 @@ struct Shared {
   __device__ Placement placement() const { return {rank_firsts.data(), expert_firsts.data(), within_expert.data()}; }
 };
 
+// Each rank that has one of a token's experts reads the same exposed row.
+struct ExposedSegment : CopySegment {
+  __device__ static void move(const Phase& phase, const Source& source, RowTargets to, uint32_t segment) {
+    CopySegment::move<true>(phase, source, to, segment);
+  }
+};
+
 // For one whole warp.
 __device__ __forceinline__ void place_ranks(const Dispatch& phase, Shared& shared) {
   exclusive_sum(shared.rank_firsts.data(), phase.group.ranks, [&](uint32_t rank) {
-    if (rank >= phase.group.ranks) return 0U;
-    const MessageHeader header = read_header<Device>(phase, rank, shared.messages[rank]);
-    shared.returns[rank] = header.returns;
-    return header.rows;
+    return rank < phase.group.ranks ? read_header<Device>(phase, rank, shared.messages[rank]).rows : 0;
   });
 }
 
@@ -114,10 +119,14 @@ __device__ __forceinline__ void route(const Dispatch& phase, Shared& shared, Chu
   shared.fan_out.add(chunk, source, target);
 }
 
+// By the last workers too.
 __device__ __forceinline__ void clear_unused_rows(const Dispatch& phase, const Shared& shared, bool withholds) {
-  for_each_in_grid(phase.group, phase.capacity * phase.geometry.top_k, [&](uint32_t index) {
-    if (withholds || !is_filled(phase.geometry, shared.rank_firsts.data(), index)) clear_choice(phase, index);
-  });
+  const uint32_t workers = worker_count(phase.group);
+#pragma unroll 1
+  for (uint32_t row = (workers - 1 - threadIdx.x) * gridDim.x + blockIdx.x; row < phase.capacity;
+       row += workers * gridDim.x) {
+    if (withholds || !is_filled(phase.geometry, shared.rank_firsts.data(), row)) clear_choices(phase, row);
+  }
 }
 
 __device__ __forceinline__ bool withholds_all(const Dispatch& phase, const Shared& shared) {
@@ -130,7 +139,7 @@ __device__ __forceinline__ void work(const Dispatch& phase, Shared& shared) {
   barrier_sync<kPeersSynced>(blockDim.x);
   if (!shared.has_own_message) await_previous_kernel();
   place_all(phase, shared);
-  barrier_arrive<kRowsPlaced>(blockDim.x);
+  if (may_overflow(phase.geometry)) barrier_arrive<kRowsPlaced>(blockDim.x);
   const bool withholds = withholds_all(phase, shared);
   Span left = partitioner.share_of(phase.counts_only || withholds ? 0 : shared.rank_firsts[phase.geometry.ranks]);
   Arrival arrival = load_arrival(phase, shared, chunk, left);
@@ -141,7 +150,11 @@ __device__ __forceinline__ void work(const Dispatch& phase, Shared& shared) {
     const uint32_t rows = lesser(left.end - left.begin, chunk.most_rows());
     if (threadIdx.x < round_up(rows << chunk.bits, kWarp)) route(phase, shared, chunk, arrival);
     sync_workers(phase.group);
-    fan_out_rows<CopySegment>(phase, shared.fan_out, chunk, rows);
+    if (phase.group.has_send_buffers) {
+      fan_out_rows<ExposedSegment>(phase, shared.fan_out, chunk, rows);
+    } else {
+      fan_out_rows<CopySegment>(phase, shared.fan_out, chunk, rows);
+    }
     if ((left.begin += rows) == left.end) break;
     arrival = load_arrival(phase, shared, chunk, left);
     sync_workers(phase.group);
@@ -150,22 +163,25 @@ __device__ __forceinline__ void work(const Dispatch& phase, Shared& shared) {
   barrier_arrive<kRowsMoved>(blockDim.x);
 }
 
-__device__ __forceinline__ void link(const Dispatch& phase, Shared& shared) {
+// In a whole call this rank's own message is complete by now, and `record_first` records the send phase.
+template <bool kIsWholeCall, class Record = Nothing>
+__device__ __forceinline__ void link(const Dispatch& phase, Shared& shared, PeerSync<Device> sync,
+                                     Record record_first = {}) {
   const uint32_t peer = peer_of_thread(phase.group);
-  PeerSync<Device> sync;
   if (has_peer(phase.group)) {
     const std::byte* peer_buffers = buffers_of<Device>(phase.group, peer);
-    sync = await(phase.group, sync_for_receive<Device>(phase, peer));
+    sync = await(phase.group, sync);
     shared.exposed[peer] = find_exposed(phase.group, sync, peer_buffers);
     shared.messages[peer] = sync.message();
-    if (peer == phase.group.rank) shared.has_own_message = sync.sees_own_flag(phase.group);
+    if (peer == phase.group.rank) shared.has_own_message = kIsWholeCall || sync.sees_own_flag(phase.group);
   }
   barrier_arrive<kPeersSynced>(blockDim.x);
   await_previous_kernel();
-  barrier_sync<kRowsPlaced>(blockDim.x);
+  if (may_overflow(phase.geometry)) barrier_sync<kRowsPlaced>(blockDim.x);
+  const uint32_t returns = read_header<Device>(phase, peer, sync.message()).returns;
   const auto record = [&] {
-    record_receive(phase, sync,
-                   shared.returns[peer] != 0 && withholds_all(phase, shared) ? kWithheld : shared.returns[peer]);
+    record_first();
+    record_receive(phase, sync, returns != 0 && withholds_all(phase, shared) ? kWithheld : returns);
   };
   // An owner that has ended the link takes no results, so wrong rows reach no sum.
   const auto check = [&] {
@@ -176,11 +192,9 @@ __device__ __forceinline__ void link(const Dispatch& phase, Shared& shared) {
 
 __device__ __forceinline__ void run(const Dispatch& phase) {
   __shared__ Shared shared;
-  is_worker(phase.group) ? work(phase, shared) : link(phase, shared);
+  if (is_worker(phase.group)) return work(phase, shared);
+  const uint32_t peer = peer_of_thread(phase.group);
+  link<false>(phase, shared, has_peer(phase.group) ? sync_for_receive<Device>(phase, peer) : PeerSync<Device>{});
 }
 
 }  // namespace tensorferry::detail::moe::receive_dispatch
-
-TENSORFERRY_KERNEL(tensorferry_receive_dispatch, tensorferry::detail::moe::Dispatch) {
-  tensorferry::detail::moe::receive_dispatch::run(phase);
-}

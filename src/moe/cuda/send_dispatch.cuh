@@ -1,8 +1,10 @@
-// Numbers this rank's choices, and writes each token once to every rank that has one of its experts.
+#pragma once
+
 #include "moe/cuda/fan_out.cuh"
 #include "moe/cuda/links.cuh"
 #include "moe/protocol/dispatch.h"
 
+// Numbers this rank's choices, and writes each token once to every rank that has one of its experts.
 namespace tensorferry::detail::moe::send_dispatch {
 
 // One choice, as the thread that routes it knows it.
@@ -162,10 +164,11 @@ __device__ __forceinline__ void write_headers(const Dispatch& phase, const Share
   write_header<Device>(phase, index, shared.messages[index], shared.rank_tokens[index], shared.rank_rows[index]);
 }
 
-__device__ __forceinline__ void work(const Dispatch& phase, Shared& shared) {
+// For all workers. A block's first share also waits for its link threads.
+__device__ __forceinline__ void send_share(const Dispatch& phase, Shared& shared, Share which, bool is_first) {
   const Geometry& geometry = phase.geometry;
   const Chunk chunk{geometry.top_k_bits};
-  const Span share = Partitioner().share_of(phase.tokens);
+  const Span share = Partitioner(which).share_of(phase.tokens);
   const uint32_t workers = worker_count(phase.group);
 #pragma unroll 1
   for (uint32_t expert = threadIdx.x; expert < geometry.experts(); expert += workers) shared.expert_rows[expert] = 0;
@@ -188,37 +191,42 @@ __device__ __forceinline__ void work(const Dispatch& phase, Shared& shared) {
     const float weight = is_weighted ? phase.weights[(tokens.begin + chunk.row()) * geometry.top_k + chunk.k()] : 0;
     const Pick pick = routes ? count(phase, shared, chunk, id) : Pick{};
     if (routes) shared.picks[threadIdx.x] = pick.bits;
-    tokens.begin == share.begin ? barrier_sync<kPeersSynced>(blockDim.x) : sync_workers(phase.group);
+    is_first&& tokens.begin == share.begin ? barrier_sync<kPeersSynced>(blockDim.x) : sync_workers(phase.group);
     if (routes) route(phase, shared, chunk, tokens, pick, weight);
-    if (blockIdx.x == gridDim.x - 1 && tokens.end == share.end) write_headers(phase, shared);
+    if (which.is_last() && tokens.end == share.end) write_headers(phase, shared);
     sync_workers(phase.group);
     tokens = {tokens.end, lesser(tokens.end + chunk.most_rows(), share.end)};
     id = load_choice(phase, chunk, tokens.begin + chunk.row(), tokens.end);
     write_choices(phase, shared, chunk, rows);
     fan_out_tokens(phase, shared.fan_out, chunk, rows);
   } while (tokens.begin < tokens.end);
-  barrier_arrive<kRowsMoved>(blockDim.x);
 }
 
-__device__ __forceinline__ void link(const Dispatch& phase, Shared& shared) {
-  PeerSync<Device> sync;
+// For the link threads, with the syncs that they have planned. Returns when the previous kernel has ended.
+__device__ __forceinline__ void await_credit(const Dispatch& phase, Shared& shared, PeerSync<Device>& sync) {
   if (const uint32_t peer = peer_of_thread(phase.group); has_peer(phase.group)) {
     shared.reads_in_place[peer] = phase.bypasses(peer) || exposes_to<Device>(phase, peer);
-    sync = await(phase.group, sync_for_send<Device>(phase, peer));
+    sync = await(phase.group, sync);
     shared.messages[peer] = sync.message();
   }
   barrier_arrive<kPeersSynced>(blockDim.x);
   await_previous_kernel();
-  record_and_signal(phase.group, sync, true, [&] { record_send(phase, sync); });
+}
+
+__device__ __forceinline__ PeerSync<Device> plan(const Dispatch& phase) {
+  return has_peer(phase.group) ? sync_for_send<Device>(phase, peer_of_thread(phase.group)) : PeerSync<Device>{};
 }
 
 __device__ __forceinline__ void run(const Dispatch& phase) {
   __shared__ Shared shared;
-  is_worker(phase.group) ? work(phase, shared) : link(phase, shared);
+  if (is_worker(phase.group)) {
+    send_share(phase, shared, share_of_block(), true);
+    barrier_arrive<kRowsMoved>(blockDim.x);
+    return;
+  }
+  PeerSync<Device> sync = plan(phase);
+  await_credit(phase, shared, sync);
+  record_and_signal(phase.group, sync, true, [&] { record_send(phase, sync); });
 }
 
 }  // namespace tensorferry::detail::moe::send_dispatch
-
-TENSORFERRY_KERNEL(tensorferry_send_dispatch, tensorferry::detail::moe::Dispatch) {
-  tensorferry::detail::moe::send_dispatch::run(phase);
-}

@@ -1,8 +1,10 @@
-// Sends the experts' rows back to their tokens' ranks. The packed layout first sums those of each token.
+#pragma once
+
 #include "moe/cuda/fan_out.cuh"
 #include "moe/cuda/reduce.cuh"
 #include "moe/cuda/returns.cuh"
 
+// Sends the experts' rows back to their tokens' ranks. The packed layout first sums those of each token.
 namespace tensorferry::detail::moe::send_combine {
 
 struct Shared {
@@ -26,7 +28,6 @@ __device__ __forceinline__ void route(const Combine& phase, Shared& shared, Chun
     shared.reduction.terms[threadIdx.x] = is_choice ? term_to_send(phase, task.source_rows, chunk.k()) : Term{};
     if (chunk.k() == 0) shared.reduction.outputs[chunk.row()] = task.row;
   } else if (shared.returns.exposes[task.rank]) {
-    exposed_index_in(task.row) = task.source_rows->row;
     shared.fan_out.target_counts[threadIdx.x] = 0;
   } else {
     const Source source = source_to_send(phase, *task.source_rows);
@@ -36,19 +37,29 @@ __device__ __forceinline__ void route(const Combine& phase, Shared& shared, Chun
   }
 }
 
-__device__ __forceinline__ void work(const Combine& phase, Shared& shared) {
-  const Partitioner partitioner;
+// A worker for each return, since a chunk is too small for work that moves no rows.
+__device__ __forceinline__ void expose_rows(const Combine& phase, const Returns& returns, Share share, uint32_t total) {
+  for_each_in(share, phase.group, total, [&](uint32_t item) {
+    const Return task = returns.find(phase, item);
+    if (returns.exposes[task.rank]) exposed_index_in(task.row) = task.source_rows->row;
+  });
+}
+
+// For all workers, with what await_counts() gave.
+__device__ __forceinline__ void send_share(const Combine& phase, Shared& shared, Share share, uint32_t total) {
   const Chunk chunk = phase.geometry.layout == Layout::Packed ? chunk_of_terms(phase.geometry) : Chunk{0};
-  Span left = partitioner.share_of(shared.returns.await_counts(phase.group));
+  const bool exposes = phase.exposure.place != 0;
+  Span left = exposes && !shared.returns.any_travel(phase.group) ? Span{} : Partitioner(share).share_of(total);
   Return task = find_task(phase, shared, chunk, left);
   await_previous_kernel();
 
+  if (exposes) expose_rows(phase, shared.returns, share, total);
   while (left.begin < left.end) {
     const uint32_t rows = lesser(left.end - left.begin, chunk.most_rows());
     if (task.row != nullptr) route(phase, shared, chunk, task);
     sync_workers(phase.group);
     if (phase.geometry.layout == Layout::Packed) {
-      reduce_rows<false>(phase, shared.reduction, chunk, rows);
+      reduce_rows<false>(phase, shared.reduction, chunk, rows, {0, 1});
     } else if (phase.input.conversion == Conversion::None) {
       fan_out_rows<CopySegment>(phase, shared.fan_out, chunk, rows);
     } else {
@@ -58,21 +69,16 @@ __device__ __forceinline__ void work(const Combine& phase, Shared& shared) {
     task = find_task(phase, shared, chunk, left);
     sync_workers(phase.group);
   }
-  finish_sending(phase, shared.returns);
-}
-
-__device__ __forceinline__ void link(const Combine& phase, Shared& shared) {
-  const CombineLink link(phase, shared.returns);
-  record_and_signal(phase.group, link.sync, true, [&] { link.record(phase); });
 }
 
 __device__ __forceinline__ void run(const Combine& phase) {
   __shared__ Shared shared;
-  is_worker(phase.group) ? work(phase, shared) : link(phase, shared);
+  if (is_worker(phase.group)) {
+    send_share(phase, shared, share_of_block(), shared.returns.await_counts(phase.group));
+    return finish_sending(phase, shared.returns);
+  }
+  const CombineLink link(phase, shared.returns);
+  record_and_signal(phase.group, link.sync, true, [&] { link.record(phase); });
 }
 
 }  // namespace tensorferry::detail::moe::send_combine
-
-TENSORFERRY_KERNEL(tensorferry_send_combine, tensorferry::detail::moe::Combine) {
-  tensorferry::detail::moe::send_combine::run(phase);
-}

@@ -1,14 +1,29 @@
-// Waits for every active rank, and sums the rows that came back for each of this rank's tokens.
+#pragma once
+
 #include "moe/cuda/links.cuh"
 #include "moe/cuda/reduce.cuh"
 #include "moe/protocol/combine.h"
 
+// Waits for every active rank, and sums the rows that came back for each of this rank's tokens.
 namespace tensorferry::detail::moe::receive_combine {
 
 struct Shared {
   Replies replies;
   Reduction reduction;
 };
+
+// What a block sums. One SM takes microseconds for a token, so blocks that outnumber the tokens share their channels.
+struct Part {
+  Span tokens;
+  Share slice;
+};
+
+__device__ __forceinline__ Part part_of_block(const Combine& phase) {
+  if (phase.tokens == 0 || 2 * phase.tokens > gridDim.x) return {Partitioner().share_of(phase.tokens), {0, 1}};
+  const uint32_t slices = divide_small(gridDim.x, phase.tokens);
+  const uint32_t token = divide_small(blockIdx.x, slices);
+  return {{token, token < phase.tokens ? token + 1 : token}, {blockIdx.x - token * slices, slices}};
+}
 
 __device__ __forceinline__ ReturnSlot load_return_slot(const Combine& phase, Chunk chunk, Span tokens) {
   const bool is_row = chunk.row() < lesser(tokens.end - tokens.begin, chunk.most_rows());
@@ -20,7 +35,8 @@ __device__ __forceinline__ ReturnSlot load_return_slot(const Combine& phase, Chu
 
 __device__ __forceinline__ void work(const Combine& phase, Shared& shared) {
   const Chunk chunk = chunk_of_terms(phase.geometry);
-  Span left = Partitioner().share_of(phase.tokens);
+  const Part part = part_of_block(phase);
+  Span left = part.tokens;
   ReturnSlot return_slot = load_return_slot(phase, chunk, left);
   barrier_sync<kPeersSynced>(blockDim.x);
   Source row = row_to_receive<Device>(phase, shared.replies, return_slot);
@@ -36,26 +52,27 @@ __device__ __forceinline__ void work(const Combine& phase, Shared& shared) {
       }
     }
     sync_workers(phase.group);
-    reduce_rows<true>(phase, shared.reduction, chunk, rows);
+    reduce_rows<true>(phase, shared.reduction, chunk, rows, part.slice);
     if ((left.begin += rows) == left.end) break;
     return_slot = load_return_slot(phase, chunk, left);
     row = row_to_receive<Device>(phase, shared.replies, return_slot);
     sync_workers(phase.group);
   }
   if (phase.out_carried_weights != nullptr) {
-    for_each_in_grid(phase.group, phase.tokens * phase.geometry.top_k,
-                     [&](uint32_t choice) { receive_carried_weight(phase, shared.replies, choice); });
+    for_each_in(share_of_block(), phase.group, phase.tokens * phase.geometry.top_k,
+                [&](uint32_t choice) { receive_carried_weight(phase, shared.replies, choice); });
   }
   barrier_arrive<kRowsMoved>(blockDim.x);
 }
 
-__device__ __forceinline__ void link(const Combine& phase, Shared& shared) {
+// In a whole call, `record_first` records the send phase.
+template <class Record = Nothing>
+__device__ __forceinline__ void link(const Combine& phase, Shared& shared, PeerSync<Device> sync, DispatchRecord record,
+                                     Record record_first = {}) {
   const uint32_t peer = peer_of_thread(phase.group);
-  PeerSync<Device> sync;
   if (has_peer(phase.group)) {
     const std::byte* peer_buffers = buffers_of<Device>(phase.group, peer);
-    const DispatchRecord record = dispatch_record_for<Device>(phase, peer);
-    sync = await(phase.group, sync_for_receive<Device>(phase, peer, record));
+    sync = await(phase.group, sync);
     shared.replies.messages[peer] = with_expected_rows(phase, sync, record);
     shared.replies.exposed[peer] = find_exposed(phase.group, sync, peer_buffers);
   }
@@ -63,20 +80,26 @@ __device__ __forceinline__ void link(const Combine& phase, Shared& shared) {
   await_previous_kernel();
   const auto check = [&] {
     if (!has_peer(phase.group) || !has_exposure_ended(phase.group, sync, shared.replies.exposed[peer])) return;
-    const Span share = Partitioner().share_of(phase.tokens);
-    for (uint32_t token = share.begin; token < share.end; ++token) spoil_sum(phase, token);
+    const Span tokens = part_of_block(phase).tokens;
+    for (uint32_t token = tokens.begin; token < tokens.end; ++token) spoil_sum(phase, token);
   };
-  record_and_signal(
-      phase.group, sync, true, [&] { sync.record_receive(phase.group); }, check);
+  const auto record_all = [&] {
+    record_first();
+    sync.record_receive(phase.group);
+  };
+  record_and_signal(phase.group, sync, true, record_all, check);
 }
 
 __device__ __forceinline__ void run(const Combine& phase) {
   __shared__ Shared shared;
-  is_worker(phase.group) ? work(phase, shared) : link(phase, shared);
+  if (is_worker(phase.group)) return work(phase, shared);
+  PeerSync<Device> sync;
+  DispatchRecord record;
+  if (const uint32_t peer = peer_of_thread(phase.group); has_peer(phase.group)) {
+    record = dispatch_record_for<Device>(phase, peer);
+    sync = sync_for_receive<Device>(phase, peer, record);
+  }
+  link(phase, shared, sync, record);
 }
 
 }  // namespace tensorferry::detail::moe::receive_combine
-
-TENSORFERRY_KERNEL(tensorferry_receive_combine, tensorferry::detail::moe::Combine) {
-  tensorferry::detail::moe::receive_combine::run(phase);
-}

@@ -1,0 +1,59 @@
+// The kernels of a dispatch: one for each phase, and one for both.
+#include "moe/cuda/receive_dispatch.cuh"
+#include "moe/cuda/send_dispatch.cuh"
+#include "moe/cuda/whole_call.cuh"
+
+namespace tensorferry::detail::moe::whole_dispatch {
+
+// One block writes this many tokens sooner than several can agree that they have.
+inline constexpr uint32_t kMostTokensOfOneShare = 2;
+
+struct Shared {
+  union {
+    send_dispatch::Shared send;
+    receive_dispatch::Shared receive;
+  };
+  Share taken;
+};
+
+__device__ __forceinline__ void work(const WholeCall<Dispatch>& call, Shared& shared) {
+  const Dispatch& phase = call.send;
+  const uint32_t shares = phase.tokens <= kMostTokensOfOneShare ? 1 : lesser(phase.tokens, gridDim.x);
+  const auto send = [&](Share share, bool is_first) { send_dispatch::send_share(phase, shared.send, share, is_first); };
+  take_share(phase.group, shared.taken);
+  if (shared.taken.index >= shares) barrier_sync<kPeersSynced>(blockDim.x);  // A first share would.
+  send_shares(phase.group, shared.taken, shares, send);
+  receive_dispatch::work(call.receive, shared.receive);
+}
+
+__device__ __forceinline__ void link(const WholeCall<Dispatch>& call, Shared& shared) {
+  const Dispatch& phase = call.send;
+  PeerSync<Device> sync = send_dispatch::plan(phase).recorded_later();
+  send_dispatch::await_credit(phase, shared.send, sync);
+  const PeerSync<Device> receive_sync = sync.for_own_receive(phase.group);
+  complete_send_phase(phase.group, shared.taken, sync);
+  receive_dispatch::link<true>(call.receive, shared.receive, receive_sync, [&] {
+    record_send(phase, sync);
+    reset_shares(phase.group);
+  });
+}
+
+__device__ __forceinline__ void run(const WholeCall<Dispatch>& call) {
+  __shared__ Shared shared;
+  is_worker(call.send.group) ? work(call, shared) : link(call, shared);
+}
+
+}  // namespace tensorferry::detail::moe::whole_dispatch
+
+TENSORFERRY_KERNEL(tensorferry_send_dispatch, tensorferry::detail::moe::Dispatch) {
+  tensorferry::detail::moe::send_dispatch::run(phase);
+}
+
+TENSORFERRY_KERNEL(tensorferry_receive_dispatch, tensorferry::detail::moe::Dispatch) {
+  tensorferry::detail::moe::receive_dispatch::run(phase);
+}
+
+TENSORFERRY_KERNEL(tensorferry_whole_dispatch,
+                   tensorferry::detail::moe::WholeCall<tensorferry::detail::moe::Dispatch>) {
+  tensorferry::detail::moe::whole_dispatch::run(phase);
+}
