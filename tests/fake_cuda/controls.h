@@ -22,6 +22,9 @@ uint64_t fake_cuda_launches();
 unsigned fake_cuda_latest_blocks();
 bool fake_cuda_latest_starts_early();
 
+// How often a thread of a MoE kernel has allowed the next kernel to start early.
+uint64_t fake_cuda_early_starts_allowed();
+
 // By default a kernel's blocks run one after the other, as if only one fitted on the GPU.
 void fake_cuda_run_blocks_side_by_side(bool yes);
 

@@ -72,6 +72,7 @@ std::array<CUctx_st, fake_cuda::kDevices> contexts{{{0}, {1}}};
 thread_local std::vector<CUcontext> context_stack;
 std::atomic<CUresult> sticky_error{CUDA_SUCCESS};
 std::atomic<uint64_t> launches{0};
+std::atomic<uint64_t> early_starts_allowed{0};
 std::atomic<unsigned> latest_blocks{0};
 std::atomic<bool> latest_starts_early{false};
 std::atomic<bool> launches_are_held{false};
@@ -116,6 +117,8 @@ CUresult launch(CUstream_st& stream, std::function<void()> kernel) {
 uint64_t fake_cuda_launches() { return launches; }
 unsigned fake_cuda_latest_blocks() { return latest_blocks; }
 bool fake_cuda_latest_starts_early() { return latest_starts_early; }
+uint64_t fake_cuda_early_starts_allowed() { return early_starts_allowed; }
+void fake_cuda::allow_early_start() { ++early_starts_allowed; }
 void fake_cuda_run_blocks_side_by_side(bool yes) { blocks_take_turns = yes; }
 void fake_cuda_delay_launches(uint64_t microseconds) { launch_delay_microseconds = microseconds; }
 

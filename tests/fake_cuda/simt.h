@@ -28,6 +28,7 @@ void come_to(unsigned barrier, unsigned threads, bool waits);
 // Every lane of the warp gives a value, and gets those of all.
 const std::array<uint64_t, 32>& share_in_warp(uint64_t value);
 void let_others_run();
+void allow_early_start();
 
 // Copies the argument of the named kernel and gives the body of its threads. Empty for an unknown name.
 std::function<void()> bind_kernel(const char* name, const void* argument);

@@ -57,22 +57,49 @@ def run_round(group, whole, batches, format="bf16", exposes=False):
         rank.check()
 
 
-def test_few_tokens_take_one_launch(lockstep):
+@pytest.mark.parametrize(("tokens", "exposes", "kernels"), [(4, False, 1), (5, False, 2), (40, True, 1)])
+def test_few_tokens_or_exposed_rows_take_one_kernel(lockstep, tokens, exposes, kernels):
     require_fake_driver()
     launches = ctypes.CDLL("libcuda.so.1").fake_cuda_launches
-    group = lockstep(small_shape(ranks=1, max_tokens=128))
-    (rank,), before = group.ranks, launches()
-    arrivals = group.keep(rank.dispatch(*group.upload(batches_of(group, [4])[0])))
-    assert launches() == before + 1
-    group.keep(rank.combine(arrivals.rows, arrivals.handle))
-    assert launches() == before + 2
+    group = lockstep(small_shape("rank_major", ranks=1, max_tokens=40), moe_send_buffer_mib=1)
+    (rank,), (x, *routes) = group.ranks, group.upload(batches_of(group, [tokens])[0])
+
+    def counted(call, rows, *arguments):
+        rows = rank.send_buffer(rows.shape, rows.dtype) if exposes else rows
+        before = launches()
+        result = group.keep(call(rows, *arguments))
+        assert launches() == before + kernels
+        return result
+
+    arrivals = counted(rank.dispatch, x, *routes)
+    counted(rank.combine, arrivals.rows, arrivals.handle)
     group.device.synchronize()
+
+
+def test_several_blocks_share_the_sum_of_one_token(lockstep):
+    require_fake_driver()
+    group = lockstep(small_shape(ranks=1, hidden=1024), sm_budget=8)
+    run_round(group, 0, batches_of(group, [1]))
+    assert ctypes.CDLL("libcuda.so.1").fake_cuda_latest_blocks() == 4
+
+
+def test_a_send_buffer_that_has_been_read_does_not_hold_up_the_next_kernel(lockstep):
+    require_fake_driver()
+    allowed = ctypes.CDLL("libcuda.so.1").fake_cuda_early_starts_allowed
+    group = lockstep(small_shape(), moe_send_buffer_mib=1)
+    run_round(group, 0, batches_of(group, [4, 4]), exposes=True)
+    before = allowed()
+    group.ranks[0].send_buffer((1, 128), np.uint16)
+    group.device.synchronize()
+    assert allowed() > before
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_any_few_tokens_beside_peers_with_few_or_many(lockstep, blocks, layout):
     number = LAYOUTS.index(layout)
-    group = lockstep(small_shape(layout, ranks=3, max_tokens=40), in_flight=1 + number % 2, moe_send_buffer_mib=1)
+    group = lockstep(
+        small_shape(layout, ranks=3, hidden=640, max_tokens=40), in_flight=1 + number % 2, moe_send_buffer_mib=1
+    )
     for step, sizes in enumerate([(1, 1, 1), (40, 0, 40), (0, 1, 2), (3, 0, 0), (40, 4, 1)]):
         exposes = (step + number // 2) % 2 == 1
         run_round(group, step % 3, batches_of(group, sizes), "bf16" if exposes else "fp8", exposes)

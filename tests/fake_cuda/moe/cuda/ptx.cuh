@@ -80,7 +80,7 @@ inline void back_off() { fake_cuda::let_others_run(); }
 inline void spin() { back_off(); }
 inline void flush_writes() {}
 inline void await_previous_kernel() {}
-inline void allow_next_kernel() {}
+inline void allow_next_kernel() { fake_cuda::allow_early_start(); }
 inline void prefetch(const void* /*address*/) {}
 
 inline uint32_t count_arrival(uint32_t* counter, uint32_t last) {
