@@ -30,7 +30,7 @@ void fake_cuda_run_blocks_side_by_side(bool yes);
 void fake_cuda_hold_launches(bool hold);
 void fake_cuda_delay_launches(uint64_t microseconds);
 
-// For kernels that run as CPU code: new chunks can be touched at their addresses, and all DRAM passes for pinned.
+// For kernels that run as CPU code: new VRAM can be touched at its addresses, and all DRAM passes for pinned.
 void fake_cuda_unify_memory(bool unify);
 
 // The next range that this thread frees is where its later allocations lie, as is usual with the real driver.

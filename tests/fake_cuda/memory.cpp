@@ -140,9 +140,15 @@ CUresult remove_range(uint64_t address) {
   return CUDA_SUCCESS;
 }
 
+void map_if_unified(const Storage& storage, uint64_t address, size_t size) {
+  if (has_one_memory) mremap(storage.bytes, 0, size, MREMAP_MAYMOVE | MREMAP_FIXED, reinterpret_cast<void*>(address));
+}
+
 CUresult allocate_vram(CUdeviceptr* address, size_t size, Kind kind, int device, RightsRef rights) {
   *address = take_addresses(size, PROT_NONE);
-  return add_range(*address, {kind, size, new_storage(size, device, 0), device, std::move(rights)});
+  const StorageRef storage = new_storage(size, device, 0);
+  map_if_unified(*storage, *address, size);
+  return add_range(*address, {kind, size, storage, device, std::move(rights)});
 }
 
 // A context that opens a handle again gets the same address.
@@ -385,7 +391,7 @@ CUresult cuMemRelease(CUmemGenericAllocationHandle handle) {
 CUresult cuMemMap(CUdeviceptr address, size_t size, size_t, CUmemGenericAllocationHandle handle, unsigned long long) {
   const StorageRef& storage = from_handle(handle);
   if (size != storage->origin.size) return CUDA_ERROR_INVALID_VALUE;
-  if (has_one_memory) mremap(storage->bytes, 0, size, MREMAP_MAYMOVE | MREMAP_FIXED, reinterpret_cast<void*>(address));
+  map_if_unified(*storage, address, size);
   return add_range(address, {Kind::Chunk, size, storage, storage->origin.device, Rights::for_nobody()});
 }
 

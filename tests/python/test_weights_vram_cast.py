@@ -12,7 +12,7 @@ from weight_sides import hard_floats, on_gpu, sync
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_a_strided_slice_is_cast_in_vram(cleanup, dtype):
-    if require_gpu().name == "Fake GPU":  # Its kernels are CPU code, which reaches only chunks made after this.
+    if require_gpu().name == "Fake GPU":  # Its kernels are CPU code, which reaches only VRAM made after this.
         unify = ctypes.CDLL("libcuda.so.1").fake_cuda_unify_memory
         unify(True)
         cleanup.callback(unify, False)
