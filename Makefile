@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 SOURCES := pyproject.toml CMakeLists.txt NOTICE $(shell find cmake compat include plugins src python -type f -not -path '*/__pycache__/*')
 CXX_FILES := $(filter-out tests/released/%,$(shell find cmake compat examples include plugins src python tests \
-  -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh'))
+  -name '*.c' -o -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh'))
 CONFIGURE := cmake -S . -G Ninja -DTENSORFERRY_TESTS=ON -DTENSORFERRY_CUDA_ARCHITECTURES= --log-level=WARNING \
   -DPython_EXECUTABLE="$(CURDIR)/$(BIN)/python"
 FUZZ_SECONDS ?= 600
@@ -88,7 +88,7 @@ test-rdma-short:
 # A unity build hides a missing #include. This one is only compiled and linked, so it is not optimised.
 no-unity: .venv/installed-dev test-packages
 	$(CONFIGURE) -B build/no-unity -DTENSORFERRY_UNITY=OFF -DTENSORFERRY_PYTHON=ON -DCMAKE_BUILD_TYPE=None
-	cmake --build build/no-unity --target _core nixl_capi
+	cmake --build build/no-unity --target _core nixl_capi nccl_ep
 
 fuzz: build-packages
 	scripts/install_packages.sh clang libclang-rt-dev

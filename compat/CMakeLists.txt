@@ -18,9 +18,25 @@ export_only(tensorferry_nixl _ZN9nixlAgent* _ZNK9nixlAgent*)
 # NIXL's C interface. Programs load it by NIXL's own file name, so it lies alone in a folder for the loader's path.
 file(GLOB capi_sources CONFIGURE_DEPENDS capi/*.cpp)
 add_library(nixl_capi SHARED ${capi_sources})
+target_include_directories(nixl_capi PRIVATE common)
 target_link_libraries(nixl_capi PRIVATE tensorferry_nixl tensorferry)
 target_compile_options(nixl_capi PRIVATE ${TENSORFERRY_WARNINGS})
 target_link_options(nixl_capi PRIVATE LINKER:-z,nodelete)  # An agent's threads may outlive a dlclose().
 set_target_properties(nixl_capi PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/libraries/nixl)
 compile_together(nixl_capi)
 export_only(nixl_capi nixl_capi_*)
+
+# NCCL-EP's C interface, likewise. It finds NCCL and the CUDA driver at run time.
+file(GLOB nccl_ep_sources CONFIGURE_DEPENDS nccl_ep/*.cpp)
+add_library(nccl_ep SHARED ${nccl_ep_sources})
+target_include_directories(nccl_ep PRIVATE common nccl_ep/include nccl_ep/without_nccl)
+target_link_libraries(nccl_ep PRIVATE tensorferry Threads::Threads ${CMAKE_DL_LIBS})
+target_compile_options(nccl_ep PRIVATE ${TENSORFERRY_WARNINGS})
+target_link_options(nccl_ep PRIVATE LINKER:-z,nodelete)
+# SOVERSION would make a link beside the file, and every file in that folder is loaded.
+set_target_properties(nccl_ep PROPERTIES SUFFIX .so.0 LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/libraries/nccl_ep)
+compile_together(nccl_ep)
+export_only(nccl_ep ncclEp*)
+if(TENSORFERRY_HAS_CUDA)
+  embed_kernel(nccl_ep ${CMAKE_CURRENT_SOURCE_DIR}/nccl_ep/touch_up.cu)
+endif()

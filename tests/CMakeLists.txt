@@ -63,7 +63,8 @@ if(TENSORFERRY_HAS_CUDA)
   add_library(fake_cuda SHARED fake_cuda/access.cpp fake_cuda/addresses.cpp fake_cuda/execution.cpp fake_cuda/kernels.cpp
                                fake_cuda/memory.cpp fake_cuda/simt.cpp)
   target_include_directories(fake_cuda SYSTEM PUBLIC ${TENSORFERRY_CUDA_INCLUDE})
-  target_include_directories(fake_cuda PRIVATE fake_cuda ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/include)
+  target_include_directories(fake_cuda PRIVATE fake_cuda ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/include
+                                               ${PROJECT_SOURCE_DIR}/compat)
   set_source_files_properties(fake_cuda/kernels.cpp PROPERTIES
     COMPILE_OPTIONS "-O1;-fno-sanitize=all;-fno-strict-aliasing;-Wno-unknown-pragmas")
   target_link_libraries(fake_cuda PRIVATE fmt::fmt Threads::Threads)

@@ -5,21 +5,9 @@
 #include <new>
 #include <sstream>
 
-#include "tensorferry/config.h"
-#include "tensorferry/log.h"
+#include "failure_log.h"
 
 namespace tensorferry::capi {
-namespace {
-
-bool is_log_off() {
-  try {
-    return Config::from_environment().log == LogLevel::Off;
-  } catch (const std::exception&) {
-    return false;  // A bad setting may be the very failure to tell of.
-  }
-}
-
-}  // namespace
 
 Status status_from(nixl_status_t status) {
   switch (status) {
@@ -49,7 +37,7 @@ void require_pointers(const Call& call) {
 }
 
 Status report(const char* function, const std::exception& failure) noexcept {
-  if (!is_log_off()) write_log(LogLevel::Error, function, failure.what());
+  compat::log_failure(function, failure);
   return dynamic_cast<const std::invalid_argument*>(&failure) != nullptr ? Status::InvalidParam : Status::Backend;
 }
 

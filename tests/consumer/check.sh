@@ -23,6 +23,7 @@ marked=$(grep -rhoP '(class|struct) TENSORFERRY_API \K\w+|^TENSORFERRY_API .*?\K
 exports_only libtensorferry.so "^((vtable|typeinfo|typeinfo name) for )?tensorferry::(moe::|weights::)?($marked)\b"
 exports_only libtensorferry_nixl.so '^nixlAgent::~?\w+\[abi:tensorferry\]\('
 exports_only tensorferry/libraries/nixl/libnixl_capi.so '^nixl_capi_'
+exports_only tensorferry/libraries/nccl_ep/libnccl_ep.so.0 '^ncclEp'
 ldd "$lib/tensorferry/libraries/nixl/libnixl_capi.so" >dependencies
 [[ $(grep -c "libtensorferry.* => $work/prefix/" dependencies) == 2 ]] || { cat dependencies; exit 1; }
 if [[ -f $build/libtensorferry_libfabric.so ]]; then

@@ -1,4 +1,4 @@
-// The MoE kernels and the cast, compiled for simt.h.
+// The MoE kernels, the cast and NCCL-EP's touch-up, compiled for simt.h.
 #include <string_view>
 
 #include "moe/cuda/combine.cu"
@@ -8,6 +8,7 @@
 #include "moe/cuda/reclaim.cu"
 #include "moe/cuda/send_repeat.cu"
 #include "moe/cuda/send_signalled.cu"
+#include "nccl_ep/touch_up.cu"
 #include "weights/cast_kernel.cu"
 
 namespace fake_cuda {
@@ -34,6 +35,7 @@ std::function<void()> bind_kernel(const char* name, const void* argument) {
   if (wanted == "tensorferry_reclaim") return bind_to(tensorferry_reclaim, argument);
   if (wanted == "tensorferry_command") return bind_to(tensorferry_command, argument);
   if (wanted == "tensorferry_cast") return bind_to(tensorferry_cast, argument);
+  if (wanted == "tensorferry_touch_up") return bind_to(tensorferry_touch_up, argument);
   return {};
 }
 
