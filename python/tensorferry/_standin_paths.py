@@ -1,4 +1,4 @@
-"""Where the packages lie that stand in for nixl, nixl_ep and deep_ep."""
+"""Where the packages lie that stand in for nixl, nixl_ep, deep_ep and nccl.ep."""
 
 from pathlib import Path
 

@@ -7,11 +7,12 @@ interpreter of the environment. So it imports nothing of TensorFerry's, and noth
 import os
 import sys
 
-# Each stand-in, and the top-level modules that it answers for. Its shared libraries are in libraries/NAME.
+# Each stand-in, and the modules that it answers for. Its shared libraries are in libraries/NAME.
 MODULES = {
     "nixl": ("nixl", "nixl_cu12", "nixl_cu13", "nixl_meta_utils"),
     "nixl_ep": ("nixl_ep", "nixl_ep_cu12", "nixl_ep_cu13"),
     "deep_ep": ("deep_ep", "deep_ep_cpp", "deep_ep_v25"),
+    "nccl_ep": ("nccl.ep",),
 }
 VARIABLE = "TENSORFERRY_STANDINS"
 # Written by `tensorferry switch on`, beside the wheel's copy of this file. The variable wins over it.
@@ -69,11 +70,11 @@ def _importable_package() -> str | None:
 
 
 def _offer_modules(package: str, names: list[str]) -> None:
-    from importlib.machinery import SOURCE_SUFFIXES, FileFinder, ModuleSpec, SourceFileLoader
+    from importlib.machinery import SOURCE_SUFFIXES, FileFinder, ModuleSpec, PathFinder, SourceFileLoader
     from types import ModuleType
 
     standins = os.path.join(os.path.dirname(os.path.realpath(os.path.join(package, "__init__.py"))), "standins")
-    hidden = {module for name, modules in MODULES.items() if name not in names for module in modules}
+    hidden = {module.split(".")[0] for name, modules in MODULES.items() if name not in names for module in modules}
 
     # All stand-ins share one folder. The search for a hidden module goes on along the path, to the real package.
     class ChosenOnly(FileFinder):
@@ -85,6 +86,14 @@ def _offer_modules(package: str, names: list[str]) -> None:
             raise ImportError("not the folder of TensorFerry's stand-ins")
         return ChosenOnly(folder, (SourceFileLoader, SOURCE_SUFFIXES))
 
+    # Our folder `nccl` only adds to a namespace, and Python passes it over if another has an __init__.py.
+    class NcclEpFinder:
+        @staticmethod
+        def find_spec(fullname: str, path: object = None, target: ModuleType | None = None) -> ModuleSpec | None:
+            return PathFinder.find_spec(fullname, [os.path.join(standins, "nccl")]) if fullname == "nccl.ep" else None
+
+    if "nccl_ep" in names:
+        sys.meta_path.insert(0, NcclEpFinder)
     if hidden:
         sys.path_hooks.insert(0, finder_for)
         sys.path_importer_cache.pop(standins, None)

@@ -49,7 +49,9 @@ class Environment:
         shutil.copy(Path(__file__).parents[2] / "python/tensorferry.pth", self.site)
         shutil.copy(_switch.__file__, self.site / "_tensorferry_switch.py")
         for module in MODULES:
-            (self.site / f"{module}.py").touch()
+            file = self.site / f"{module.replace('.', '/')}.py"
+            file.parent.mkdir(exist_ok=True)
+            file.touch()
         (self.site / "nixl-0.9.dist-info").mkdir()
         (self.site / "nixl-0.9.dist-info/METADATA").write_text("Name: nixl\nVersion: 0.9\n")
 
@@ -62,7 +64,7 @@ class Environment:
         assert (result.returncode, result.stderr) == (0, "")
         origins, version, has_library = json.loads(result.stdout)
         ours = [module for module, origin in origins.items() if Path(origin).is_relative_to(STANDINS)]
-        names = [name for name in ALL if name in ours]
+        names = [name for name in ALL if _switch.MODULES[name][0] in ours]
         assert ours == [module for name in names for module in _switch.MODULES[name]]
         assert (version, has_library) == (("1.5.2", True) if "nixl" in names else ("0.9", False))
         return names
@@ -77,6 +79,7 @@ def test_each_module_belongs_to_a_standin():
     found = {file.stem for file in STANDINS.glob("*.py")} | {
         file.parent.name for file in STANDINS.glob("*/__init__.py")
     }
+    found |= {f"nccl.{file.parent.name}" for file in STANDINS.glob("nccl/*/__init__.py")}
     assert {module for module in found if not module.startswith("_")} == set(MODULES)
 
 
@@ -101,6 +104,15 @@ def test_run_puts_the_libraries_first_on_the_loaders_path(environment):
     printed = environment.call("env", "LD_LIBRARY_PATH=/mine", *environment.run, "printenv", "LD_LIBRARY_PATH").stdout
     folders = printed.strip().split(os.pathsep)
     assert (Path(folders[0], "libnixl_capi.so").exists(), folders[-1]) == (True, "/mine")
+
+
+@pytest.mark.parametrize("is_namespace", [True, False], ids=["a namespace", "a package"])
+def test_of_nccl_only_ep_is_replaced(environment, is_namespace):
+    for name in ("core.py", *([] if is_namespace else ["__init__.py"])):
+        (environment.site / "nccl" / name).touch()
+    program = "import ctypes; from nccl import core, ep; ctypes.CDLL('libnccl_ep.so.0'); print(core, ep, sep='\\n')"
+    result = environment.call("env", f"{_switch.VARIABLE}=nccl_ep", environment.python, "-c", program)
+    assert [str(STANDINS) in line for line in result.stdout.splitlines()] == [False, True], result.stderr
 
 
 def test_the_environments_own_sitecustomize_still_runs_and_agents_accept_the_variable(environment, tmp_path):

@@ -1,4 +1,4 @@
-"""Run a program, and its children, with TensorFerry in place of NIXL, NIXL EP and DeepEP."""
+"""Run a program, and its children, with TensorFerry in place of NIXL, NIXL EP, DeepEP and NCCL-EP."""
 
 from __future__ import annotations
 
