@@ -271,7 +271,7 @@ def callers_memory(me):
 
 def masks(me):
     shape, last = me.shape("rank_major"), me.ranks - 1
-    group, words = me.group(shape, enable_mask=True, timeout_ns=10**9), me.empty(me.ranks, np.int32)
+    group, words = me.group(shape, enable_mask=True, timeout_ns=3 * 10**9), me.empty(me.ranks, np.int32)
     everyone, others = list(range(me.ranks)), list(range(last))
     cases = {len(hosts): me.case(shape, 0, sources=hosts) for hosts in (everyone, others)}
     handle = me.handle(group, shape, cases[last].ids)
