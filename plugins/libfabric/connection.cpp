@@ -6,6 +6,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstring>
 
 namespace tensorferry::detail::libfabric {
@@ -20,6 +21,18 @@ Value value_in(std::string_view bytes) {
   Value value{};
   std::memcpy(&value, bytes.data(), sizeof value);
   return value;
+}
+
+Key key_in(std::string_view bytes) {
+  if (bytes.size() != sizeof(Key)) fail(ErrorCode::Refused, "the peer's key is not one of libfabric's");
+  return value_in<Key>(bytes);
+}
+
+// After `posted` more bytes of a read or write of `length`.
+void advance(Operation& batch, size_t posted, size_t length) {
+  if ((batch.offset += posted) < length) return;
+  batch.offset = 0;
+  ++batch.next_part;
 }
 
 constexpr size_t index_of(Request::Kind kind) { return static_cast<size_t>(kind); }
@@ -62,7 +75,7 @@ void Connection::make_buffers() {
   buffers_.reset(static_cast<char*>(std::aligned_alloc(page, length)));
   if (!buffers_) throw std::bad_alloc();
   registration_ = domain_.register_range(buffers_.get(), length, FI_SEND | FI_RECV, false);
-  requests_.resize(2 * count + Domain::kMostReads);
+  requests_.resize(2 * count + Domain::kMostOneSided);
   for (size_t i = 0; i < requests_.size(); ++i) {
     Request& request = requests_[i];
     request.connection = this;
@@ -116,11 +129,18 @@ void Connection::send(const Label& label, SharedBytes bytes, Completion done) {
 void Connection::read(const ReadBatch& batch, Completion done) {
   Operation operation{.done = std::move(done), .parts = batch.reads.size(), .reads = batch.reads};
   for (const RegisteredMemory* memory : batch.registrations) operation.descriptors.push_back(memory->handle);
-  for (const std::string_view key : batch.keys) {
-    if (key.size() != sizeof(Key)) detail::fail(ErrorCode::Refused, "the peer's key is not one of libfabric's");
-    operation.keys.push_back(value_in<Key>(key));
-  }
-  start(std::move(operation), waiting_reads_);
+  for (const std::string_view key : batch.keys) operation.keys.push_back(key_in(key));
+  start(std::move(operation), waiting_batches_);
+}
+
+uint32_t Connection::add_key(std::string_view key) {
+  keys_.push_back(key_in(key));
+  return static_cast<uint32_t>(keys_.size() - 1);
+}
+
+void Connection::write(std::span<const Write> writes, Completion done) {
+  if (std::ranges::any_of(writes, &Write::adds)) detail::fail(ErrorCode::NoPath, "EFA has no atomic addition");
+  start({.done = std::move(done), .parts = writes.size(), .writes = writes}, waiting_batches_);
 }
 
 // It joins the others only when nothing can throw any more.
@@ -152,7 +172,7 @@ void Connection::post() {
   if (failure_) return;
   const MaybeError failure = error_from([this] {
     const bool had_room = post_receives() && post_from(waiting_messages_, idle_[index_of(Request::Kind::Send)]) &&
-                          post_from(waiting_reads_, idle_[index_of(Request::Kind::Read)]);
+                          post_from(waiting_batches_, idle_[index_of(Request::Kind::OneSided)]);
     if (!had_room) post_later();
   });
   if (failure) fail(*failure);
@@ -173,8 +193,9 @@ bool Connection::post_from(Waiting& waiting, std::vector<Request*>& idle) {
   for (; !waiting.empty() && !idle.empty(); idle.pop_back()) {
     Request& request = *idle.back();
     Operation& operation = *(request.operation = waiting.front());
-    const ssize_t result =
-        request.kind == Request::Kind::Send ? post_fragment(operation, request) : post_read(operation, request);
+    const ssize_t result = request.kind == Request::Kind::Send ? post_fragment(operation, request)
+                           : operation.writes.empty()          ? post_read(operation, request)
+                                                               : post_write(operation, request);
     if (result == -FI_EAGAIN) return false;
     if (result != 0) throw domain_.library.loss_of_peer(static_cast<int>(-result));
     ++operation.unfinished;
@@ -202,10 +223,22 @@ ssize_t Connection::post_read(Operation& batch, Request& request) {
   const ssize_t result =
       fi_read(endpoint_.get(), reinterpret_cast<void*>(read.destination + batch.offset), length,
               batch.descriptors[read.registration], peer_, read.source + batch.offset - key.base, key.key, &request);
-  if (result != 0 || (batch.offset += length) < read.length) return result;
-  batch.offset = 0;
-  ++batch.next_part;
-  return 0;
+  if (result == 0) advance(batch, length, read.length);
+  return result;
+}
+
+ssize_t Connection::post_write(Operation& batch, Request& request) {
+  const Write& write = batch.writes[batch.next_part];
+  const Key& key = keys_[write.key];
+  const size_t length = std::min(write.length - batch.offset, domain_.offer.info->ep_attr->max_msg_size);
+  const iovec source{reinterpret_cast<void*>(write.source + batch.offset), length};
+  const fi_rma_iov destination{write.destination + batch.offset - key.base, length, key.key};
+  void* descriptor = write.registration->handle;
+  const fi_msg_rma message{&source, &descriptor, 1, peer_, &destination, 1, &request, 0};
+  // By default it would complete as soon as its source may be reused.
+  const ssize_t result = fi_writemsg(endpoint_.get(), &message, FI_COMPLETION | FI_DELIVERY_COMPLETE);
+  if (result == 0) advance(batch, length, write.length);
+  return result;
 }
 
 void Connection::complete(Request& request, size_t length) {
@@ -261,7 +294,7 @@ void Connection::fail(const Error& failure) {
   failed_at_ = std::chrono::steady_clock::now();
   has_stopped_ = !endpoint_ || may_be_accepting() || fi_close(&endpoint_.release()->fid) == 0;
   waiting_messages_.clear();
-  waiting_reads_.clear();
+  waiting_batches_.clear();
   if (on_failure_) {
     queues_.callbacks.emplace_back([this, failure] {
       if (const auto tell = std::exchange(on_failure_, nullptr)) tell(failure);

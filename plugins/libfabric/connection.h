@@ -13,14 +13,14 @@ class Connection;
 
 // What the connections of a worker share.
 struct Queues {
-  size_t operations = 0;  // Messages and batches of reads that have not ended.
+  size_t operations = 0;  // Messages and batches that have not ended.
   size_t abandoned = 0;
   std::vector<Connection*> wanting_to_post;
   std::deque<Arrival> arrivals;
   std::deque<std::function<void()>> callbacks;
 };
 
-// A message, or a batch of reads. It is posted in parts, as the provider has room.
+// A message, or a batch of reads or of writes. It is posted in parts, as the provider has room.
 struct Operation {
   Completion done;
   size_t parts = 0;
@@ -33,16 +33,17 @@ struct Operation {
   std::span<const Read> reads = {};
   std::vector<void*> descriptors = {};
   std::vector<Key> keys = {};
-  size_t offset = 0;  // In the next read, if it is longer than the provider allows.
+  std::span<const Write> writes = {};
+  size_t offset = 0;  // In the next read or write, if it is longer than the provider allows.
 };
 
-// One posted receive, send or read. Its address is the context of its completion.
+// One posted receive, send, read or write. Its address is the context of its completion.
 struct Request {
-  enum class Kind : uint8_t { Receive, Send, Read };
+  enum class Kind : uint8_t { Receive, Send, OneSided };
 
   fi_context2 for_provider{};
   Connection* connection = nullptr;
-  Kind kind = Kind::Read;
+  Kind kind = Kind::OneSided;
   char* buffer = nullptr;
   std::list<Operation>::iterator operation = {};
 };
@@ -55,12 +56,14 @@ class Connection {
   // Without a shared completion queue it opens its own.
   void open(fid_cq* shared_completions, fid_eq* events);
 
-  // These five are as in rdma::Endpoint.
+  // These are as in rdma::Endpoint.
   const std::string& address() const { return address_; }
   const Lane& lane() const { return domain_.lane(); }
   void connect(std::string_view peer_address);
   void send(const Label& label, SharedBytes bytes, Completion done);
   void read(const ReadBatch& batch, Completion done);
+  uint32_t add_key(std::string_view key);
+  void write(std::span<const Write> writes, Completion done);
   // Its user has dropped it.
   void abandon(Completion closed);
 
@@ -87,6 +90,7 @@ class Connection {
   bool post_from(Waiting& waiting, std::vector<Request*>& idle);
   ssize_t post_fragment(Operation& message, Request& request);
   ssize_t post_read(Operation& batch, Request& request);
+  ssize_t post_write(Operation& batch, Request& request);
   void post_later();
   void take_fragment(std::string_view fragment);
   void finish(std::list<Operation>::iterator operation, const MaybeError& failure);
@@ -104,6 +108,7 @@ class Connection {
   fi_addr_t peer_ = FI_ADDR_UNSPEC;
   uint64_t peers_token_ = 0;
   uint64_t messages_ = 0;
+  std::vector<Key> keys_;  // Those for writes.
   MaybeError failure_;
   std::chrono::steady_clock::time_point failed_at_;
   bool has_heard_ = false;
@@ -113,7 +118,7 @@ class Connection {
 
   std::list<Operation> operations_;
   Waiting waiting_messages_;
-  Waiting waiting_reads_;
+  Waiting waiting_batches_;
   std::vector<Request> requests_;
   std::array<std::vector<Request*>, 3> idle_;  // By kind.
 

@@ -13,7 +13,7 @@ namespace {
 constexpr size_t kEfaFragmentBytes = size_t{8} << 10;
 constexpr size_t kTcpFragmentBytes = size_t{64} << 10;
 // Powers of two above what an endpoint posts. The fabric efa sizes each endpoint's own buffers by them.
-constexpr size_t kSendQueue = 2 * Domain::kMostReads;
+constexpr size_t kSendQueue = 2 * Domain::kMostOneSided;
 constexpr size_t kReceiveQueue = 8 * Domain::kMostBuffers;
 // EFA cannot report more than its queue holds. tcp, whose endpoints share one, keeps the excess in a list.
 constexpr size_t kCompletionQueue = 2 * kSendQueue;
@@ -42,7 +42,8 @@ uint64_t random_word() {
   return word;
 }
 
-Domain::Domain(const Library& calls, Offer chosen) : library(calls), offer(std::move(chosen)) {
+Domain::Domain(const Library& calls, Offer chosen, Access access)
+    : library(calls), offer(std::move(chosen)), writes_(access == Access::Writes) {
   fi_info* info = offer.info.get();
   info->tx_attr->size = std::min(info->tx_attr->size, kSendQueue);
   info->rx_attr->size = std::min(info->rx_attr->size, kReceiveQueue);
@@ -61,8 +62,9 @@ void Domain::examine_card() {
   const Owned<fid_ep> trial = open_endpoint();
   bool is_emulated = true;
   size_t length = sizeof is_emulated;
-  library.check(fi_getopt(&trial->fid, FI_OPT_ENDPOINT, kEfaEmulatedRead, &is_emulated, &length),
-                "tell whether the card has RDMA");
+  library.check(
+      fi_getopt(&trial->fid, FI_OPT_ENDPOINT, writes_ ? kEfaEmulatedWrite : kEfaEmulatedRead, &is_emulated, &length),
+      "tell whether the card has RDMA");
   if (is_emulated) {
     lane_.transport += "-messages";
   } else {
@@ -127,7 +129,8 @@ Registration Domain::register_memory(void* address, size_t length, bool vram) {
   if (vram && !why_no_vram_.empty()) fail({ErrorCode::NoPath, Reason::RegistrationRefused}, "{}", why_no_vram_);
   const auto held = std::make_shared<Held>();
   held->domain = shared_from_this();
-  held->region = register_range(address, length, FI_READ | FI_REMOTE_READ, vram);
+  held->region =
+      register_range(address, length, FI_READ | FI_REMOTE_READ | (writes_ ? FI_WRITE | FI_REMOTE_WRITE : 0), vram);
   const bool names_addresses = (offer.info->domain_attr->mr_mode & FI_MR_VIRT_ADDR) != 0;
   const Key key{fi_mr_key(held->region.get()), names_addresses ? 0 : reinterpret_cast<uint64_t>(address)};
   held->memory = {fi_mr_desc(held->region.get()), {reinterpret_cast<const char*>(&key), sizeof key}, true};

@@ -10,7 +10,7 @@ namespace tensorferry::detail::libfabric {
 // The bytes of RegisteredMemory::key.
 struct Key {
   uint64_t key = 0;
-  uint64_t base = 0;  // A read names an address minus this. It is 0 with FI_MR_VIRT_ADDR.
+  uint64_t base = 0;  // A read or write names an address minus this. It is 0 with FI_MR_VIRT_ADDR.
 };
 
 uint64_t random_word();
@@ -19,10 +19,10 @@ uint64_t random_word();
 class Domain final : public Context, public std::enable_shared_from_this<Domain> {
  public:
   // The most operations that one endpoint has posted.
-  static constexpr size_t kMostReads = 256;
+  static constexpr size_t kMostOneSided = 256;
   static constexpr size_t kMostBuffers = 32;  // In each direction.
 
-  Domain(const Library& calls, Offer chosen);
+  Domain(const Library& calls, Offer chosen, Access access);
 
   std::unique_ptr<Worker> make_worker(std::function<void(Arrival)> on_arrival) override;
   Registration register_memory(void* address, size_t length, bool vram) override;
@@ -49,6 +49,7 @@ class Domain final : public Context, public std::enable_shared_from_this<Domain>
  private:
   void examine_card();
 
+  const bool writes_;
   Owned<fid_fabric> fabric_;
   Owned<fid_domain> domain_;
   Lane lane_;

@@ -7,19 +7,18 @@ namespace {
 
 MaybeError list_devices(const Options& options, std::vector<Device>& devices) {
   return error_from([&] {
-    for (const Offer& offer : find_offers(load_library(options.library), options.tcp_address))
-      devices.push_back(offer.device);
+    for (const Offer& offer : find_offers(load_library(options.library), options)) devices.push_back(offer.device);
   });
 }
 
 MaybeError open_device(const Options& options, const Device& device, std::shared_ptr<Context>& context) {
   return error_from([&] {
     const Library& library = load_library(options.library);
-    std::vector<Offer> offers = find_offers(library, options.tcp_address);
+    std::vector<Offer> offers = find_offers(library, options);
     const auto found = std::ranges::find(offers, device.name, [](const Offer& each) { return each.device.name; });
     if (found == offers.end())
       fail({ErrorCode::NoPath, Reason::LibfabricFailed}, "libfabric no longer lists {}", device.name);
-    context = std::make_shared<Domain>(library, std::move(*found));
+    context = std::make_shared<Domain>(library, std::move(*found), options.access);
   });
 }
 
@@ -33,7 +32,7 @@ MaybeError find_installation(const std::string& library, Installation& found, st
 
 }  // namespace
 
-extern "C" [[gnu::visibility("default")]] const Plugin tensorferry_libfabric_open_1{list_devices, open_device,
+extern "C" [[gnu::visibility("default")]] const Plugin tensorferry_libfabric_open_2{list_devices, open_device,
                                                                                     find_installation};
 
 }  // namespace tensorferry::detail::libfabric

@@ -21,6 +21,7 @@ inline constexpr uint32_t kApiVersion = FI_VERSION(1, 18);
 inline constexpr int kCudaApiPermitted = 10;
 inline constexpr int kSharedMemoryPermitted = 11;
 inline constexpr int kEfaEmulatedRead = -(0xefa << 16) + 1;
+inline constexpr int kEfaEmulatedWrite = kEfaEmulatedRead + 1;
 
 #define TENSORFERRY_LIBFABRIC_CALLS(CALL) \
   CALL(fi_dupinfo)                        \
@@ -40,7 +41,7 @@ struct Library {
 
   // Throws "libfabric cannot <action>: <cause>" for a negative result.
   void check(ssize_t result, const char* action, Reason reason = Reason::LibfabricFailed) const;
-  // For a send or read that has failed with this positive code.
+  // For an operation that has failed with this positive code.
   Error loss_of_peer(int code, std::string_view details = {}) const;
 };
 

@@ -77,12 +77,12 @@ Device device_of(const fi_info& info, Provider provider) {
   return {name, fmt::format("{:04x}:{:02x}:{:02x}.{:x}", pci.domain_id, pci.bus_id, pci.device_id, pci.function_id)};
 }
 
-std::vector<Offer> offers_for(const Library& library, const Wish& wish, const std::string& tcp_address) {
+std::vector<Offer> offers_for(const Library& library, const Wish& wish, const Options& options) {
   const Info hints = datagram_hints(library);
-  hints->caps |= wish.more_capabilities;
+  hints->caps |= wish.more_capabilities | (options.access == Access::Writes ? FI_WRITE | FI_REMOTE_WRITE : 0);
   hints->fabric_attr->prov_name = strdup(wish.name);  // fi_freeinfo() frees these two.
   if (wish.fabric != nullptr) hints->fabric_attr->name = strdup(wish.fabric);
-  const Info found = query(library, *hints, wish.provider == Provider::Tcp ? tcp_address.c_str() : nullptr);
+  const Info found = query(library, *hints, wish.provider == Provider::Tcp ? options.tcp_address.c_str() : nullptr);
   std::vector<Offer> offers;
   for (const fi_info* info = found.get(); info != nullptr; info = info->next) {
     // A name such as "tcp;ofi_rxm" is another protocol on top of the provider.
@@ -99,11 +99,11 @@ std::vector<Offer> offers_for(const Library& library, const Wish& wish, const st
 
 }  // namespace
 
-std::vector<Offer> find_offers(const Library& library, const std::string& tcp_address) {
+std::vector<Offer> find_offers(const Library& library, const Options& options) {
   const char* setting = std::getenv("FI_PROVIDER");
   for (const Wish& wish : kWishes) {
     if (!is_asked_for(wish, setting)) continue;
-    std::vector<Offer> offers = offers_for(library, wish, tcp_address);
+    std::vector<Offer> offers = offers_for(library, wish, options);
     if (offers.empty()) continue;
     if (library.version >= wish.oldest_version) return offers;
     fail({ErrorCode::NoPath, Reason::LibfabricMissing},

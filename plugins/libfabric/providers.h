@@ -18,7 +18,7 @@ struct Offer {
 };
 
 // Those of the best provider that FI_PROVIDER allows, one for each device. Throws if there is none.
-std::vector<Offer> find_offers(const Library& library, const std::string& tcp_address);
+std::vector<Offer> find_offers(const Library& library, const Options& options);
 
 std::vector<std::string> providers_of_datagrams(const Library& library);
 

@@ -22,6 +22,8 @@ class FabricEndpoint final : public Endpoint {
     connection_.send(label, std::move(bytes), std::move(done));
   }
   void read(const ReadBatch& batch, Completion done) override { connection_.read(batch, std::move(done)); }
+  uint32_t add_key(std::string_view key) override { return connection_.add_key(key); }
+  void write(std::span<const Write> writes, Completion done) override { connection_.write(writes, std::move(done)); }
   void when_closed(Completion closed) override { closed_ = std::move(closed); }
   std::vector<Lane> lanes() const override { return {connection_.lane()}; }
   const void* handle() const override { return &connection_; }

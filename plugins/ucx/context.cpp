@@ -62,8 +62,13 @@ SharedContext start_context(const Library& library, const Options& options) {
   settings.fix("RNDV_SCHEME", "get_zcopy");
   settings.fix("NET_DEVICES", options.devices);
   settings.suggest("MAX_RMA_RAILS", std::to_string(options.lanes_per_read));
-  // UCX counts a registration into the cost of each read, although the memory is registered, and would copy instead.
-  settings.suggest("PROTOS", "^get/bcopy");
+  if (options.access == Access::Reads) {
+    // UCX counts a registration into the cost of each read, although the memory is registered, and would copy instead.
+    settings.suggest("PROTOS", "^get/bcopy");
+  } else {
+    // What the NIC cannot do must fail. UCX would have the owner's thread do it, whose additions crash on VRAM.
+    settings.fix("PROTOS", "^put/am/*,put/rndv,get/am/*,get/rndv,amo/*/sw");
+  }
   // With cma one process copies alone, which is slower than both through shared memory.
   if (settings.allows_all_transports()) settings.suggest("TLS", "^cma");
   settings.suggest("RCACHE_ENABLE", "n");      // It hooks the allocators, and the core caches registrations itself.
@@ -76,6 +81,7 @@ SharedContext start_context(const Library& library, const Options& options) {
   ucp_params_t parameters{};
   parameters.field_mask = UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_MT_WORKERS_SHARED;
   parameters.features = UCP_FEATURE_AM | UCP_FEATURE_RMA | UCP_FEATURE_WAKEUP;
+  if (options.access == Access::Writes) parameters.features |= UCP_FEATURE_AMO64;
   parameters.mt_workers_shared = 1;
   ucp_context_h context = nullptr;
   library.check(library.ucp_init_version(1, 19, &parameters, settings.get(), &context),
@@ -184,6 +190,6 @@ MaybeError find_installation(const std::string& library, Installation& found) {
 
 }  // namespace
 
-extern "C" [[gnu::visibility("default")]] const Plugin tensorferry_ucx_open_4{open_context, find_installation};
+extern "C" [[gnu::visibility("default")]] const Plugin tensorferry_ucx_open_5{open_context, find_installation};
 
 }  // namespace tensorferry::detail::ucx

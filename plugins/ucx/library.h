@@ -13,6 +13,7 @@ using namespace rdma;  // NOLINT(google-build-using-namespace): the interface th
 
 #define TENSORFERRY_UCX_CALLS(CALL)    \
   CALL(ucp_am_send_nbx)                \
+  CALL(ucp_atomic_op_nbx)              \
   CALL(ucp_cleanup)                    \
   CALL(ucp_config_modify)              \
   CALL(ucp_config_print)               \
@@ -22,6 +23,7 @@ using namespace rdma;  // NOLINT(google-build-using-namespace): the interface th
   CALL(ucp_context_query)              \
   CALL(ucp_ep_close_nbx)               \
   CALL(ucp_ep_create)                  \
+  CALL(ucp_ep_flush_nbx)               \
   CALL(ucp_ep_query)                   \
   CALL(ucp_ep_rkey_unpack)             \
   CALL(ucp_get_nbx)                    \
@@ -29,6 +31,7 @@ using namespace rdma;  // NOLINT(google-build-using-namespace): the interface th
   CALL(ucp_init_version)               \
   CALL(ucp_mem_map)                    \
   CALL(ucp_mem_unmap)                  \
+  CALL(ucp_put_nbx)                    \
   CALL(ucp_request_free)               \
   CALL(ucp_rkey_buffer_release)        \
   CALL(ucp_rkey_destroy)               \

@@ -13,6 +13,7 @@ constexpr unsigned kMessageId = 0;
 class UcxWorker;
 
 using UnpackedKey = std::unique_ptr<ucp_rkey, void (*)(ucp_rkey_h)>;
+using UnpackedKeys = std::vector<UnpackedKey>;
 
 // Requests with one completion, and what must live until UCX has finished them.
 struct Operation {
@@ -20,7 +21,7 @@ struct Operation {
   Completion done;
   Label label = {};
   SharedBytes bytes = {};
-  std::vector<UnpackedKey> keys = {};
+  std::shared_ptr<UnpackedKeys> keys = {};
   size_t unfinished = 1;  // The requests, and one while they are being posted.
   ucs_status_t status = UCS_OK;
 };
@@ -92,7 +93,7 @@ class UcxWorker final : public Worker {
   void finish(Operation* finished) {
     operations_.erase(finished);
     defer([this, operation = std::shared_ptr<Operation>(finished)] {
-      operation->keys.clear();
+      operation->keys.reset();
       if (operation->done) operation->done(operation->status == UCS_OK ? MaybeError() : error_for(operation->status));
     });
   }
@@ -161,8 +162,8 @@ class UcxEndpoint final : public Endpoint {
   }
 
   void read(const ReadBatch& batch, Completion done) override {
-    Operation values{worker_, std::move(done)};
-    for (const std::string_view key : batch.keys) values.keys.push_back(unpack(key));
+    Operation values{.worker = worker_, .done = std::move(done), .keys = std::make_shared<UnpackedKeys>()};
+    for (const std::string_view key : batch.keys) values.keys->push_back(unpack(key));
     ucp_request_param_t parameters{};
     parameters.op_attr_mask = UCP_OP_ATTR_FIELD_MEMORY_TYPE | UCP_OP_ATTR_FIELD_MEMH | UCP_OP_ATTR_FLAG_MULTI_SEND;
     parameters.memory_type = batch.into_vram ? UCS_MEMORY_TYPE_CUDA : UCS_MEMORY_TYPE_HOST;
@@ -172,9 +173,27 @@ class UcxEndpoint final : public Endpoint {
         all.memh = static_cast<ucp_mem_h>(batch.registrations[each.registration]->handle);
         UcxWorker::track(operation,
                          worker_.library.ucp_get_nbx(endpoint_, reinterpret_cast<void*>(each.destination), each.length,
-                                                     each.source, operation.keys[each.key].get(), &all));
+                                                     each.source, (*operation.keys)[each.key].get(), &all));
       }
     });
+  }
+
+  uint32_t add_key(std::string_view key) override {
+    if (!keys_) keys_ = std::make_shared<UnpackedKeys>();
+    keys_->push_back(unpack(key));
+    return static_cast<uint32_t>(keys_->size() - 1);
+  }
+
+  void write(std::span<const Write> writes, Completion done) override {
+    worker_.start({.worker = worker_, .done = std::move(done), .keys = keys_}, {},
+                  [&](Operation& operation, const ucp_request_param_t& common) {
+                    for (const Write& each : writes) {
+                      if (operation.status != UCS_OK) return;
+                      UcxWorker::track(operation, each.adds ? add(each, common) : put(each, common));
+                    }
+                    // A put completes as soon as its source may be reused.
+                    UcxWorker::track(operation, worker_.library.ucp_ep_flush_nbx(endpoint_, &common));
+                  });
   }
 
   void when_closed(Completion closed) override { closed_ = std::move(closed); }
@@ -203,6 +222,25 @@ class UcxEndpoint final : public Endpoint {
     });
   }
 
+  ucs_status_ptr_t put(const Write& write, ucp_request_param_t parameters) const {
+    parameters.op_attr_mask |= UCP_OP_ATTR_FIELD_MEMORY_TYPE | UCP_OP_ATTR_FIELD_MEMH;
+    parameters.memory_type = write.from_vram ? UCS_MEMORY_TYPE_CUDA : UCS_MEMORY_TYPE_HOST;
+    parameters.memh = static_cast<ucp_mem_h>(write.registration->handle);
+    return worker_.library.ucp_put_nbx(endpoint_, reinterpret_cast<void*>(write.source), write.length,
+                                       write.destination, (*keys_)[write.key].get(), &parameters);
+  }
+
+  // It fetches the old value, because UCX does not always tell when an addition that fetches nothing has ended.
+  ucs_status_ptr_t add(const Write& write, ucp_request_param_t parameters) const {
+    parameters.op_attr_mask |=
+        UCP_OP_ATTR_FIELD_MEMORY_TYPE | UCP_OP_ATTR_FIELD_DATATYPE | UCP_OP_ATTR_FIELD_REPLY_BUFFER;
+    parameters.memory_type = UCS_MEMORY_TYPE_HOST;
+    parameters.datatype = ucp_dt_make_contig(sizeof(uint64_t));
+    parameters.reply_buffer = reinterpret_cast<void*>(write.source);
+    return worker_.library.ucp_atomic_op_nbx(endpoint_, UCP_ATOMIC_OP_ADD, parameters.reply_buffer, 1,
+                                             write.destination, (*keys_)[write.key].get(), &parameters);
+  }
+
   UnpackedKey unpack(std::string_view key) const {
     ucp_rkey_h unpacked = nullptr;
     worker_.library.check(worker_.library.ucp_ep_rkey_unpack(endpoint_, key.data(), &unpacked), "use the peer's key");
@@ -212,6 +250,7 @@ class UcxEndpoint final : public Endpoint {
   UcxWorker& worker_;
   std::shared_ptr<std::function<void(const Error&)>> on_failure_;
   Completion closed_;
+  std::shared_ptr<UnpackedKeys> keys_;  // Those for writes.
   ucp_ep_h endpoint_ = nullptr;
 };
 
@@ -248,7 +287,7 @@ UcxWorker::~UcxWorker() {
   on_arrival_ = [](const Arrival&) {};
   ignore_error([this] { UcxWorker::progress(); });
   for (Operation* operation : operations_) {
-    operation->keys.clear();  // They come from a pool of the worker's.
+    operation->keys.reset();  // They come from a pool of the worker's.
     operation->status = UCS_ERR_CANCELED;
   }
   worker_.reset();

@@ -15,8 +15,6 @@ namespace {
 
 // An assisting caller that leaves without a word delays the loop by at most this long.
 constexpr auto kStandby = 250us;
-// Sleeping and waking costs about as much as spinning for this long.
-constexpr auto kSpin = 100us;
 constexpr auto kShortestNap = 20us;
 constexpr auto kLongestNap = 1ms;
 constexpr auto kLongestSleep = 1s;
@@ -25,8 +23,9 @@ constexpr auto kDescriptorInterval = 10us;
 
 }  // namespace
 
-Loop::Loop(const Log& log, const char* thread_name)
+Loop::Loop(const Log& log, const char* thread_name, Clock::duration spin)
     : log_(log),
+      spin_(spin),
       epoll_(check_system(epoll_create1(EPOLL_CLOEXEC), "create an epoll descriptor")),
       thread_(start_thread(thread_name, [this] { drive(); })) {}
 
@@ -170,7 +169,7 @@ void Loop::drive() {
     const Activity activity = pass(now, true);
     if (activity == Activity::Busy || was_idle) busy_at = now = Clock::now();
     was_idle = active_.empty();
-    if (!was_idle && now - busy_at < kSpin) {
+    if (!was_idle && now - busy_at < spin_) {
       unlock();
       if (activity != Activity::Busy) std::this_thread::yield();
       continue;

@@ -65,7 +65,11 @@ class Loop {
     Task cancel_;
   };
 
-  explicit Loop(const Log& log, const char* thread_name = "tf-loop");
+  // Sleeping and waking costs about as much as spinning for this long.
+  static constexpr Clock::duration kUsualSpin = 100us;
+
+  // While a pollable waits, the loop's thread polls for `spin` after the last work, and then naps.
+  explicit Loop(const Log& log, const char* thread_name = "tf-loop", Clock::duration spin = kUsualSpin);
   ~Loop() { stop(); }
 
   // From any thread; tasks keep their order. run() uses the calling thread if the loop is free, post() never does,
@@ -115,6 +119,7 @@ class Loop {
   void guarded(const Action& action) const;
 
   const Log& log_;
+  const Clock::duration spin_;
   UniqueFd epoll_;
   EventFd wakeup_;
 

@@ -47,6 +47,7 @@ struct Plan {
   CopyGrid grid;
   std::shared_ptr<const std::vector<Piece>> cell_offsets;  // In bytes; null without a grid.
   RegionRef lease;                                         // Null if the transfer has none.
+  bool is_for_kernels = false;  // It has no pieces: a device link wants to write anywhere in its remote regions.
   // With it, the plan lists only its local regions and its totals, and is the transfer's only one.
   std::shared_ptr<const StoragePlan> storage;
 

@@ -108,6 +108,8 @@ class Gpu {
   // One chunk, whose address is its shift(). It lasts as long as any process maps it, and has a fabric handle
   // where that is permitted.
   virtual std::unique_ptr<ImportedMemory> allocate_shareable(uint64_t length) = 0;
+  // The same, for a NIC to register and for no other process to map.
+  virtual std::unique_ptr<ImportedMemory> allocate_for_nic(uint64_t length) = 0;
 
   virtual std::unique_ptr<GpuLauncher> make_launcher() = 0;
 };

@@ -29,7 +29,7 @@ RdmaContext::Found RdmaContext::make_workers(Side side, bool within_host, const 
   if (running_.empty()) {
     const std::string& tcp_address = Endpoint{own_address}.is_loopback() ? tcp_address_ : own_address;
     std::vector<RunningNic> running;
-    for (RdmaNic& nic : library_.start_nics(services_, tcp_address)) {
+    for (RdmaNic& nic : library_.start_nics({services_.config, services_.registry.gpus(), tcp_address})) {
       services_.log(LogLevel::Info, "started {} on the devices {}", nic.context->origin(), nic.devices);
       running.push_back({std::move(nic), running.empty() ? nullptr : std::make_unique<Loop>(services_.log, "tf-nic")});
     }

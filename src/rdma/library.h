@@ -9,6 +9,14 @@
 
 namespace tensorferry::detail {
 
+// What a library's NICs are started for.
+struct NicRequest {
+  const Config& config;
+  std::vector<Gpu*> gpus;   // It takes those nearest to them.
+  std::string tcp_address;  // The library may use TCP there.
+  rdma::Access access = rdma::Access::Reads;
+};
+
 // All that the RDMA protocol must know about the library beneath it. Each transport defines one, as a constant.
 struct RdmaLibrary {
   TransportId id;
@@ -21,8 +29,8 @@ struct RdmaLibrary {
 
   // Why starting it is pointless, as far as can be told without loading it. The code is System if that may pass.
   MaybeError (*objection)(const Config& config);
-  // On the background worker. It gives at least one NIC, or throws. The library may use TCP at the address.
-  std::vector<RdmaNic> (*start_nics)(const Services& services, const std::string& tcp_address);
+  // It can take a second, and gives at least one NIC or throws.
+  std::vector<RdmaNic> (*start_nics)(const NicRequest& request);
   Error (*why_slow)(const RdmaLanes& lanes);
 };
 

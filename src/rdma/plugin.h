@@ -28,9 +28,13 @@ struct Arrival {
   const void* endpoint = nullptr;  // The handle() of the endpoint that it came by.
 };
 
+// Transfers only read. Device links write, and have contexts of their own, so that a card without writes still
+// carries transfers.
+enum class Access : uint8_t { Reads, Writes };
+
 struct RegisteredMemory {
   void* handle = nullptr;
-  std::string key;  // Lets a peer read it.
+  std::string key;  // Lets a peer read it, and with Access::Writes also write it.
   // UCX skips an RDMA NIC that cannot take the memory, as VRAM without GPUDirect, and would copy it in software.
   bool is_on_nic = false;
 };
@@ -54,6 +58,17 @@ struct ReadBatch {
   bool into_vram = false;
 };
 
+// One one-sided write, or the atomic addition of a 64-bit word in DRAM, which may then be overwritten.
+struct Write {
+  uint64_t destination = 0;
+  uint64_t source = 0;
+  uint64_t length = 0;
+  const RegisteredMemory* registration = nullptr;  // Of the source.
+  uint32_t key = 0;                                // From Endpoint::add_key().
+  bool from_vram = false;
+  bool adds = false;
+};
+
 struct Lane {
   enum class Kind : uint8_t {
     Rdma,
@@ -75,11 +90,15 @@ class Endpoint {
   virtual ~Endpoint() = default;
   // For the peer's connect().
   virtual std::string address() const = 0;
-  // Once, before any send or read.
+  // Once, before any key or operation.
   virtual void connect(const std::string& peer_address) = 0;
   virtual void send(const Label& label, SharedBytes bytes, Completion done) = 0;
   // After `done` no byte of the batch lands any more, whether or not it has failed.
   virtual void read(const ReadBatch& batch, Completion done) = 0;
+  // These two need Access::Writes. The first prepares a key of the peer's for many writes.
+  virtual uint32_t add_key(std::string_view key) = 0;
+  // The writes land in any order. They and their sources must last until `done`, by which the peer's NIC has them all.
+  virtual void write(std::span<const Write> writes, Completion done) = 0;
   // `closed` follows the endpoint's destruction, once the library has ended its connection.
   virtual void when_closed(Completion closed) = 0;
   virtual std::vector<Lane> lanes() const = 0;

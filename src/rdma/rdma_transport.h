@@ -1,6 +1,7 @@
 #pragma once
 
 #include "rdma/context.h"
+#include "rdma/window_server.h"
 #include "transports/transport.h"
 
 namespace tensorferry::detail {
@@ -13,14 +14,15 @@ class RdmaTransport : public Transport {
   Verdict judge(Path path, const Contact& peer) const override;
   void connect(Dial& dial) override;
   void accept(IncomingLink link) override;
-  void revoke(const RegionInfo& region) override { context_->release(region); }
-  void close() override { context_->close(); }
+  void revoke(const RegionInfo& region) override;
+  void close() override;
 
  private:
   const Services& services_;
   const Contact& self_;
   const RdmaLibrary& library_;
   const std::shared_ptr<RdmaContext> context_;
+  const std::shared_ptr<WindowServer> windows_;
 };
 
 }  // namespace tensorferry::detail

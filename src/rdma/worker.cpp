@@ -68,6 +68,11 @@ uint64_t RdmaWorker::connect(rdma::Endpoint& endpoint, const std::string& peer_a
   return made_before;
 }
 
+uint64_t RdmaWorker::made_for(const std::string& peer_address) const {
+  const auto made = made_.find(sha256(peer_address));
+  return made != made_.end() ? made->second : 0;
+}
+
 Loop::Subscription RdmaWorker::receive(uint64_t rail, std::function<void(rdma::Arrival)> on_arrival) {
   if (!rails_.emplace(rail, std::move(on_arrival)).second) fail(ErrorCode::Refused, "the rail's number is taken");
   return Loop::Subscription([this, rail] {

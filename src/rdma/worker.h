@@ -38,6 +38,8 @@ class RdmaWorker final : public Pollable, public std::enable_shared_from_this<Rd
   // Where endpoints pair up in order, it first catches up with those that the peer's worker had made, and gives that
   // count of this worker.
   uint64_t connect(rdma::Endpoint& endpoint, const std::string& peer_address, uint64_t made_by_peer);
+  // That count as it is now, for two ends that connect at the same time.
+  uint64_t made_for(const std::string& peer_address) const;
   [[nodiscard]] Loop::Subscription receive(uint64_t rail, std::function<void(rdma::Arrival)> on_arrival);
 
   // Around calls that start operations. `gpu` is null unless their buffers are VRAM.

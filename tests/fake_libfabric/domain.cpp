@@ -19,8 +19,9 @@ int register_memory(fid* handle, const fi_mr_attr* attributes, uint64_t /*flags*
   // As in libfabric, the kind of memory is ignored without FI_HMEM.
   parameters.memory_type =
       domain.has_vram && attributes->iface == FI_HMEM_CUDA ? UCS_MEMORY_TYPE_CUDA : UCS_MEMORY_TYPE_HOST;
-  parameters.prot =
-      UCP_MEM_MAP_PROT_LOCAL_WRITE | ((attributes->access & FI_REMOTE_READ) != 0 ? UCP_MEM_MAP_PROT_REMOTE_READ : 0);
+  parameters.prot = UCP_MEM_MAP_PROT_LOCAL_WRITE |
+                    ((attributes->access & FI_REMOTE_READ) != 0 ? UCP_MEM_MAP_PROT_REMOTE_READ : 0) |
+                    ((attributes->access & FI_REMOTE_WRITE) != 0 ? UCP_MEM_MAP_PROT_REMOTE_WRITE : 0);
   ucp_mem_h memory = nullptr;
   // The faults are meant for regions, and not for the buffers of messages.
   if ((attributes->access & FI_RECV) == 0 && ucp_mem_map(domain.context, &parameters, &memory) != UCS_OK)

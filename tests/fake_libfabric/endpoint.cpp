@@ -12,6 +12,7 @@ namespace fake_efa {
 namespace {
 
 constexpr int kEmulatedRead = -(0xefa << 16) + 1;
+constexpr int kEmulatedWrite = kEmulatedRead + 1;
 
 struct Addresses : fid_av {
   Endpoint* endpoint = nullptr;
@@ -50,7 +51,8 @@ struct Endpoint : fid_ep {
     if (!domain->expect(is_registered, "a buffer lacks a registration for its use") ||
         !domain->expect(context != nullptr && !operations.contains(context),
                         "an operation lacks a context of its own") ||
-        !domain->expect(length <= (access == FI_READ ? kLongestRead : kLongestMessage), "an operation is too long"))
+        !domain->expect(length <= ((access & (FI_READ | FI_WRITE)) != 0 ? kLongestOneSided : kLongestMessage),
+                        "an operation is too long"))
       return nullptr;
     std::memset(context, 0xa5, sizeof(fi_context2));
     ++region->operations;
@@ -144,7 +146,7 @@ int get_name(fid* handle, void* name, size_t* length) {
 }
 
 int get_option(fid* /*endpoint*/, int /*level*/, int option, void* value, size_t* /*length*/) {
-  if (option != kEmulatedRead) return -FI_ENOPROTOOPT;
+  if (option != kEmulatedRead && option != kEmulatedWrite) return -FI_ENOPROTOOPT;
   *static_cast<bool*>(value) = false;
   return 0;
 }
@@ -188,6 +190,21 @@ ssize_t post_read(fid_ep* handle, void* buffer, size_t length, void* descriptor,
       });
 }
 
+ssize_t post_write(fid_ep* handle, const fi_msg_rma* message, uint64_t flags) {
+  auto& endpoint = object_of<Endpoint>(handle);
+  const iovec& source = *message->msg_iov;
+  return endpoint.transmit(endpoint.begin(message->context, source.iov_base, source.iov_len, *message->desc, FI_WRITE),
+                           [&](const ucp_request_param_t& parameters) {
+                             ucp_rkey_h key = endpoint.key_numbered(message->rma_iov->key);
+                             if (key == nullptr) return UCS_STATUS_PTR(UCS_ERR_CONNECTION_RESET);
+                             ucs_status_ptr_t result = ucp_put_nbx(endpoint.peer, source.iov_base, source.iov_len,
+                                                                   message->rma_iov->addr, key, &parameters);
+                             return result == nullptr && (flags & FI_DELIVERY_COMPLETE) != 0
+                                        ? ucp_ep_flush_nbx(endpoint.peer, &parameters)
+                                        : result;
+                           });
+}
+
 }  // namespace
 
 void progress(Endpoint& endpoint) {
@@ -222,6 +239,7 @@ int open_endpoint(fid_domain* domain, fi_info* /*info*/, fid_ep** made, void* /*
       messages.recv = post_receive;
       messages.send = post_send;
       memory.read = post_read;
+      memory.writemsg = post_write;
     }
 
     fi_ops object = *deleting_ops<Endpoint>();

@@ -43,7 +43,7 @@ fi_info* offer_on(const std::string& port, const fi_info& hints) {
   info->mode = FI_CONTEXT2;
   info->transmit.size = info->receive.size = 4096;
   info->endpoint.type = FI_EP_RDM;
-  info->endpoint.max_msg_size = kLongestRead;
+  info->endpoint.max_msg_size = kLongestOneSided;
   info->domain.name = strdup((port.substr(0, port.find(':')) + "-rdm").c_str());
   info->domain.mr_mode = kMemoryModes | ((hints.caps & FI_HMEM) != 0 ? FI_MR_HMEM : 0);
   info->fabric.prov_name = strdup("efa");

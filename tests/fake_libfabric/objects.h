@@ -21,7 +21,7 @@
 namespace fake_efa {
 
 inline constexpr size_t kLongestMessage = 8928;
-inline constexpr size_t kLongestRead = 3'000'001;  // Less than a segment, and no round number.
+inline constexpr size_t kLongestOneSided = 3'000'001;  // Less than a segment, and no round number.
 
 // Each object is derived from libfabric's, whose first member is the fid.
 template <class Object, class Handle>

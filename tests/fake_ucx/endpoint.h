@@ -28,6 +28,9 @@ struct ucp_ep : std::enable_shared_from_this<ucp_ep> {
   ucp_err_handler_t on_error{};
   // Only an endpoint that ucp_ep_create() has given out has the first.
   std::unique_ptr<fake_ucx::Wire> outgoing, incoming;
+  size_t unacknowledged_fragments = 0;  // Of writes.
+  std::vector<fake_ucx::RequestRef> flushes;
+  std::vector<fake_ucx::Task> held_back_writes;
 
  private:
   void attempt(const fake_ucx::Task& step);

@@ -4,13 +4,20 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <chrono>
 #include <cstdio>
+#include <thread>
 
 namespace fake_ucx {
 
 void Fabric::report_misuse(const char* what) {
   ++misuses;
   std::fprintf(stderr, "fake UCX: %s\n", what);
+}
+
+WriteLock::WriteLock(Fabric& fabric) : fabric_(fabric) {
+  const auto deadline = std::chrono::steady_clock::now() + std::chrono::milliseconds(500);
+  while (fabric.is_writing.exchange(1) != 0 && std::chrono::steady_clock::now() < deadline) std::this_thread::yield();
 }
 
 std::shared_ptr<Fabric> map_fabric(const std::string& folder) {

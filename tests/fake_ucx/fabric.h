@@ -27,9 +27,10 @@ struct Port {
 
   std::atomic<Cut> cut;
   std::atomic<uint64_t> cut_from;  // A count of packets, so that a cut can fall in the middle of a transfer.
-  std::atomic<uint64_t> packets;   // Messages and fragments of reads, in either direction.
+  std::atomic<uint64_t> packets;   // Messages and fragments, in either direction.
   std::atomic<uint64_t> reads;     // Those that were posted here and have succeeded.
   std::atomic<uint64_t> bytes_read;
+  std::atomic<uint64_t> bytes_written;  // By puts that were posted here.
 };
 
 struct Fabric {
@@ -43,7 +44,21 @@ struct Fabric {
   std::atomic<uint64_t> is_like_efa;     // The lanes are called srd, and raise no events.
   std::atomic<uint64_t> refusals;
   std::atomic<uint64_t> misuses;
+  std::atomic<uint64_t> is_writing;  // See WriteLock.
   std::array<Port, 8> ports;
+};
+
+// Makes a write and the check of its key one step, as they are in a NIC. It passes over a holder that is dead or
+// frozen.
+class WriteLock {
+ public:
+  explicit WriteLock(Fabric& fabric);
+  WriteLock(const WriteLock&) = delete;
+  WriteLock& operator=(const WriteLock&) = delete;
+  ~WriteLock() { fabric_.is_writing = 0; }
+
+ private:
+  Fabric& fabric_;
 };
 
 // Null if the folder has none.

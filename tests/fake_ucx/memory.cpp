@@ -44,6 +44,12 @@ bool Key::fetch(uint64_t start, std::span<char> bytes) const {
   return process_vm_readv(process, to.data(), to.size(), from.data(), from.size(), 0) > 0 && found == id;
 }
 
+bool Key::deposit(uint64_t start, std::span<const char> bytes) const {
+  const iovec from{const_cast<char*>(bytes.data()), bytes.size()};
+  const iovec to{view + (start - address), bytes.size()};
+  return fetch(start, {}) && process_vm_writev(process, &from, 1, &to, 1, 0) > 0;
+}
+
 bool Registration::store(uint64_t start, std::span<const char> bytes) {
   const std::lock_guard lock(mutex);
   if (live_id == 0) return false;
@@ -88,6 +94,7 @@ ucs_status_t ucp_mem_map(ucp_context_h context, const ucp_mem_map_params_t* para
 ucs_status_t ucp_mem_unmap(ucp_context_h context, ucp_mem_h handle) {
   if (handle->registration->key.context != context->id)
     context->fabric->report_misuse("memory was unmapped in another context than its own");
+  const fake_ucx::WriteLock lock(*context->fabric);
   handle->registration->end();
   delete handle;
   return UCS_OK;

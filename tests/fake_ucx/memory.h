@@ -16,13 +16,15 @@ namespace fake_ucx {
 // Only the fake CUDA driver's.
 bool reaches_vram();
 
-// All that another process needs to read a registration without its owner's help.
+// All that another process needs to use a registration without its owner's help.
 struct Key {
   bool covers(uint64_t start, size_t count) const {
     return start >= address && count <= length && start - address <= length - count;
   }
-  // False if the registration has ended.
+  bool is_vram() const { return reinterpret_cast<uint64_t>(view) != address; }
+  // False if the registration has ended. The second needs a WriteLock.
   bool fetch(uint64_t start, std::span<char> bytes) const;
+  bool deposit(uint64_t start, std::span<const char> bytes) const;
 
   uint64_t memory_domains;  // First, as in UCX's keys. The NIC's is the only one.
   pid_t process;

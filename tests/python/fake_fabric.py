@@ -25,7 +25,7 @@ def using_ports(ports):
 
 
 class Port(ctypes.Structure):
-    _fields_ = _words("_cut _cut_from packets reads bytes_read")
+    _fields_ = _words("_cut _cut_from packets reads bytes_read bytes_written")
 
     def cut(self, how, after_packets=0):
         self._cut_from = self.packets + after_packets
@@ -42,7 +42,7 @@ class Port(ctypes.Structure):
 class Fabric(ctypes.Structure):
     """As in tests/fake_ucx/fabric.h."""
 
-    _fields_ = (*_words("seed has_free_reads is_like_efa _refusals misuses"), ("ports", Port * 8))
+    _fields_ = (*_words("seed has_free_reads is_like_efa _refusals misuses _is_writing"), ("ports", Port * 8))
 
     def refuse(self, *what):
         """Ends the earlier refusals."""
@@ -55,6 +55,10 @@ class Fabric(ctypes.Structure):
     @property
     def bytes_read(self):
         return sum(port.bytes_read for port in self.ports)
+
+    @property
+    def bytes_written(self):
+        return sum(port.bytes_written for port in self.ports)
 
 
 @contextlib.contextmanager

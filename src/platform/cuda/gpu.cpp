@@ -195,6 +195,11 @@ class CudaGpu final : public Gpu {
     return allocate_chunk(context_, device_, length);
   }
 
+  std::unique_ptr<ImportedMemory> allocate_for_nic(uint64_t length) override {
+    const ContextScope scope(context_);
+    return allocate_nic_chunk(context_, device_, length);
+  }
+
   std::unique_ptr<GpuLauncher> make_launcher() override { return make_cuda_launcher(context_, device_); }
 
  private:

@@ -121,6 +121,9 @@ class ImportedAllocation final : public ImportedMemory {
   CUdeviceptr address_ = 0;
 };
 
+// A NIC reads the staging buffer, which is a chunk only if it has a fabric handle.
+enum class ChunkKind : uint8_t { Plain, ForNic, ForNicWithFabricHandle };
+
 // Lays the chunks out as the owner has them, so that a piece may span several.
 class ImportedChunks final : public ImportedMemory {
  public:
@@ -146,16 +149,16 @@ class ImportedChunks final : public ImportedMemory {
   }
 
   // Fills the whole range with new memory.
-  void create(bool with_fabric_handle) {
+  void create(ChunkKind kind) {
+    const bool with_fabric_handle = kind == ChunkKind::ForNicWithFabricHandle;
     CUmemAllocationProp properties{};
     properties.type = CU_MEM_ALLOCATION_TYPE_PINNED;
     // The field is a set of bits, of which the enum names only the single ones.
     const unsigned types =
         CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR | (with_fabric_handle ? CU_MEM_HANDLE_TYPE_FABRIC : 0);
     std::memcpy(&properties.requestedHandleTypes, &types, sizeof types);
-    // A NIC reads the staging buffer, which is such a chunk only if it has a fabric handle.
     properties.allocFlags.gpuDirectRDMACapable = static_cast<unsigned char>(
-        with_fabric_handle &&
+        kind != ChunkKind::Plain &&
         device_attribute(device_, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED) != 0);
     properties.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
     properties.location.id = device_;
@@ -200,12 +203,11 @@ class ImportedChunks final : public ImportedMemory {
   std::vector<uint64_t> mapped_lengths_;
 };
 
-std::unique_ptr<ImportedMemory> create_chunk(CUcontext context, CUdevice device, uint64_t length,
-                                             bool with_fabric_handle) {
+std::unique_ptr<ImportedMemory> create_chunk(CUcontext context, CUdevice device, uint64_t length, ChunkKind kind) {
   ExportedMemory whole;
   whole.end = length;
   auto chunk = std::make_unique<ImportedChunks>(context, device, whole);
-  chunk->create(with_fabric_handle);
+  chunk->create(kind);
   return chunk;
 }
 
@@ -215,7 +217,7 @@ std::unique_ptr<ImportedMemory> allocate_fabric_chunk(CUcontext context, CUdevic
   std::unique_ptr<ImportedMemory> chunk;
   // Without an IMEX channel the attribute may be set all the same, and only the allocation is refused.
   if (device_attribute(device, CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_FABRIC_SUPPORTED) != 0)
-    ignore_error([&] { chunk = create_chunk(context, device, length, true); });
+    ignore_error([&] { chunk = create_chunk(context, device, length, ChunkKind::ForNicWithFabricHandle); });
   return chunk;
 }
 
@@ -282,7 +284,11 @@ std::unique_ptr<ImportedMemory> import_vram(CUcontext context, CUdevice device, 
 
 std::unique_ptr<ImportedMemory> allocate_chunk(CUcontext context, CUdevice device, uint64_t length) {
   auto chunk = allocate_fabric_chunk(context, device, length);
-  return chunk ? std::move(chunk) : create_chunk(context, device, length, false);
+  return chunk ? std::move(chunk) : create_chunk(context, device, length, ChunkKind::Plain);
+}
+
+std::unique_ptr<ImportedMemory> allocate_nic_chunk(CUcontext context, CUdevice device, uint64_t length) {
+  return create_chunk(context, device, length, ChunkKind::ForNic);
 }
 
 std::optional<uint64_t> allocate_lasting_fabric_chunk(CUcontext context, CUdevice device, uint64_t length) {

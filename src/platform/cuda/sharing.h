@@ -28,7 +28,9 @@ std::unique_ptr<ImportedMemory> import_vram(CUcontext context, CUdevice device, 
 
 // With a descriptor, and also a fabric handle where that is permitted.
 std::unique_ptr<ImportedMemory> allocate_chunk(CUcontext context, CUdevice device, uint64_t length);
-// The address of a chunk with both that is never freed. Nothing where that is not permitted.
+// With a descriptor, and such that a NIC can register it.
+std::unique_ptr<ImportedMemory> allocate_nic_chunk(CUcontext context, CUdevice device, uint64_t length);
+// The address of a chunk with both handles that is never freed. Nothing where that is not permitted.
 std::optional<uint64_t> allocate_lasting_fabric_chunk(CUcontext context, CUdevice device, uint64_t length);
 
 }  // namespace tensorferry::detail

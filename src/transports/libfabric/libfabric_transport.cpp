@@ -11,7 +11,7 @@
 namespace tensorferry::detail {
 namespace {
 
-std::vector<RdmaNic> start_libfabric_nics(const Services& services, const std::string& tcp_address);
+std::vector<RdmaNic> start_libfabric_nics(const NicRequest& request);
 
 Error why_libfabric_is_slow(const RdmaLanes& lanes) {
   return make_error({ErrorCode::SlowPath, Reason::NoLibfabricProvider},
@@ -66,8 +66,9 @@ std::vector<RdmaNic> open_nearest_devices(const libfabric::Options& options, con
   return started;
 }
 
-std::vector<RdmaNic> start_libfabric_nics(const Services& services, const std::string& tcp_address) {
-  return open_nearest_devices({services.config.libfabric_library, tcp_address}, services.registry.gpus(), kMostNics);
+std::vector<RdmaNic> start_libfabric_nics(const NicRequest& request) {
+  return open_nearest_devices({request.config.libfabric_library, request.tcp_address, request.access}, request.gpus,
+                              kMostNics);
 }
 
 bool is_libfabric_wanted(const Config& config) {
@@ -97,6 +98,10 @@ const TransportRegistration kLibfabricTransport(
      .make = make_transport<LibfabricTransport>});
 
 }  // namespace
+
+const RdmaLibrary* wanted_libfabric(const Config& config) {
+  return is_libfabric_wanted(config) ? &kLibfabric : nullptr;
+}
 
 MaybeError why_no_libfabric(const Config& config) {
   return error_from([&] { open_nearest_devices({config.libfabric_library, "127.0.0.1"}, {}, 1); });

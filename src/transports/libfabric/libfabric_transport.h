@@ -1,9 +1,12 @@
 #pragma once
 
-#include "rdma/plugin.h"
+#include "rdma/library.h"
 #include "tensorferry/config.h"
 
 namespace tensorferry::detail {
+
+// Null unless the process has an EFA device, or a setting asks for libfabric.
+const RdmaLibrary* wanted_libfabric(const Config& config);
 
 // Why libfabric does not start, if it does not.
 MaybeError why_no_libfabric(const Config& config);

@@ -8,6 +8,7 @@ namespace tensorferry::detail::libfabric {
 struct Options {
   std::string library;      // Empty looks for one.
   std::string tcp_address;  // Where the tcp provider listens.
+  rdma::Access access = rdma::Access::Reads;
 };
 
 // An EFA card, or the one device of another provider.
@@ -27,6 +28,6 @@ struct Plugin {
 };
 
 // The plugin's one symbol, a Plugin. It must match in version.
-inline constexpr const char* kEntryName = "tensorferry_libfabric_open_1";
+inline constexpr const char* kEntryName = "tensorferry_libfabric_open_2";
 
 }  // namespace tensorferry::detail::libfabric

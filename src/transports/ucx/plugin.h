@@ -23,7 +23,8 @@ inline rdma::Lane::Kind kind_of_lane(std::string_view transport) {
 struct Options {
   std::string library;  // Empty looks for one.
   std::string devices;
-  unsigned lanes_per_read = 1;       // Yields to UCX_MAX_RMA_RAILS.
+  unsigned lanes_per_read = 1;  // Yields to UCX_MAX_RMA_RAILS.
+  rdma::Access access = rdma::Access::Reads;
   std::shared_ptr<void> claim = {};  // Kept until UCX has ended the context.
 };
 
@@ -34,6 +35,6 @@ struct Plugin {
 };
 
 // The plugin's one symbol, a Plugin. It must match in version.
-inline constexpr const char* kEntryName = "tensorferry_ucx_open_4";
+inline constexpr const char* kEntryName = "tensorferry_ucx_open_5";
 
 }  // namespace tensorferry::detail::ucx

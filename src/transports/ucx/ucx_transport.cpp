@@ -16,7 +16,7 @@ namespace {
 constexpr size_t kDescriptorsToSearch = 2;
 
 MaybeError objection_to_ucx(const Config& config);
-std::vector<RdmaNic> start_ucx_nics(const Services& services, const std::string& tcp_address);
+std::vector<RdmaNic> start_ucx_nics(const NicRequest& request);
 
 Error why_ucx_is_slow(const RdmaLanes& lanes) {
   return make_error({ErrorCode::SlowPath, Reason::UcxChoseTcp},
@@ -61,22 +61,23 @@ MaybeError objection_to_ucx(const Config& config) {
   });
 }
 
-void start_ucx_nic(const Services& services, RdmaNic& nic) {
+void start_ucx_nic(const NicRequest& request, RdmaNic& nic) {
   require_room_to_start(kUcx.name);
-  // A setting that names no single port may leave UCX several.
-  nic.context = start_ucx({services.config.ucx_library, nic.devices, nic.port.empty() ? 2U : 1U});
+  // A setting that names no single port may leave UCX several. Writes keep to one, which WriteQueue relies on.
+  const bool spreads = nic.port.empty() && request.access == rdma::Access::Reads;
+  nic.context = start_ucx({request.config.ucx_library, nic.devices, spreads ? 2U : 1U, request.access});
   nic.pins_memory = std::ranges::any_of(
       rdma_ports(), [&](const RdmaPort& port) { return port.is_usable() && nic.context->has_device(port.name); });
 }
 
 // The NICs whose ports UCX can drive, or else one for its other transports.
-std::vector<RdmaNic> start_ucx_nics(const Services& services, const std::string& tcp_address) {
-  const std::string interface = interface_with(tcp_address);
+std::vector<RdmaNic> start_ucx_nics(const NicRequest& request) {
+  const std::string interface = interface_with(request.tcp_address);
   std::vector<RdmaNic> started;
   std::optional<RdmaNic> without_port;
   MaybeError last_failure;
-  for (RdmaNic& nic : choose_ucx_nics(services.registry.gpus(), interface.empty() ? "lo" : interface)) {
-    if (const MaybeError failure = error_from([&] { start_ucx_nic(services, nic); })) {
+  for (RdmaNic& nic : choose_ucx_nics(request.gpus, interface.empty() ? "lo" : interface)) {
+    if (const MaybeError failure = error_from([&] { start_ucx_nic(request, nic); })) {
       if (failure->code() == ErrorCode::System) throw Error(*failure);
       last_failure = failure;
     } else if (!nic.port.empty() && nic.context->has_device(nic.port)) {
@@ -102,6 +103,8 @@ const TransportRegistration kUcxTransport(
      .make = make_transport<UcxTransport>});
 
 }  // namespace
+
+const RdmaLibrary& ucx_library() { return kUcx; }
 
 MaybeError why_no_ucx(const Config& config) {
   return error_from([&] { start_ucx({config.ucx_library, choose_ucx_nics({}, "lo").front().devices}); });

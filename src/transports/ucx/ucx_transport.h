@@ -1,9 +1,11 @@
 #pragma once
 
-#include "rdma/plugin.h"
+#include "rdma/library.h"
 #include "tensorferry/config.h"
 
 namespace tensorferry::detail {
+
+const RdmaLibrary& ucx_library();
 
 // Why UCX does not start, if it does not.
 MaybeError why_no_ucx(const Config& config);
