@@ -191,13 +191,13 @@ uint64_t buffer_bytes(const Shape& shape, unsigned in_flight, uint64_t message_b
 void construct_exchange(Exchange* storage, uint32_t rank, const Shape& shape, uint64_t message_bytes,
                         unsigned in_flight, std::optional<int> device, unsigned sm_budget, double timeout,
                         bool nan_for_missing, const nb::object& store, const std::string& name,
-                        std::optional<bool> proxy, bool allow_fabric,
+                        std::optional<uint8_t> link, bool allow_fabric,
                         const std::map<std::string, std::string>& settings) {
   moe::ExchangeOptions options{rank,   shape,     message_bytes,    in_flight,
                                device, sm_budget, Seconds(timeout), nan_for_missing};
   if (!store.is_none()) options.store = std::make_shared<PythonStore>(store);
   options.name = name;
-  if (proxy) options.link = *proxy ? moe::Link::Proxy : moe::Link::Mapped;
+  if (link) options.link = static_cast<moe::Link>(*link);
   options.allow_fabric = allow_fabric;
   options.config = config_with(settings);
   const WithoutGil released;
@@ -207,8 +207,8 @@ void construct_exchange(Exchange* storage, uint32_t rank, const Shape& shape, ui
 nb::list ranks(const Exchange& exchange) {
   nb::list reports;
   for (const moe::RankReport& report : without_gil([&] { return exchange.ranks(); })) {
-    const auto proxy = report.link ? std::optional(report.link == moe::Link::Proxy) : std::nullopt;
-    reports.append(nb::make_tuple(static_cast<int>(report.state), proxy, to_text(report.reason)));
+    const auto link = report.link ? std::optional(static_cast<int>(*report.link)) : std::nullopt;
+    reports.append(nb::make_tuple(static_cast<int>(report.state), link, to_text(report.reason)));
   }
   return reports;
 }

@@ -30,6 +30,7 @@ class Backend {
 
   virtual std::unique_ptr<ShareableBuffer> allocate(uint64_t bytes) = 0;
   virtual std::unique_ptr<Buffer> map(ShareableHandle handle, uint64_t bytes) = 0;
+  virtual std::unique_ptr<Buffer> allocate_for_nic(uint64_t bytes) { return allocate(bytes); }
   // Memory that the host can touch too.
   virtual std::unique_ptr<Buffer> allocate_on_host(uint64_t bytes) = 0;
   // Into a buffer that no phase uses yet.

@@ -3,6 +3,7 @@
 #include <list>
 
 #include "moe/rank.h"
+#include "platform/gpu.h"
 
 namespace tensorferry::detail::moe {
 namespace {
@@ -30,6 +31,12 @@ void Rank::reserve_inboxes() {
     if (links_[peer]) spare_inboxes_[peer].reset();
     if (peer != group_.rank && !links_[peer] && !spare_inboxes_[peer]) spare_inboxes_[peer] = new_inbox();
   }
+}
+
+Network& Rank::network() {
+  Gpu* gpu = device_ != tensorferry::moe::kCpu ? &start_gpu(device_) : nullptr;
+  if (!network_) network_ = std::make_unique<Network>(options_.config, group_, *backend_, gpu, log_);
+  return *(running_network_ = network_.get());
 }
 
 Proxy& Rank::proxy() {
@@ -65,16 +72,20 @@ void Rank::connect(std::span<const uint32_t> ranks, Stream stream, bool active, 
 MaybeError Rank::run_handshakes(uint64_t peers, Stream stream, bool active, TimePoint deadline) {
   const StoreDeadline store_deadline(deadline + kTimeForLastPoll);
   const bool on_gpu = device_ != tensorferry::moe::kCpu;
-  if (!nvlink_ && on_gpu && options_.allow_fabric && options_.link != Link::Proxy) nvlink_.emplace(options_.config);
-  const LinkMaker maker{options_,
-                        group_,
-                        *backend_,
-                        on_gpu,
-                        send_buffers_.memory(),
-                        monitor_.get(),
-                        nvlink_ ? &*nvlink_ : nullptr,
-                        [this](uint32_t peer) { return take_inbox(peer); },
-                        [this]() -> Proxy& { return proxy(); }};
+  const auto allows = [this](Link kind) { return options_.link.value_or(kind) == kind; };
+  if (!nvlink_ && on_gpu && options_.allow_fabric && allows(Link::Mapped)) nvlink_.emplace(options_.config);
+  const LinkMaker maker{
+      options_,
+      group_,
+      *backend_,
+      on_gpu,
+      send_buffers_.memory(),
+      monitor_.get(),
+      nvlink_ ? &*nvlink_ : nullptr,
+      [this](uint32_t peer) { return take_inbox(peer); },
+      allows(Link::Network) ? Network::libraries_for(options_.config) : std::vector<const RdmaLibrary*>(),
+      [this]() -> Network& { return network(); },
+      [this]() -> Proxy& { return proxy(); }};
   std::list<Handshake> handshakes;
   for (uint32_t peer = 0; peer < group_.ranks; ++peer) {
     if ((peers & bit(peer)) != 0) handshakes.emplace_back(maker, peer);
@@ -107,8 +118,10 @@ MaybeError Rank::run_handshakes(uint64_t peers, Stream stream, bool active, Time
 }
 
 void Rank::install(uint32_t peer, LinkMemory memory, bool active, Stream stream) {
-  if (memory.channel && options_.link != Link::Proxy) {
-    const std::string fallback = fmt::format("the proxy is slower than a mapped link, but {}", memory.why_proxy);
+  if (memory.is_fallback) {
+    const std::string fallback =
+        fmt::format("{} is slower than a mapped link, but {}",
+                    memory.kind == Link::Proxy ? "the proxy" : "a network link", memory.reason);
     if (options_.config.strict) fail(ErrorCode::SlowPath, "{}", fallback);
     log_(LogLevel::Warning, "rank {}: {}", peer, fallback);
   }
@@ -127,7 +140,7 @@ void Rank::install(uint32_t peer, LinkMemory memory, bool active, Stream stream)
                           .peer_buffers = peer_buffers},
                   stream);
     reporter_.forget(peer);
-    if (!memory.channel) monitor_->watch(peer, std::move(memory.liveness));
+    if (memory.kind != Link::Proxy) monitor_->watch(peer, std::move(memory.liveness));
     const std::lock_guard lock(reports_mutex_);
     links_[peer] = std::move(memory);
   });
@@ -180,12 +193,12 @@ void Rank::end_links(uint64_t peers, Stream stream) {
     ended_links_[peer] = EndedLink{std::move(*link), deliver_by, now + kTimeToAnswer};
     link.reset();
   }
-  wake_proxy();
+  wake_forwarders();
 }
 
 // After an interrupt, the next call that ends or makes links takes up the wait.
 void Rank::release_ended_links(TimePoint deadline) {
-  using CloseState = Proxy::Channel::CloseState;
+  using CloseState = Channel::CloseState;
   Interrupts interrupts;
   for (uint32_t peer = 0; peer < group_.ranks; ++peer) {
     std::optional<EndedLink>& link = ended_links_[peer];
@@ -232,6 +245,8 @@ void Rank::close() {
   release_ended_links();
   const std::lock_guard reports(reports_mutex_);
   links_.clear();
+  running_network_ = nullptr;
+  network_.reset();
   running_proxy_ = nullptr;
   proxy_.reset();
   monitor_.reset();

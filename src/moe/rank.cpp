@@ -57,9 +57,9 @@ Group group_for(const ExchangeOptions& options) {
 
 uint64_t buffer_bytes(const ExchangeOptions& options) {
   const Group group = group_for(options);
-  const uint64_t mapped_peers = options.link == Link::Proxy ? 0 : group.ranks - 1;
+  const uint64_t device_inboxes = options.link == Link::Proxy ? 0 : group.ranks - 1;
   return round_up(kControlBytes + group.inbox_bytes(), kChunkGranularity) +
-         mapped_peers * round_up(group.inbox_bytes(), kChunkGranularity) +
+         device_inboxes * round_up(group.inbox_bytes(), kChunkGranularity) +
          SendBuffers::total_bytes(group, options.config);
 }
 
@@ -132,7 +132,8 @@ void Rank::run(const Command& command, Stream stream) {
   });
 }
 
-void Rank::wake_proxy() {
+void Rank::wake_forwarders() {
+  if (Network* network = running_network_) network->wake();
   if (Proxy* proxy = running_proxy_) proxy->wake();
 }
 
@@ -140,20 +141,20 @@ void Rank::send(const std::shared_ptr<Operation>& operation, Stream stream) {
   if (operation->dispatch) backend_->send(*operation->dispatch, stream);
   if (operation->combine) backend_->send(*operation->combine, stream);
   sequencer_.record_send(operation);
-  wake_proxy();
+  wake_forwarders();
 }
 
 void Rank::receive(Operation& operation, const Dispatch& phase, Stream stream) {
   backend_->receive(phase, stream);
   operation.received = !phase.counts_only;
   operation.dispatch->capacity = phase.capacity;
-  wake_proxy();
+  wake_forwarders();
 }
 
 void Rank::receive(Operation& operation, const Combine& phase, Stream stream) {
   backend_->receive(phase, stream);
   operation.received = true;
-  wake_proxy();
+  wake_forwarders();
 }
 
 bool Rank::run_as_one(const std::shared_ptr<Operation>& operation, const Dispatch& receive_phase, Stream stream) {
@@ -161,7 +162,7 @@ bool Rank::run_as_one(const std::shared_ptr<Operation>& operation, const Dispatc
   sequencer_.record_send(operation);
   operation->received = true;
   operation->dispatch->capacity = receive_phase.capacity;
-  wake_proxy();
+  wake_forwarders();
   return true;
 }
 
@@ -169,7 +170,7 @@ bool Rank::run_as_one(const std::shared_ptr<Operation>& operation, const Combine
   if (!backend_->run_as_one(WholeCall<Combine>{*operation->combine, receive_phase}, stream)) return false;
   sequencer_.record_send(operation);
   operation->received = true;
-  wake_proxy();
+  wake_forwarders();
   return true;
 }
 
@@ -210,8 +211,8 @@ std::vector<RankReport> Rank::ranks() {
   for (uint32_t peer = 0; peer < group_.ranks; ++peer) {
     reports[peer].state = reporter_.state_of(peer);
     if (!links_[peer]) continue;
-    reports[peer].link = links_[peer]->channel ? Link::Proxy : Link::Mapped;
-    reports[peer].reason = links_[peer]->why_proxy;
+    reports[peer].link = links_[peer]->kind;
+    reports[peer].reason = links_[peer]->reason;
   }
   return reports;
 }

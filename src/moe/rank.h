@@ -68,7 +68,7 @@ class Rank {
     std::unique_lock<CallMutex> lock_;
   };
 
-  // A link that has ended here, while the proxy may still be forwarding what was sent on it.
+  // A link that has ended here, while its channel may still be forwarding what was sent on it.
   struct EndedLink {
     LinkMemory memory;
     TimePoint deliver_by;
@@ -79,10 +79,11 @@ class Rank {
   uint64_t peers_among(std::span<const uint32_t> ranks) const;
   void require_eager(Stream stream, const char* call) const;
   void run(const Command& command, Stream stream);
-  void wake_proxy();
+  void wake_forwarders();
 
   std::unique_ptr<ShareableBuffer> new_inbox();
   std::unique_ptr<ShareableBuffer> take_inbox(uint32_t peer);
+  Network& network();
   Proxy& proxy();
   void install(uint32_t peer, LinkMemory memory, bool active, Stream stream);
   MaybeError run_handshakes(uint64_t peers, Stream stream, bool active, TimePoint deadline);
@@ -117,6 +118,8 @@ class Rank {
   HostHeartbeat heartbeat_;
   std::unique_ptr<PeerMonitor> monitor_;
   std::optional<NvlinkMembership> nvlink_;
+  std::unique_ptr<Network> network_;
+  std::atomic<Network*> running_network_{nullptr};
   std::unique_ptr<Proxy> proxy_;
   std::atomic<Proxy*> running_proxy_{nullptr};
   // Made in advance, so that a rank can still join when the application has taken the rest of the memory.

@@ -1,6 +1,5 @@
 """Ranks that join, leave, lag and die. Every round is checked against the ranks that each survivor calls active."""
 
-import os
 import threading
 
 import numpy as np
@@ -9,40 +8,13 @@ import pytest
 from etcd_server import Etcd
 from harness import open_descriptors, raises, require_ucx
 from moe_harness import FORMATS, LAYOUTS, PATIENCE, at_once, new_group, small_shape
+from moe_histories import DEADLINE, SEEDS, each_rank, kill, run_random_history
 from tensorferry import moe
 from tensorferry.testing.moe import reference
 from tensorferry.testing.moe.workload import MOMENTS, Fault, Workload
 
-# Only while a rank is expected to miss it.
-DEADLINE = 1.5
-SEEDS = range(int(os.environ.get("MOE_TEST_SEEDS", "1")))
-
 both_links = pytest.mark.parametrize("link", ["mapped", "proxy"])
 threads_and_processes = pytest.mark.parametrize("processes", [False, True], ids=["threads", "processes"])
-
-
-def each_rank(group, method, arguments):
-    return group.call_each("ask", {rank: (method, [own], {}) for rank, own in arguments.items()})
-
-
-def kill(group, victim, moment):
-    group.ask_all("set_timeout", DEADLINE)
-    rounds = group.new_rounds(3)
-    group.run_together(rounds, {victim: [Fault(rounds[1].seed, moment)]})
-    group.ask_all("set_timeout", PATIENCE)
-    for rank in group.members:
-        with raises("TIMEOUT|PEER_LOST", f"rank {victim} is masked"):
-            group.call_each("ask", {rank: ("check", [], {})})
-
-
-def sit_out(group, rank):
-    """The rank and the others mask each other, and run different numbers of rounds."""
-    others = [other for other in group.members if other != rank]
-    peers = {rank: others} | {other: [rank] for other in others}
-    each_rank(group, "mask", peers)
-    apart = {rank: [group.new_rounds(3, combines=False)]} | dict.fromkeys(others, (group.new_rounds(1),))
-    assert group.call_each("run_rounds", apart) == {rank: [rank]} | dict.fromkeys(others, sorted(others))
-    each_rank(group, "unmask", peers)
 
 
 @pytest.mark.parametrize("transports", ["sm", "tcp"])
@@ -97,23 +69,6 @@ def test_random_histories_with_send_buffers(cleanup, device, processes, seed):
     group = new_group(cleanup, device, workload, [0, 1], processes=processes)
     group.admit([2], **({"link": "proxy", "paths": "tcp"} if processes else {}))
     run_random_history(group, random)
-
-
-def run_random_history(group, random):
-    for event in random.permutation(["kill", "leave", "sit out", "join", "join"]):
-        rank = int(random.choice(list(group.members)))
-        absent = sorted(set(range(4)) - set(group.members))
-        if event == "join" and absent:
-            group.admit([int(random.choice(absent))])
-        elif event == "kill":
-            kill(group, rank, random.choice(MOMENTS))
-        elif event == "leave":
-            group.dismiss([rank])
-        else:
-            sit_out(group, rank)
-        rounds = [round_ for _ in range(4) for round_ in group.new_rounds(1, combines=bool(random.integers(3)))]
-        delays = {rank: [Fault(rounds[rank].seed, random.choice(MOMENTS), 0.01)] for rank in group.members}
-        group.run_together(rounds, delays)
 
 
 @both_links

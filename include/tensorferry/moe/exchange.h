@@ -26,9 +26,9 @@ using Stream = uintptr_t;
 
 inline constexpr int kCpu = -1;
 
-// How a rank reaches a peer. Over a mapped link it stores straight into the peer's memory. The proxy is a thread that
-// forwards buffers in host memory through a transfer agent.
-enum class Link : uint8_t { Mapped, Proxy };
+// How a rank reaches a peer. Over a mapped link it stores straight into the peer's memory. Over a network link a thread
+// does so by RDMA. The proxy is a thread that forwards buffers in host memory through a transfer agent.
+enum class Link : uint8_t { Mapped, Proxy, Network };
 
 // The options of an Exchange. All ranks of a group need the same `shape`, `message_bytes`, `in_flight` and
 // `config.moe_send_buffer_mib`.
@@ -50,9 +50,10 @@ struct TENSORFERRY_API ExchangeOptions {
 
   std::shared_ptr<Store> store = {};
   std::string name = "moe";  // Tells apart groups that share a store.
-  // Empty maps each peer that can be mapped, and reaches the others through the proxy.
+  // Empty takes for each peer the first that works: a mapped link, a network link, the proxy.
   std::optional<Link> link = {};
-  // For the proxy's agent. `strict`, `log`, `copy_threads` and the `moe_` settings apply to the exchange itself.
+  // For network links and the proxy's agent. `strict`, `log`, `copy_threads` and the `moe_` settings apply to the
+  // exchange itself.
   Config config = Config::from_environment();
   // Maps peers on other hosts of the NVLink domain too, if `config.paths` allows nvlink_fabric. The loss of such a
   // host can then end this rank's CUDA context.
@@ -157,7 +158,7 @@ class Handle {
 struct RankReport {
   RankState state = RankState::Unconnected;
   std::optional<Link> link;  // Empty for this rank and for one that is not connected.
-  std::string reason;        // Why the proxy is used.
+  std::string reason;        // Why the link is not a faster one.
 };
 
 // One rank of a group that exchanges tokens. An operation (a dispatch or a combine) involves every rank whose state is

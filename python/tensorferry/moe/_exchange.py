@@ -24,7 +24,7 @@ from tensorferry.moe._shape import Shape, natural, number_of
 from tensorferry.moe._store import AnyStore
 
 _CPU = -1
-_LINKS = ("mapped", "proxy")
+_LINKS = ("mapped", "proxy", "network")
 
 # A PyTorch operator can take no object, so it finds its exchange by a number.
 EXCHANGES: weakref.WeakValueDictionary[int, Exchange] = weakref.WeakValueDictionary()
@@ -49,8 +49,8 @@ class RankReport(NamedTuple):
     """One rank of the group, as this rank sees it."""
 
     state: RankState  #: Only an ACTIVE rank takes part in operations.
-    link: str | None  #: "mapped" or "proxy"; None for this rank and for one that is not connected.
-    reason: str  #: Why the proxy is used.
+    link: str | None  #: "mapped", "network" or "proxy"; None for this rank and for one that is not connected.
+    reason: str  #: Why the link is not a faster one.
 
 
 def _device_number(device: object) -> int | None:
@@ -130,7 +130,7 @@ class Exchange:
             bool(nan_for_missing),
             AnyStore(store),
             name,
-            None if link is None else bool(number_of("link", link, _LINKS)),
+            None if link is None else number_of("link", link, _LINKS),
             bool(allow_fabric),
             spell_settings(settings),
         )
@@ -190,8 +190,8 @@ class Exchange:
     def ranks(self) -> list[RankReport]:
         """The state and the link of each rank, as of the operations that have finished."""
         return [
-            RankReport(RankState(state), None if proxy is None else _LINKS[proxy], reason)
-            for state, proxy, reason in self._native.ranks()
+            RankReport(RankState(state), None if link is None else _LINKS[link], reason)
+            for state, link, reason in self._native.ranks()
         ]
 
     def check(self) -> None:

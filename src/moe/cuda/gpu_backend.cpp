@@ -1,13 +1,10 @@
 #include <algorithm>
-#include <map>
-#include <mutex>
 #include <thread>
 
-#include "base/fork.h"
 #include "moe/backend.h"
 #include "moe/cuda/launch.h"
 #include "moe/waiting.h"
-#include "platform/gpu.h"
+#include "platform/pinned_pool.h"
 
 // Embedded by the build.
 extern "C" const unsigned char tensorferry_dispatch_image[], tensorferry_combine_image[],
@@ -39,35 +36,14 @@ class VramBuffer final : public ShareableBuffer {
   std::unique_ptr<ImportedMemory> memory_;
 };
 
-// Goes back to a pool, because freeing pinned memory synchronises the device.
 class PinnedBuffer final : public Buffer {
  public:
-  PinnedBuffer(Gpu& gpu, uint64_t bytes) : bytes_(bytes) {
-    {
-      const std::lock_guard lock(pool().mutex);
-      if (auto spare = pool().spares.extract(bytes)) data_ = spare.mapped();
-    }
-    if (data_ == nullptr) data_ = gpu.allocate_pinned(bytes);
-  }
+  PinnedBuffer(Gpu& gpu, uint64_t bytes) : data_(borrow_pinned(gpu, bytes)) {}
 
-  ~PinnedBuffer() override {
-    const std::lock_guard lock(pool().mutex);
-    ignore_error(
-        [this] { pool().spares.emplace(bytes_, data_); });  // Without memory for the entry, it is never reused.
-  }
-
-  std::byte* data() const override { return data_; }
+  std::byte* data() const override { return data_.get(); }
 
  private:
-  struct Pool {
-    std::mutex mutex;
-    std::multimap<uint64_t, std::byte*> spares;
-  };
-
-  static Pool& pool() { return per_process<Pool>(); }
-
-  uint64_t bytes_;
-  std::byte* data_ = nullptr;
+  std::shared_ptr<std::byte> data_;
 };
 
 class GpuBackend final : public Backend {
@@ -85,6 +61,10 @@ class GpuBackend final : public Backend {
     whole.end = bytes;
     whole.chunks.push_back({0, bytes, std::move(handle)});
     return std::make_unique<VramBuffer>(gpu_, gpu_.import_memory(whole));
+  }
+
+  std::unique_ptr<Buffer> allocate_for_nic(uint64_t bytes) override {
+    return std::make_unique<VramBuffer>(gpu_, gpu_.allocate_for_nic(bytes));
   }
 
   std::unique_ptr<Buffer> allocate_on_host(uint64_t bytes) override {

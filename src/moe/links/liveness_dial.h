@@ -9,7 +9,7 @@
 
 namespace tensorferry::detail::moe {
 
-// Makes the TCP connection by which two mapped ranks on different hosts see that the other is alive. One end listens,
+// Makes the TCP connection by which two ranks that share no Unix socket see that the other is alive. One end listens,
 // and the other dials all of its addresses. It never waits.
 class LivenessDial {
  public:

@@ -9,7 +9,7 @@
 
 namespace tensorferry::detail::moe {
 
-// How a rank sees that a mapped peer is alive.
+// How a rank sees that a peer on a mapped or network link is alive.
 struct PeerLiveness {
   UniqueFd socket;  // Hangs up when the peer lets go of the link, even in the last step of the handshake.
   // The PeerMonitor::file() of a peer on this host. It shows a death or an exec at once, whereas a process with much
@@ -19,7 +19,7 @@ struct PeerLiveness {
   uint64_t heartbeats_received = 0;
 };
 
-// A thread that tells the phases, through Report::peer_status, whether each mapped peer's process
+// A thread that tells the phases, through Report::peer_status, whether each such peer's process
 // has ended, and its host's heartbeat. It makes no CUDA call, which could queue behind the very phase that waits.
 class PeerMonitor {
  public:

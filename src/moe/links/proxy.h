@@ -9,6 +9,7 @@
 #include "base/fork.h"
 #include "base/log.h"
 #include "moe/backend.h"
+#include "moe/links/channel.h"
 #include "moe/links/host_heartbeat.h"
 #include "tensorferry/agent.h"
 
@@ -58,13 +59,13 @@ class Proxy {
 
 // One link through the proxy. The last thing that each side sends is a close message with its close_reason, which the
 // other answers with its own. After both, neither has anything on its way to an agent that may close.
-class Proxy::Channel {
+class Proxy::Channel final : public moe::Channel {
  public:
   explicit Channel(Proxy& proxy);
-  ~Channel() { release(); }
+  ~Channel() override { release(); }
 
-  std::byte* inbox() const { return buffers_.front().buffer->data(); }
-  std::byte* outbox() const { return buffers_.back().buffer->data(); }
+  std::byte* inbox() const override { return buffers_.front().buffer->data(); }
+  std::byte* outbox() const override { return buffers_.back().buffer->data(); }
 
   // What the far side gives to start().
   std::string connection_info() const;
@@ -72,10 +73,7 @@ class Proxy::Channel {
   // Does not wait. Throws if no path reaches the peer.
   bool has_reached_peer() const;
 
-  // For after the close reason is in the outbox. Undelivered: the peer has not confirmed all messages. Unanswered: only
-  // the exchange of close messages is left.
-  enum class CloseState : uint8_t { Undelivered, Unanswered, Closed };
-  CloseState close_state() const;
+  CloseState close_state() const override;
 
  private:
   friend class Proxy;

@@ -17,7 +17,7 @@ inline constexpr uint32_t kWithheld = ~0U;
 inline constexpr uint32_t kUnsignalled = ~1U;
 
 struct alignas(16) MessageHeader {
-  uint64_t bytes = 0;  // For the proxy. A mapped link needs no length, so there it may say where exposed rows lie.
+  uint64_t bytes = 0;  // For a channel. A mapped link needs no length, so there it may say where exposed rows lie.
   uint32_t rows = 0;
   uint32_t returns = 0;  // The rows that the combine sends back.
 };

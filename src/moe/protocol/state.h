@@ -13,7 +13,7 @@
 //
 //   Memory       Lies in            Written by                               Read by
 //   Control      device memory      this rank's kernels, in stream order     the same
-//   An inbox     device memory (*)  one peer, or the proxy on its behalf     this rank's kernels
+//   An inbox     device memory (*)  one peer, or its NIC, or the proxy       this rank's kernels
 //   Report       host memory        kernels and host, each its own fields    the other side
 //
 // (*) Or host memory, for a link through the proxy. The host writes Control only to initialise it, and later changes
@@ -45,7 +45,7 @@ struct alignas(128) InboxHeader {
 // active link, even an empty one, so both ends count the same sequence numbers and one counter serves both directions.
 struct alignas(16) LinkState {
   std::byte* inbox = nullptr;
-  std::byte* outbox = nullptr;  // The peer's inbox, or the proxy's copy of it.
+  std::byte* outbox = nullptr;  // The peer's inbox, or a channel's copy of it.
   uint32_t generation = 0;      // Counts this rank's links from 1.
   uint32_t sequence = 0;        // Of the next message. It advances only while the peer is active.
   uint32_t outcome = 0;         // The RankState that ended the running phase's wait, or 0. See PeerSync::poll().
@@ -96,7 +96,7 @@ inline constexpr uint64_t kPeerEnded = ~uint64_t{0};
 
 // Host memory that the device can touch, so that the two tell each other things without a launch or a wait.
 struct Report {
-  // Written by the host, for mapped peers: kPeerEnded, or a heartbeat that the peer's host sends.
+  // Written by the host, but not for the proxy's peers: kPeerEnded, or a heartbeat that the peer's host sends.
   std::array<uint64_t, kMaxRanks> peer_status{};
 
   // Written by the device. `states` mirrors LinkState::state.

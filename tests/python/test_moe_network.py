@@ -1,0 +1,139 @@
+"""MoE ranks on network links: over the fake fabric, which tears, reorders and holds back writes, and over libfabric."""
+
+import numpy as np
+import pytest
+
+from fake_fabric import NEAR_PORTS
+from harness import EFA_ROUTES, PROVIDERS, REORDERING_ROUTES, Route, on, raises, require_library_of
+from moe_harness import LAYOUTS, PATIENCE, Lockstep, at_once, new_group, small_shape, using_device
+from moe_histories import SEEDS, run_random_history
+from moe_processes import NOTHING, Ranks, states, step, tiny_shape
+from tensorferry import moe
+from tensorferry.testing.moe.workload import Workload
+
+UCX_DRAM, UCX_VRAM = REORDERING_ROUTES
+EFA_DRAM, EFA_VRAM = EFA_ROUTES
+LIBFABRIC_TCP = Route("libfabric", "dram", "dram", "fi_tcp")
+
+
+@pytest.fixture
+def device(route, cleanup, monkeypatch):
+    require_library_of(route.path)
+    monkeypatch.setenv("TENSORFERRY_PATHS", f"{route.path},tcp")
+    if route.variant in PROVIDERS:
+        monkeypatch.setenv("FI_PROVIDER", PROVIDERS[route.variant])
+    return cleanup.enter_context(using_device("gpu" if route.local == "vram" else "cpu"))
+
+
+def links(rank):
+    return [report.link for report in rank.ranks()]
+
+
+@on([UCX_DRAM, UCX_VRAM, EFA_VRAM, LIBFABRIC_TCP])
+@pytest.mark.parametrize("seed", SEEDS)
+def test_random_histories(cleanup, device, route, seed):
+    number = 4 * seed + len(str(route))
+    workload = Workload(small_shape(LAYOUTS[number % 4], ranks=4), "fp8", (0, 3, 9), ragged=True)
+    group = new_group(cleanup, device, workload, [0, 1, 2], processes=route.local == "dram", link="network")
+    run_random_history(group, np.random.default_rng(number))
+    group.run_together(group.new_rounds(3, style="graph"))
+
+
+@on([UCX_VRAM, EFA_DRAM])
+def test_mapped_and_network_peers_in_one_group_and_each_message_is_written(lockstep, route, fabric):
+    group = lockstep(small_shape(ranks=3, hidden=1024), connect=False)
+    group.ranks[2] = group.new_rank(2, link="network", strict=True)
+    at_once(*(rank.connect for rank in group.ranks))
+    assert links(group.ranks[0]) == [None, "mapped", "network"]
+    batches = group.new_batches()
+    for _ in range(20):  # Enough for the sequence numbers to wrap.
+        group.run_rounds(batches)
+    crossing = sum(int((batch.ids // 3 == 2).any(1).sum()) for batch in batches[:2])
+    assert fabric.bytes_written > 20 * crossing * 2048
+    assert all(fabric.ports[port].bytes_written > 0 for port in NEAR_PORTS)
+    assert fabric.bytes_read == fabric.reads  # A byte for each read, after writes to VRAM.
+    assert (fabric.reads > 0) == (route.local == "vram")
+
+
+def cpu_and_gpu(cleanup, device, **options):
+    """They cannot map each other, like ranks on two hosts."""
+    group = Lockstep(cleanup, device(), tiny_shape(2), connect=False, **options)
+    on_cpu = moe.Exchange(1, group.shape, device="cpu", store=group.store, **{"log": "error"} | options)
+    return group.ranks[0], cleanup.enter_context(on_cpu)
+
+
+@on([UCX_VRAM])
+def test_ranks_that_cannot_map_each_other_take_the_network_and_that_is_no_fallback(cleanup, device, route):
+    ranks = cpu_and_gpu(cleanup, device, strict=True)
+    at_once(*(rank.connect for rank in ranks))
+    assert [links(rank) for rank in ranks] == [[None, "network"], ["network", None]]
+
+
+@on([UCX_VRAM, EFA_VRAM])
+@pytest.mark.parametrize("refusal", ["gpu direct", "vram registration", "remote access"])
+def test_a_failed_registration_or_trial_leads_to_the_proxy_or_to_an_error(cleanup, device, route, fabric, refusal):
+    fabric.refuse(refusal)
+    ranks = cpu_and_gpu(cleanup, device)
+    at_once(*(rank.connect for rank in ranks))
+    for report in (ranks[0].ranks()[1], ranks[1].ranks()[0]):
+        assert report.link == "proxy"
+        assert "the other on the CPU, and RDMA failed: " in report.reason
+
+    def is_refused(rank):
+        with raises("NO_PATH", "a network link is required, but .*(UCX|libfabric)"):
+            rank.connect()
+
+    ranks = cpu_and_gpu(cleanup, device, link="network")
+    at_once(*(lambda rank=rank: is_refused(rank) for rank in ranks))
+    fabric.refuse()
+    if refusal != "gpu direct":  # libfabric looks for that only as it starts.
+        at_once(*(rank.connect for rank in ranks))
+
+
+@on([UCX_DRAM, EFA_DRAM])
+@pytest.mark.parametrize("how", ["silently", "with errors"])
+def test_a_dead_rail_masks_the_peer_and_its_late_writes_reach_nothing(cleanup, device, route, fabric, how):
+    ranks = Ranks(cleanup, tiny_shape(2), link="network")
+    first, second = both = ranks.here(0), ranks.here(1)
+    at_once(first.connect, second.connect)
+    for port in NEAR_PORTS:
+        fabric.ports[port].cut(how)
+    for rank in both:
+        rank.set_timeout(0.3 if how == "silently" else PATIENCE)
+    assert at_once(*(lambda rank=rank: step(rank, [0, 1]) for rank in both)) == [[True, False], [False, True]]
+    for peer, rank in enumerate(reversed(both)):
+        with raises("TIMEOUT|PEER_LOST", f"rank {peer} is masked"):
+            rank.check()
+        rank.set_timeout(PATIENCE)
+    first.disconnect(1)  # The other's writes are still being retried.
+    for port in NEAR_PORTS:
+        fabric.ports[port].heal()
+    at_once(first.connect, second.connect)
+    assert at_once(*(lambda rank=rank: step(rank, [0, 1]) for rank in both)) == 2 * [[True, True]]
+
+
+@on([UCX_DRAM])
+def test_close_delivers_and_a_dead_process_is_not_waited_for(cleanup, device, route):
+    ranks = Ranks(cleanup, tiny_shape(3, hidden=16384), link="network")
+    survivor, leaver, victim = ranks.here(0), ranks.here(1), ranks.apart(2)
+    at_once(survivor.connect, leaver.connect, lambda: victim.call("connect"))
+    nothing = np.zeros((0, 16384), np.uint16), NOTHING[1]
+    sent = survivor.send_dispatch(*nothing)
+    leaver.send_dispatch(np.ones((9, 16384), np.uint16), np.zeros((9, 1), np.int32))
+    leaver.close()
+    victim.kill()
+    survivor.set_timeout(PATIENCE / 3)
+    assert sent.receive().rank_counts.tolist() == [0, 9, 0]
+    assert states(survivor) == ["ACTIVE", "ACTIVE", "GONE"]
+
+
+@pytest.mark.parametrize(("paths", "cause"), [("tcp", "no RDMA library in common"), ("ucx", "UCX found no RDMA")])
+def test_a_network_link_without_rdma_is_refused_by_name(cleanup, paths, cause):
+    require_library_of(paths)
+    ranks = Ranks(cleanup, tiny_shape(2), link="network", paths=paths)
+
+    def is_refused(rank):
+        with raises("NO_PATH", f"a network link is required, but .*{cause}"):
+            ranks.here(rank).connect()
+
+    at_once(lambda: is_refused(0), lambda: is_refused(1))
