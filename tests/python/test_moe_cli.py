@@ -1,6 +1,7 @@
 import importlib.metadata
 import json
 import os
+import subprocess
 import sys
 import time
 from types import SimpleNamespace
@@ -9,6 +10,7 @@ from unittest import mock
 import pytest
 
 from buffers import require_real_gpu
+from ports import free_port
 from tensorferry.cli import bench_moe
 from tensorferry.cli.main import main
 from tensorferry.testing.failure import RunFailed
@@ -35,6 +37,22 @@ def test_a_plan_in_nixl_eps_format(tmp_path):
     events = [(phase["ranks"], phase["joined"], phase["left"], phase["killed"]) for phase in phases]
     assert events == [([0], [0], [], []), ([0, 1, 3], [1, 3], [], []), ([0, 3], [], [], [1]), ([0, 1], [1], [3], [])]
     assert all(phase["step_seconds"] > 0 for phase in phases)
+
+
+def test_ranks_that_a_launcher_has_started_time_their_group(tmp_path):
+    sizes = "--hidden", "128", "--experts", "8", "--top-k", "2", "--tokens", "1", "--link", "proxy", "--device", "cpu"
+    command = sys.executable, "-m", "tensorferry", "bench", "moe", "--torchrun", *sizes, "--json", tmp_path / "out.json"
+    launch = os.environ | {
+        "WORLD_SIZE": "2",
+        "LOCAL_RANK": "0",
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(free_port()),
+    }
+    ranks = [subprocess.Popen(command, env=launch | {"RANK": rank}) for rank in "01"]
+    assert [rank.wait() for rank in ranks] == [0, 0]
+    (timing,) = json.loads((tmp_path / "out.json").read_text())["timings"]
+    assert (timing["name"], timing["links"]) == ("2 ranks, 1 token", {"proxy": 1})
+    assert "RANK is missing" in tensorferry("bench", "moe", "--torchrun").stderr
 
 
 def test_the_benchmark_on_the_cpu_runs_beside_gloo(tmp_path):

@@ -15,7 +15,7 @@ import tensorferry
 from tensorferry import moe
 from tensorferry.cli import arguments
 from tensorferry.testing.failure import RunFailed
-from tensorferry.testing.moe import flashinfer_timing, plan
+from tensorferry.testing.moe import flashinfer_timing, launched, plan
 from tensorferry.testing.moe.devices import Cpu, choose_device
 from tensorferry.testing.moe.group import Group
 from tensorferry.testing.moe.scenario import Model, Scenario, Timing
@@ -40,11 +40,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         f"{flashinfer_timing.PACKAGE} {flashinfer_timing.VERSION}",
     )
     add("--json", type=arguments.output_file, metavar="FILE", help="write all figures to a file")
-    add = parser.add_argument_group("elastic plans").add_argument
+    add = parser.add_argument_group("a process for each rank").add_argument
+    add("--torchrun", action="store_true", help="be one rank of the group that torchrun has started on any hosts")
     add("--plan", type=Path, metavar="FILE", help="a JSON list of phases, each a list of ranks; -N kills rank N")
     add("--tokens", type=int, default=128, help="tokens of a rank (default: %(default)s)")
-    add("--experts-per-rank", type=int, default=2, help="default: %(default)s")
-    add("--link", choices=("mapped", "proxy"), type=str.lower, help="default: mapped where that works")
+    add("--experts-per-rank", type=int, default=2, help="with a plan (default: %(default)s)")
+    add("--link", choices=("mapped", "network", "proxy"), type=str.lower, help="default: the first that works")
     add("--timeout", type=arguments.seconds, default=10.0, help="until a rank is masked (default: %(default)s s)")
 
 
@@ -62,6 +63,17 @@ def _run_plan(options: argparse.Namespace, phases: plan.Plan, device: type[Cpu])
         for number, phase in enumerate(plan.run_plan(phases, group)):
             print(f"Phase {number}: {plan.describe(phase)}", flush=True)
             results.append(phase)
+    return results
+
+
+def _run_launched(options: argparse.Namespace, model: Model, device: type[Cpu]) -> list[Any]:
+    own = launched.LaunchedRank(device, {name: getattr(options, name) for name in ("timeout", "link", "sm_budget")})
+    results = []
+    for tokens in sorted({1, options.tokens}):
+        results.append(timing := own.measure(model, tokens))
+        links = ", ".join(f"{count} {kind}" for kind, count in sorted(timing.links.items()))
+        if own.rank == 0:
+            print(f"{timing.name}: {timing.pair * 1e6:.1f} µs for a dispatch and a combine; links: {links or 'none'}")
     return results
 
 
@@ -122,6 +134,10 @@ def _run_scenarios(
 def execute(options: argparse.Namespace) -> None:
     if options.plan and (options.only or options.against):
         raise RunFailed("--only and --against do not go with --plan", 2)
+    if options.torchrun and (options.plan or options.only or options.against):
+        raise RunFailed("--plan, --only and --against do not go with --torchrun", 2)
+    if options.torchrun:
+        launched.require_launcher()
     if options.against and options.device == "cpu":
         raise RunFailed("--against flashinfer needs a GPU, not --device cpu", 2)
     phases = plan.read_plan(options.plan) if options.plan else None
@@ -135,9 +151,14 @@ def execute(options: argparse.Namespace) -> None:
         # FlashInfer's other ranks time out, and that loses the CUDA context.
         os.environ.update(CUDA_DEVICE_MAX_CONNECTIONS="32", CUDA_MODULE_LOADING="EAGER")
     device, place = choose_device("cuda" if options.against else options.device)
-    print(f"Hidden {options.hidden}, top-{options.top_k}, on {place}", flush=True)
-    results = _run_plan(options, phases, device) if phases else _run_scenarios(options, model, device, installation)
-    if options.json:
+    reports = not options.torchrun or os.environ["RANK"] == "0"
+    if reports:
+        print(f"Hidden {options.hidden}, top-{options.top_k}, on {place}", flush=True)
+    if options.torchrun:
+        results = _run_launched(options, model, device)
+    else:
+        results = _run_plan(options, phases, device) if phases else _run_scenarios(options, model, device, installation)
+    if options.json and reports:
         setup = {name: getattr(options, name) for name in ("hidden", "top_k", "sm_budget")}
         setup |= {"tensorferry": tensorferry.__version__, "device": place, "cores": len(os.sched_getaffinity(0))}
         if options.against:
