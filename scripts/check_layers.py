@@ -19,7 +19,7 @@ LAYERS = (
     "rdma",
     "transports/* discovery",
     "agent",
-    "moe weights",
+    "device_link moe weights",
     "diagnostics",
 )
 RANKS = {folder: rank for rank, layer in enumerate(LAYERS) for folder in layer.split()}

@@ -64,7 +64,7 @@ if(TENSORFERRY_HAS_CUDA)
                                fake_cuda/memory.cpp fake_cuda/simt.cpp)
   target_include_directories(fake_cuda SYSTEM PUBLIC ${TENSORFERRY_CUDA_INCLUDE})
   target_include_directories(fake_cuda PRIVATE fake_cuda ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/include
-                                               ${PROJECT_SOURCE_DIR}/compat)
+                                               ${PROJECT_SOURCE_DIR}/compat ${PROJECT_SOURCE_DIR}/compat/include)
   set_source_files_properties(fake_cuda/kernels.cpp PROPERTIES
     COMPILE_OPTIONS "-O1;-fno-sanitize=all;-fno-strict-aliasing;-Wno-unknown-pragmas")
   target_link_libraries(fake_cuda PRIVATE fmt::fmt Threads::Threads)

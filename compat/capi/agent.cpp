@@ -120,7 +120,6 @@ NIXL_CAPI Status nixl_capi_get_notifs(nixlAgent* agent, nixl_notifs_t* notificat
   return guarded(NOT_NULL(agent, notifications), [&] { return agent->getNotifs(*notifications, options); });
 }
 
-// Memory views belong to NIXL's device API. The agent refuses to make one, and logs why.
 NIXL_CAPI Status nixl_capi_prep_mem_view_local(nixlAgent* agent, const nixl_xfer_dlist_t* list, nixlMemViewH* view,
                                                const nixl_opt_args_t* options) {
   return guarded(NOT_NULL(agent, list, view), [&] { return agent->prepMemView(*list, *view, options); });
@@ -132,8 +131,7 @@ NIXL_CAPI Status nixl_capi_prep_mem_view_remote(nixlAgent* agent, const nixl_rem
 }
 
 NIXL_CAPI Status nixl_capi_release_mem_view(nixlAgent* agent, nixlMemViewH view) {
-  return guarded(NOT_NULL(agent, view),
-                 [] { throw std::invalid_argument("there is no device API, and so no view to release"); });
+  return guarded(NOT_NULL(agent, view), [&] { agent->releaseMemView(view); });
 }
 
 }  // namespace tensorferry::capi

@@ -102,10 +102,13 @@ class nixlAgent {
   // Appends to `notifications`.
   TENSORFERRY_NIXL_API nixl_status_t getNotifs(nixl_notifs_t& notifications, const nixl_opt_args_t* options = nullptr);
 
-  // These return NIXL_ERR_NOT_SUPPORTED: there are no estimates, and there is no device API.
+  // It returns NIXL_ERR_NOT_SUPPORTED: there are no estimates.
   TENSORFERRY_NIXL_API nixl_status_t estimateXferCost(const nixlXferReqH* request, std::chrono::microseconds& duration,
                                                       std::chrono::microseconds& margin, nixl_cost_t& method,
                                                       const nixl_opt_args_t* options = nullptr) const;
+
+  // Views of VRAM, for the calls in nixl_device.cuh on the thread's current GPU. Release one only after the kernels
+  // that use it have ended. That logs what has gone wrong on it.
   TENSORFERRY_NIXL_API nixl_status_t prepMemView(const nixl_local_dlist_t& list, nixlMemViewH& view,
                                                  const nixl_opt_args_t* options = nullptr) const;
   TENSORFERRY_NIXL_API nixl_status_t prepMemView(const nixl_remote_dlist_t& list, nixlMemViewH& view,

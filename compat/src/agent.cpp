@@ -30,7 +30,8 @@ nixlAgentData::nixlAgentData(const std::string& name, const tf::Config& config, 
     : reporter(name, config.log),
       has_etcd(!config.etcd.empty()),
       fetch_timeout(timeout),
-      shared_agent(std::make_shared<tf::Agent>(name, config)) {}
+      shared_agent(std::make_shared<tf::Agent>(name, config)),
+      views(config.timeout) {}
 
 nixlAgentData::~nixlAgentData() {
   metadata_queue->close();
@@ -47,6 +48,7 @@ void tf::nixl::close_agent(nixlAgent& agent, Seconds timeout) {
   if (!data.is_inherited()) {
     data.metadata_queue->close();
     data.metadata_queue->detach();
+    data.views.release_all();
   }
   data.agent.close(timeout);
 }
@@ -148,16 +150,3 @@ nixl_status_t nixlAgent::getNotifs(nixl_notifs_t& notifications, const nixl_opt_
     }
   });
 }
-
-nixl_status_t nixlAgent::prepMemView(const nixl_local_dlist_t& /*list*/, nixlMemViewH& view,
-                                     const nixl_opt_args_t* /*options*/) const {
-  view = nullptr;
-  return data_->reporter.report(__func__, Refusal(NIXL_ERR_NOT_SUPPORTED, "there is no device API"));
-}
-
-nixl_status_t nixlAgent::prepMemView(const nixl_remote_dlist_t& list, nixlMemViewH& view,
-                                     const nixl_opt_args_t* options) const {
-  return prepMemView(list.trim(), view, options);
-}
-
-void nixlAgent::releaseMemView(nixlMemViewH /*view*/) const {}

@@ -12,6 +12,7 @@
 #include "registrations.h"
 #include "status.h"
 #include "tensorferry/agent.h"
+#include "views.h"
 
 class nixlAgentData {
  public:
@@ -50,6 +51,7 @@ class nixlAgentData {
   tensorferry::nixl::Registrations registrations{agent};
   tensorferry::nixl::Handles<nixlDlistH, const tensorferry::nixl::Side> sides;
   tensorferry::nixl::Handles<nixlXferReqH, tensorferry::nixl::Request> requests;
+  tensorferry::nixl::Views views;
   const std::shared_ptr<tensorferry::nixl::MetadataQueue> metadata_queue =
       std::make_shared<tensorferry::nixl::MetadataQueue>(reporter);
 };

@@ -53,6 +53,7 @@ class TENSORFERRY_API Peer {
 
  private:
   friend class Agent;
+  friend class DeviceLink;
   explicit Peer(std::shared_ptr<detail::PeerState> state) : state_(std::move(state)) {}
   std::shared_ptr<detail::PeerState> state_;
 };

@@ -2,6 +2,7 @@
 
 #include "tensorferry/agent.h"
 #include "tensorferry/config.h"
+#include "tensorferry/device_link.h"
 #include "tensorferry/error.h"
 #include "tensorferry/kv.h"
 #include "tensorferry/lease.h"

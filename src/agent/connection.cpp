@@ -141,8 +141,9 @@ std::optional<Connection::Choice> Connection::choose(const Plan& plan) {
     if (route == nullptr && candidate.verdict.kind == Kind::Unsuited) continue;
     if (candidate.dial->transport().mismatch(path, plan) != nullptr) continue;
     Verdict verdict;
+    const auto admit = plan.is_for_kernels ? &Route::admit_kernels : &Route::admit;
     if (const MaybeError failure =
-            error_from([&] { verdict = route != nullptr ? route->admit(plan) : candidate.verdict; })) {
+            error_from([&] { verdict = route != nullptr ? (route->*admit)(plan) : candidate.verdict; })) {
       if (failure->code() != ErrorCode::Stale) throw Error(*failure);
       return Choice{path, nullptr, std::nullopt, failure, first_link_};
     }

@@ -8,6 +8,8 @@
 
 namespace tensorferry::detail {
 
+class WindowRequests;
+
 // Whether a path can be used, for a peer or for one plan.
 struct Verdict {
   enum class Kind : uint8_t {
@@ -51,6 +53,13 @@ class Route {
 
   // Directly after admit() has found the job's plan usable. If this throws, nothing has moved.
   virtual void start(const JobRef& job) = 0;
+
+  // In place of those two, for Plan::is_for_kernels. A route that admits such a plan has one of the two calls after
+  // this.
+  virtual Verdict admit_kernels(const Plan& /*plan*/) { return {Verdict::Kind::Unsuited, "kernels cannot use it"}; }
+  // Keeps the remote regions mapped and pinned until the copy is finished. It copies nothing.
+  virtual CopyRef map_for_kernels(const JobRef& /*job*/) { return nullptr; }
+  virtual std::shared_ptr<WindowRequests> window_requests() { return nullptr; }
 };
 
 }  // namespace tensorferry::detail

@@ -1,4 +1,4 @@
-// The MoE kernels, the cast and NCCL-EP's touch-up, compiled for simt.h.
+// The library's kernels and those of the tests, compiled for simt.h.
 #include <string_view>
 
 #include "moe/cuda/combine.cu"
@@ -10,6 +10,12 @@
 #include "moe/cuda/send_signalled.cu"
 #include "nccl_ep/touch_up.cu"
 #include "weights/cast_kernel.cu"
+
+// The first of these must come ahead of the second.
+#include "link_built_ins.h"
+// clang-format off
+#include "../kernels/device_link.cu"
+// clang-format on
 
 namespace fake_cuda {
 namespace {
@@ -36,6 +42,7 @@ std::function<void()> bind_kernel(const char* name, const void* argument) {
   if (wanted == "tensorferry_command") return bind_to(tensorferry_command, argument);
   if (wanted == "tensorferry_cast") return bind_to(tensorferry_cast, argument);
   if (wanted == "tensorferry_touch_up") return bind_to(tensorferry_touch_up, argument);
+  if (wanted == "test_device_link") return bind_to(test_device_link, argument);
   return {};
 }
 

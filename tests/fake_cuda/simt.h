@@ -12,10 +12,17 @@ inline constexpr unsigned kMostThreads = 320;
 
 struct Index {
   unsigned x = 0;
+  static constexpr unsigned y = 0, z = 0;
+};
+
+struct Size {
+  unsigned x = 0;
+  static constexpr unsigned y = 1, z = 1;
 };
 
 struct Position {
-  Index thread, block, block_size, grid_size;
+  Index thread, block;
+  Size block_size, grid_size;
 };
 
 const Position& position();

@@ -30,7 +30,6 @@ DELIBERATE = {
     "read: estimate_xfer_cost": ("[0]", "[-2]"),
     "memory views: prep_mem_view_local": ("[-6]", "[-2]"),
     "memory views: prep_mem_view_remote": ("[-6]", "[-2]"),
-    "memory views: release_mem_view": ("[0]", "[-1]"),
     "telemetry that was not asked for: get_xfer_telemetry": ("[-5]", "[0]"),
 }
 
@@ -110,9 +109,9 @@ def test_a_refusal_logs_its_cause(c, new_agent, capfd, monkeypatch):
         ),
         ("3 bytes is null", INVALID_PARAM, "gen_notif", agent, b"a", None, 3, None),
         ("not supported", NOT_FOUND, "register_mem", agent, c.descriptors("reg", UNKNOWN, (64, 8, 0)), None),
-        ("no device API", BACKEND, "prep_mem_view_local", agent, pieces, c_void_p, None),
+        ("a memory view is of VRAM", BACKEND, "prep_mem_view_local", agent, pieces, c_void_p, None),
         (
-            "no device API",
+            "a memory view is of VRAM",
             BACKEND,
             "prep_mem_view_remote",
             agent,
@@ -120,7 +119,6 @@ def test_a_refusal_logs_its_cause(c, new_agent, capfd, monkeypatch):
             c_void_p,
             None,
         ),
-        ("no device API", INVALID_PARAM, "release_mem_view", agent, here),
     ):
         c.call(*call)
         assert c.status == status, cause

@@ -122,9 +122,17 @@ nb::dict take_notifications(BoundAgent& self, nb::handle earlier, nb::handle /*b
   return merged;
 }
 
-void refuse_view(BoundAgent& self, const nb::args& /*arguments*/, const nb::kwargs& /*keywords*/) {
-  nixlMemViewH unused = nullptr;
-  checked([&] { return self.agent->prepMemView(nixl_local_dlist_t(DRAM_SEG), unused); });
+template <class List>
+uintptr_t prepare_view(BoundAgent& self, const List& descs, nb::handle backends) {
+  const auto list = descs.snapshot();
+  const nixl_opt_args_t options = options_with(backends);
+  nixlMemViewH view = nullptr;
+  checked_until_interrupted([&] { return self.agent->prepMemView(*list, view, &options); });
+  return reinterpret_cast<uintptr_t>(view);
+}
+
+void release_view(BoundAgent& self, uintptr_t view) {
+  self.agent->releaseMemView(reinterpret_cast<nixlMemViewH>(view));
 }
 
 }  // namespace
@@ -177,8 +185,9 @@ void bind_agent(nb::module_& module) {
       .def("queryMem", query_list, nb::arg("descs"), nb::arg("backend"))
       .def("genNotif", send_notification, nb::arg("remote_agent"), nb::arg("msg"), any("backends") = nb::tuple())
       .def("getNotifs", take_notifications, any("notif_map"), any("backends") = nb::tuple())
-      .def("prepMemView", refuse_view)
-      .def("releaseMemView", refuse_view);
+      .def("prepMemView", prepare_view<XferList>, nb::arg("dlist"), any("backends") = nb::tuple())
+      .def("prepMemView", prepare_view<RemoteList>, nb::arg("dlist"), any("backends") = nb::tuple())
+      .def("releaseMemView", release_view, nb::arg("mvh"), ReleaseGil());
   bind_metadata(agent);
   bind_transfers(agent);
 }

@@ -27,6 +27,16 @@ class CudaIpcRoute final : public Route {
 
   void start(const JobRef& job) override { stages_ ? link_.requester->start(job) : start_mapped_vram_copy(link_, job); }
 
+  Verdict admit_kernels(const Plan& plan) override {
+    link_.access->require_current(plan.remote_regions);
+    return link_.mappings->ensure(plan.remote_regions, plan.local_gpu());
+  }
+
+  CopyRef map_for_kernels(const JobRef& job) override {
+    const Plan& plan = *job->plan;
+    return std::make_shared<DirectCopy>(job, link_.access, link_.mappings->get(plan.remote_regions, plan.local_gpu()));
+  }
+
  private:
   static bool is_lasting_refusal(const Verdict& verdict) {
     return verdict.kind == Verdict::Kind::Rejected && !verdict.temporary_cause;

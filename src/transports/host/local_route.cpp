@@ -29,6 +29,16 @@ class LocalRoute final : public Route {
     (is_direct ? start_gpu_copy : start_staged_copy)(services.gpu_queue, *copier_, std::move(copy));
   }
 
+  Verdict admit_kernels(const Plan& plan) override {
+    link_.access->require_current(plan.remote_regions);
+    if (plan.local_place().gpu == plan.remote_place().gpu) return {};
+    const MaybeError failure =
+        error_from([&] { gpu_access_.enable(*plan.local_gpu(), remote_gpu(plan), plan.remote_regions); });
+    return failure ? Verdict::rejected(*failure) : Verdict();
+  }
+
+  CopyRef map_for_kernels(const JobRef& job) override { return std::make_shared<DirectCopy>(job, link_.access); }
+
  private:
   static Gpu& remote_gpu(const Plan& plan) {
     Gpu* gpu = find_gpu(plan.remote_place().gpu);

@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 from collections.abc import Mapping, Sequence
 from itertools import starmap
-from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from nixl import _bindings as nixlBind
 from nixl._bindings import _deserialize, _serialize, nixlRegDList, nixlRemoteDList, nixlXferDList
@@ -356,10 +356,8 @@ class nixl_agent(Locked):
     def invalidate_local_metadata(self, ip_addr: str = "", port: int = DEFAULT_COMM_PORT) -> None:
         self.agent.invalidateLocalMD(ip_addr, port)
 
-    def prep_mem_view(
-        self, dlist: nixlXferDList | nixlRemoteDList, *, backends: Sequence[str] | None = None
-    ) -> NoReturn:
-        self.agent.prepMemView(dlist, self._handles(backends))
+    def prep_mem_view(self, dlist: nixlXferDList | nixlRemoteDList, *, backends: Sequence[str] | None = None) -> int:
+        return self.agent.prepMemView(dlist, self._handles(backends))
 
     def release_mem_view(self, mvh: int) -> None:
         self.agent.releaseMemView(mvh)

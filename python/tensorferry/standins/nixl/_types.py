@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 NIXL_INIT_AGENT = ""
 DEFAULT_COMM_PORT = 8888
-HAVE_UCX_GPU_DEVICE_API = False
+HAVE_UCX_GPU_DEVICE_API = True
 
 
 class _Enum(enum.IntEnum):
