@@ -227,6 +227,20 @@ void set_timeout(Exchange& exchange, double timeout, Stream stream) { exchange.s
 
 void read_mask(Exchange& exchange, uint64_t mask, Stream stream) { exchange.read_mask(at<int32_t>(mask), stream); }
 
+void set_placement(Exchange& exchange, const std::vector<int64_t>& table, uint32_t layers, uint32_t experts,
+                   Stream stream) {
+  exchange.set_placement({experts, layers, table}, stream);
+}
+
+void find_slots(Exchange& exchange, uint64_t tokens, int64_t top_k, uint64_t ids, bool wide_ids, uint32_t layer,
+                uint64_t slots, Stream stream) {
+  exchange.find_slots({tokens, to_size(top_k), at(ids), wide_ids, layer}, at(slots), stream);
+}
+
+void read_load(Exchange& exchange, uint64_t load, bool reset, Stream stream) {
+  exchange.read_load(at<int64_t>(load), reset, stream);
+}
+
 struct SendBuffer {
   std::shared_ptr<void> memory;
 };
@@ -337,6 +351,9 @@ void bind_moe(nb::module_& module) {
       .def("set_masked", set_masked, ReleaseGil())
       .def("set_timeout", set_timeout, ReleaseGil())
       .def("read_mask", read_mask, ReleaseGil())
+      .def("set_placement", set_placement, ReleaseGil())
+      .def("find_slots", find_slots, ReleaseGil())
+      .def("read_load", read_load, ReleaseGil())
       .def("ranks", ranks)
       .def("check", &Exchange::check, ReleaseGil())
       .def("close", &Exchange::close, ReleaseGil())

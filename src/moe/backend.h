@@ -1,9 +1,11 @@
 #pragma once
 
 #include <memory>
+#include <vector>
 
 #include "moe/protocol/command.h"
 #include "moe/protocol/exposure.h"
+#include "moe/protocol/placement.h"
 #include "platform/exported_memory.h"
 #include "tensorferry/moe/exchange.h"
 
@@ -49,11 +51,20 @@ class Backend {
   virtual bool run_as_one(const WholeCall<Combine>& /*call*/, Stream /*stream*/) { return false; }
   virtual void run(const Command& command, Stream stream) = 0;
   virtual void run(const Reclaim& reclaim, Stream stream) = 0;
+  virtual void run(const SlotLookup& lookup, Stream stream) = 0;
+  virtual void run(const TableWrite& write, Stream stream) = 0;
+  virtual void run(const LoadRead& read, Stream stream) = 0;
 
   // Waits for the calls so far.
   virtual void wait() = 0;
   // Waits for what is on the stream, and can be interrupted.
   virtual void drain(Stream stream) = 0;
+
+  // For memory that graphs may use as long as the exchange is open. One thread at a time.
+  std::byte* keep(std::unique_ptr<Buffer> buffer) { return kept_.emplace_back(std::move(buffer))->data(); }
+
+ private:
+  std::vector<std::unique_ptr<Buffer>> kept_;
 };
 
 std::unique_ptr<Backend> make_cpu_backend(unsigned threads);

@@ -69,6 +69,18 @@ void Exchange::read_mask(int32_t* mask, Stream stream) { rank_->read_mask(mask, 
 
 std::shared_ptr<void> Exchange::send_buffer(uint64_t bytes, Stream stream) { return rank_->send_buffer(bytes, stream); }
 
+void Exchange::set_placement(const PlacementTable& table, Stream stream) {
+  rank_->exclusively([&](const Sequencer&) { rank_->placement().set(table, stream); });
+}
+
+void Exchange::find_slots(const ExpertChoices& choices, void* slots, Stream stream) {
+  rank_->exclusively([&](const Sequencer&) { rank_->placement().find_slots(choices, slots, stream); });
+}
+
+void Exchange::read_load(int64_t* load, bool reset, Stream stream) {
+  rank_->exclusively([&](const Sequencer&) { rank_->placement().read_load(load, reset, stream); });
+}
+
 std::vector<RankReport> Exchange::ranks() const { return rank_->ranks(); }
 
 void Exchange::check() { rank_->check(); }

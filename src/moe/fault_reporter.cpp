@@ -1,6 +1,7 @@
 #include "moe/fault_reporter.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "moe/cpu/host.h"
 
@@ -72,6 +73,47 @@ void FaultReporter::poll() {
     if ((warned_faults_ >> fault & 1) == 0) log_(LogLevel::Warning, "{}", kFaultMessages[fault].sentence);
     warned_faults_ |= 1U << fault;
   }
+  if (layers_ != 0) poll_placement();
+}
+
+void FaultReporter::watch_placement(UnservedExperts unserved, uint32_t layers, uint32_t experts) {
+  poll();
+  const std::lock_guard lock(mutex_);
+  for (uint32_t& left_out : group_.report->left_out) Host::store(&left_out, 0U);
+  unserved_ = unserved;
+  layers_ = layers;
+  experts_ = experts;
+}
+
+void FaultReporter::poll_placement() {
+  for (uint32_t peer = 0; peer < group_.ranks; ++peer) {
+    if (Host::load(&group_.report->left_out[peer]) == 0) continue;
+    Host::store(&group_.report->left_out[peer], 0U);
+    note(ErrorCode::PeerLost, fmt::format("a dispatch left out its tokens for rank {}, which was not active", peer));
+  }
+  // Cleared first, so that an expert which is named during the search sets it again.
+  if (Host::load(unserved_.any) == 0 || std::atomic_ref(*unserved_.any).exchange(0) == 0) return;
+  for (uint32_t index = 0; index < layers_ * experts_; ++index) {
+    if (Host::load(&unserved_.each[index]) == 0) continue;
+    Host::store(&unserved_.each[index], 0U);
+    unchecked_experts_.insert(index);
+  }
+  if (!std::exchange(has_warned_of_experts_, true)) {
+    log_(LogLevel::Warning, "tokens needed an expert that has no replica on an active rank");
+  }
+}
+
+void FaultReporter::note_unserved() {
+  constexpr size_t kMostNamed = 8;
+  std::string names;
+  size_t named = 0;
+  for (const uint32_t index : unchecked_experts_) {
+    if (named == kMostNamed) break;
+    names += fmt::format("{}expert {} of layer {}", named++ == 0 ? "" : ", ", index % experts_, index / experts_);
+  }
+  if (named < unchecked_experts_.size()) names += fmt::format(" and {} more", unchecked_experts_.size() - named);
+  note(ErrorCode::PeerLost, "no active rank had a replica of " + names);
+  unchecked_experts_.clear();
 }
 
 void FaultReporter::note(ErrorCode code, const std::string& sentence) {
@@ -96,6 +138,7 @@ void FaultReporter::check() {
     note(code_for(*state), describe_loss(peer, *state));
     lasts = true;
   }
+  if (!unchecked_experts_.empty()) note_unserved();
   if (!first_code_) return;
   std::string message;
   for (const std::string& sentence : unchecked_) message += (message.empty() ? "" : "; ") + sentence;

@@ -1,11 +1,12 @@
 #pragma once
 
 #include <mutex>
+#include <set>
 
 #include "base/error.h"
 #include "base/log.h"
 #include "base/samples.h"
-#include "moe/protocol/state.h"
+#include "moe/protocol/placement.h"
 
 namespace tensorferry::detail::moe {
 
@@ -32,10 +33,15 @@ class FaultReporter {
   void expect(uint32_t peer);
   // Call when the peer has a new link, or the caller has disconnected it.
   void forget(uint32_t peer);
+  // Call when the exchange gets a placement, which promises that no token is left out. From then on check() throws for
+  // experts without a live replica, and for any dispatch with tokens for a rank that is not active.
+  void watch_placement(UnservedExperts unserved, uint32_t layers, uint32_t experts);
 
  private:
   void note(ErrorCode code, const std::string& sentence);
   void note_loss(uint32_t peer, RankState state);
+  void poll_placement();
+  void note_unserved();
 
   const Group& group_;
   const Log& log_;
@@ -49,6 +55,12 @@ class FaultReporter {
   uint32_t warned_faults_ = 0;
   std::optional<ErrorCode> first_code_;
   std::vector<std::string> unchecked_;
+
+  UnservedExperts unserved_;
+  uint32_t layers_ = 0;
+  uint32_t experts_ = 0;
+  std::set<uint32_t> unchecked_experts_;  // Each is layer * experts_ + expert.
+  bool has_warned_of_experts_ = false;
 };
 
 }  // namespace tensorferry::detail::moe

@@ -3,6 +3,7 @@
 #include <mutex>
 
 #include "base/clock.h"
+#include "moe/expert_placement.h"
 #include "moe/fault_reporter.h"
 #include "moe/links/handshake.h"
 #include "moe/sequencer.h"
@@ -47,6 +48,7 @@ class Rank {
   }
 
   // These are for such an action.
+  ExpertPlacement& placement() { return placement_; }
   void send(const std::shared_ptr<Operation>& operation, Stream stream);
   void receive(Operation& operation, const Dispatch& phase, Stream stream);
   void receive(Operation& operation, const Combine& phase, Stream stream);
@@ -102,6 +104,7 @@ class Rank {
   FaultReporter reporter_{group_, log_};
   SendBuffers send_buffers_{group_, options_.config, *backend_};
   Sequencer sequencer_{group_, *backend_, send_buffers_};
+  ExpertPlacement placement_{group_, options_.shape.experts_per_rank, *backend_, sequencer_, reporter_};
 
   // In the order they are taken. Calls go on while a connect waits for its peers.
   CallMutex membership_mutex_;

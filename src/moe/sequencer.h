@@ -45,12 +45,13 @@ class Sequencer {
 
   // Throws unless the array is absent, or aligned and on the device.
   void check_optional(const void* array, const char* name, size_t alignment) const;
+  // The same, but it must not be absent. Does nothing unless it is `needed`.
+  void check_array(const void* array, const char* name, size_t alignment, bool needed) const;
 
  private:
   Dispatch read_tokens(const Geometry& geometry, const Tokens& tokens) const;
   RowSignals read_signals(const Geometry& geometry, const tensorferry::moe::Signals& signals) const;
 
-  void check_array(const void* array, const char* name, size_t alignment, bool needed) const;
   void check_weights(const float* weights, const Shape& shape) const;
   void check_output(const Exposure& exposure, const void* rows) const;
   void check_room(uint64_t bytes, const Shape& shape) const;

@@ -162,6 +162,27 @@ TEST_P(Exchanges, ASilentRankIsMaskedAndReplaced) {
   for (const moe::RankReport& report : exchanges_[0]->ranks()) EXPECT_EQ(report.state, moe::RankState::Active);
 }
 
+TEST_P(Exchanges, ALookupTakesLiveReplicasAndNamesAnExpertWithoutOne) {
+  start_all();
+  moe::Exchange& exchange = *exchanges_[0];
+  const std::array<int64_t, 6> table{0, -1, 1, 0, 2, 1};
+  EXPECT_EQ(error_of([&] { exchange.set_placement({3, 2, table}, 0); }), ErrorCode::InvalidArgument);
+  exchange.set_placement({3, 1, table}, 0);
+  using Ids = std::array<int32_t, 6>;
+  const auto slots_of = [&](Ids ids) {
+    exchange.find_slots({.tokens = 2, .top_k = 3, .ids = ids.data()}, ids.data(), 0);
+    return ids;
+  };
+  EXPECT_EQ(slots_of({0, 1, 2, 0, 1, -1}), (Ids{0, 2, 4, 3, 5, -1}));
+  EXPECT_EQ(error_of([&] { exchange.check(); }), std::nullopt);
+  exchange.set_masked(std::span(kEveryone).subspan(2), true, 0);
+  EXPECT_EQ(slots_of({0, 1, 2, 0, 1, -1}), (Ids{0, 2, 4, 3, 2, -1}));
+  EXPECT_EQ(error_of([&] { exchange.check(); }), ErrorCode::PeerLost);
+  std::array<int64_t, 3> load{};
+  exchange.read_load(load.data(), false, 0);
+  EXPECT_EQ(load, (std::array<int64_t, 3>{4, 4, 2}));
+}
+
 INSTANTIATE_TEST_SUITE_P(Links, Exchanges, testing::Values(moe::Link::Mapped, moe::Link::Proxy));
 
 }  // namespace

@@ -1,9 +1,18 @@
 // The MoE kernels, the cast and NCCL-EP's touch-up, compiled for simt.h.
 #include <string_view>
+#include <utility>
+
+namespace tensorferry::detail::moe {
+// The placement's load is the only 64-bit counter.
+inline unsigned long long atomicAdd(unsigned long long* word, unsigned long long value) {
+  return std::exchange(*word, *word + value);
+}
+}  // namespace tensorferry::detail::moe
 
 #include "moe/cuda/combine.cu"
 #include "moe/cuda/command.cu"
 #include "moe/cuda/dispatch.cu"
+#include "moe/cuda/placement.cu"
 #include "moe/cuda/receive_repeat.cu"
 #include "moe/cuda/reclaim.cu"
 #include "moe/cuda/send_repeat.cu"
@@ -34,6 +43,9 @@ std::function<void()> bind_kernel(const char* name, const void* argument) {
   if (wanted == "tensorferry_receive_repeat") return bind_to(tensorferry_receive_repeat, argument);
   if (wanted == "tensorferry_reclaim") return bind_to(tensorferry_reclaim, argument);
   if (wanted == "tensorferry_command") return bind_to(tensorferry_command, argument);
+  if (wanted == "tensorferry_find_slots") return bind_to(tensorferry_find_slots, argument);
+  if (wanted == "tensorferry_write_table") return bind_to(tensorferry_write_table, argument);
+  if (wanted == "tensorferry_read_load") return bind_to(tensorferry_read_load, argument);
   if (wanted == "tensorferry_cast") return bind_to(tensorferry_cast, argument);
   if (wanted == "tensorferry_touch_up") return bind_to(tensorferry_touch_up, argument);
   return {};

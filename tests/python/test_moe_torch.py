@@ -23,6 +23,7 @@ class Rank:
         options = {"store": store, "device": self.device, "timeout": 3 * PATIENCE, "message_bytes": 1 << 16}
         self.exchange = moe.Exchange(rank, small_shape(), **options)
         self.exchange.connect()
+        self.options = options
 
     def run(self, scenario, *arguments):
         scenario(self, *arguments)
@@ -213,3 +214,30 @@ def calls_without_a_gradient(me):
 
 def test_backward_raises_where_there_is_no_gradient(on_all_ranks):
     on_all_ranks(calls_without_a_gradient)
+
+
+def replicated_layer(me):
+    """Three experts, each on both ranks. The exchange is a new one, since a placement would outlast the scenario."""
+    table = torch.tensor([0, 1, 2, 2, 0, 1], device=me.device)
+    with moe.Exchange(me.rank, small_shape(), name="replicas", **me.options) as exchange:
+        exchange.connect()
+        exchange.set_placement(table, experts=LOCAL)
+        x, ids, weights, of_sums = me.batch(me.rank)
+        ids = torch.where(ids < 0, ids, ids % LOCAL)
+        matrices = me.random(40, LOCAL, HIDDEN, HIDDEN).detach() / HIDDEN**0.5
+        own = matrices[table.view(RANKS, LOCAL)[me.rank]]
+
+        def run(x, ids, weights):
+            return layer(exchange, exchange.shape, "plain", x, exchange.find_slots(ids), weights, own)
+
+        results = me.compile(run)(x, ids, weights), weighted_sum(outputs_of_all(x, matrices), ids, weights) + x
+        got, expected = ((sums, *torch.autograd.grad(sums, (x, weights), of_sums)) for sums in results)
+        torch.testing.assert_close(got, expected, rtol=1e-3, atol=1e-3)
+        load = torch.empty(LOCAL, dtype=torch.int64, device=me.device)
+        exchange.read_load(load)
+        assert load.tolist() == ids[ids >= 0].bincount().tolist()
+        exchange.check()
+
+
+def test_a_layer_with_replicas_compiles_and_has_gradients(on_all_ranks):
+    on_all_ranks(replicated_layer)

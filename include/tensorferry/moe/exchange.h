@@ -10,6 +10,7 @@
 
 #include "tensorferry/config.h"
 #include "tensorferry/export.h"
+#include "tensorferry/moe/placement.h"
 #include "tensorferry/moe/shape.h"
 #include "tensorferry/moe/store.h"
 
@@ -199,6 +200,15 @@ class TENSORFERRY_API Exchange {
   // waits until they have read the buffer's earlier rows. It may be written from then until the operation is sent. The
   // pointer keeps the memory, also after close().
   std::shared_ptr<void> send_buffer(uint64_t bytes, Stream stream);
+
+  // Replaces the placement table, for captured graphs too. All ranks must set the same one between the same two
+  // operations. The first call waits for the stream, cannot be captured, and fixes the numbers of layers and experts.
+  void set_placement(const PlacementTable& table, Stream stream);
+  // Writes the ids for a dispatch: for each choice, the slot of one of its expert's replicas on an active rank. `slots`
+  // is like the ids, and may be they. check() throws for an expert that has no such replica.
+  void find_slots(const ExpertChoices& choices, void* slots, Stream stream);
+  // Writes [layers, experts] to device memory: how often this rank's find_slots() has met each since the last reset.
+  void read_load(int64_t* load, bool reset, Stream stream);
 
   // Sends each token to the ranks of its experts, and delivers the tokens for this rank's. `routing` is
   // Shape::routing_bytes() of device memory, which must last until the dispatch's last combine.

@@ -13,7 +13,7 @@ from tensorferry import _core
 from tensorferry._agent import spell_settings
 from tensorferry._arrays import stream_handle
 from tensorferry._errors import Error, ErrorCode, invalid
-from tensorferry.moe import _combine, _dispatch
+from tensorferry.moe import _combine, _dispatch, _placement
 from tensorferry.moe._arrivals import Arrivals, Handle
 from tensorferry.moe._combine import CombineCall, Signals, biases_of
 from tensorferry.moe._dispatch import DispatchCall
@@ -92,6 +92,7 @@ class Exchange:
     # For the stand-ins, whose callers have no receive_all(): a call first finishes those that Ctrl-C ended.
     _finishes_interrupted_calls = False
     _counted: Arrivals | None = None  # On its way from one PyTorch operator to the next.
+    _load_sizes: tuple[int, ...] | None = None  # Once there is a placement.
 
     def __init__(
         self,
@@ -212,6 +213,30 @@ class Exchange:
         """
         arrays = arrays_in_send_buffer(self, [(sizes, dtype)] if scales is None else [(sizes, dtype), scales])
         return arrays[0] if scales is None else tuple(arrays)
+
+    def set_placement(self, table: Any, *, experts: int) -> None:
+        """Says which of `experts` each slot holds, in stream order and for captured graphs too.
+
+        `table` is [slots] or [layers, slots], with -1 for an empty slot. Slot s is on rank s // experts_per_rank. All
+        ranks must set the same table between the same two operations. The first call waits for the stream, cannot be
+        captured, and fixes the numbers of layers and experts.
+        """
+        _placement.set_placement(self, table, experts)
+
+    def find_slots(self, ids: Any, *, layer: int = 0, out: Any = None) -> Any:
+        """Gives the `ids` for a dispatch: for each choice, the slot of one of its expert's replicas on an active rank.
+
+        check() raises for an expert that has no such replica.
+        """
+        find = _torch_calls().find_slots if is_compiling() else _placement.find_slots
+        return find(self, ids, layer, out)
+
+    def read_load(self, out: Any, *, reset: bool = False) -> None:
+        """Fills an int64 array on the device with how often this rank's find_slots() has met each expert.
+
+        It is [experts] or [layers, experts], as the table is. `reset` starts the counts anew, in stream order.
+        """
+        _placement.read_load(self, out, reset)
 
     def route(
         self,

@@ -9,7 +9,7 @@ import torch
 from torch._higher_order_ops.effects import _EffectType, _register_effectful_op
 
 from tensorferry._errors import Error, ErrorCode
-from tensorferry.moe import _combine, _dispatch
+from tensorferry.moe import _combine, _dispatch, _placement
 from tensorferry.moe._arrivals import ARRAYS, Handle, array_forms, leading_sizes
 from tensorferry.moe._combine import CombineCall, Signals, biases_of
 from tensorferry.moe._dispatch import DispatchCall
@@ -183,4 +183,10 @@ count = _define(
 )
 dispatch = _define("dispatch", _DISPATCH, _run_dispatch, _describe_dispatch)
 combine = _define("combine", _COMBINE, _run_combine, _describe_combine)
+find_slots = _define(
+    "find_slots",
+    "(SymInt exchange, Tensor ids, SymInt layer) -> Tensor",
+    lambda number, ids, layer: _placement.find_slots(_exchange(number), _dense(ids), layer, None),
+    lambda number, ids, layer: ids.new_empty(ids.shape),
+)
 check = _define("check", "(SymInt exchange) -> ()", lambda number: _exchange(number).check(), lambda number: None)

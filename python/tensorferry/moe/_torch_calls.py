@@ -185,5 +185,10 @@ def send_combine(exchange: Exchange, call: CombineCall, out: Any, rows_stay: boo
     return pending
 
 
+def find_slots(exchange: Exchange, ids: Any, layer: int, out: Any) -> Any:
+    slots = _operators.find_slots(exchange._number, ids, layer)
+    return slots if out is None else out.copy_(slots)
+
+
 def check(exchange: Exchange) -> None:
     _operators.check(exchange._number)

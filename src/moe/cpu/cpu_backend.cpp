@@ -61,6 +61,21 @@ class CpuBackend final : public Backend {
       for (uint32_t peer = 0; peer < reclaim.group.ranks; ++peer) record_reclaim(reclaim, peer, slot, syncs[peer]);
     }
   }
+  void run(const SlotLookup& lookup, Stream /*stream*/) override {
+    uint64_t live = 0;
+    for (uint32_t rank = 0; rank < lookup.group.ranks; ++rank) {
+      if (is_live<Host>(lookup.group, rank)) live |= uint64_t{1} << rank;
+    }
+    for (uint32_t choice = 0; choice < lookup.choices; ++choice) {
+      look_up<Host>(lookup, live, choice, [](uint64_t* word) { ++*word; });
+    }
+  }
+  void run(const TableWrite& write, Stream /*stream*/) override {
+    std::memcpy(write.destination, write.words.data(), write.count * sizeof(uint32_t));
+  }
+  void run(const LoadRead& read, Stream /*stream*/) override {
+    for (uint32_t index = 0; index < read.count; ++index) copy_load(read, index);
+  }
   void wait() override {}
   void drain(Stream /*stream*/) override {}
 

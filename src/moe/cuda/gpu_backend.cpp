@@ -12,7 +12,7 @@
 // Embedded by the build.
 extern "C" const unsigned char tensorferry_dispatch_image[], tensorferry_combine_image[],
     tensorferry_send_signalled_image[], tensorferry_send_repeat_image[], tensorferry_receive_repeat_image[],
-    tensorferry_reclaim_image[], tensorferry_command_image[];
+    tensorferry_reclaim_image[], tensorferry_command_image[], tensorferry_placement_image[];
 
 namespace tensorferry::detail::moe {
 namespace {
@@ -24,6 +24,8 @@ constexpr uint64_t kBlocksOfSum = 4;  // Each then sums its channels of a BF16 r
 constexpr uint32_t kFewTokens = 4;
 // Each further block slows the signalling, and these still fill NVLink if the peers have many tokens.
 constexpr unsigned kMostBlocksForFewTokens = 32;
+// Small enough to share an SM with the phases before and after.
+constexpr unsigned kPlacementThreads = 256;
 
 class VramBuffer final : public ShareableBuffer {
  public:
@@ -134,6 +136,18 @@ class GpuBackend final : public Backend {
     launcher_->launch(reclaim_, 1, kWarpThreads, &reclaim, stream);
   }
 
+  void run(const SlotLookup& lookup, Stream stream) override {
+    launch(find_slots_, grid_for_table(lookup.choices), &lookup, stream);
+  }
+
+  void run(const TableWrite& write, Stream stream) override {
+    launch(write_table_, grid_for_table(write.count), &write, stream);
+  }
+
+  void run(const LoadRead& read, Stream stream) override {
+    launch(read_load_, grid_for_table(read.count), &read, stream);
+  }
+
   void wait() override { launcher_->wait(); }
 
   void drain(Stream stream) override { drain_stream(device_, stream); }
@@ -178,6 +192,10 @@ class GpuBackend final : public Backend {
     return {blocks, shares_sms ? kBlockThreads / 2 : kBlockThreads};
   }
 
+  Grid grid_for_table(uint32_t items) const {
+    return {grid_for(divide_up(items, kPlacementThreads), Phase{}).blocks, kPlacementThreads};
+  }
+
   void launch(GpuKernel kernel, Grid grid, const void* argument, Stream stream) {
     launcher_->launch(kernel, grid.blocks, std::min(kernel.most_threads, grid.threads), argument, stream);
   }
@@ -212,6 +230,9 @@ class GpuBackend final : public Backend {
   GpuKernel receive_repeat_ = load(tensorferry_receive_repeat_image, "tensorferry_receive_repeat");
   GpuKernel reclaim_ = load(tensorferry_reclaim_image, "tensorferry_reclaim");
   GpuKernel command_ = load(tensorferry_command_image, "tensorferry_command");
+  GpuKernel find_slots_ = load(tensorferry_placement_image, "tensorferry_find_slots");
+  GpuKernel write_table_ = load(tensorferry_placement_image, "tensorferry_write_table");
+  GpuKernel read_load_ = load(tensorferry_placement_image, "tensorferry_read_load");
 };
 
 }  // namespace
