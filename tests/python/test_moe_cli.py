@@ -24,6 +24,8 @@ def test_the_demo_loses_a_rank_and_replaces_it():
     assert result.returncode == 0, result.stderr
     for text in ("2, 3 joined", "2 killed in a dispatch", "Phase 3   2 joined", "every sum was right"):
         assert text in result.stdout
+    assert "a new rank 2 pulled its 8 experts (32 KiB over shm)" in result.stdout
+    assert result.stdout.count("check() reported that step; its repeat and the next 3 were exact") == 2
 
 
 def test_a_plan_in_nixl_eps_format(tmp_path):
@@ -43,6 +45,7 @@ def test_the_benchmark_on_the_cpu_runs_beside_gloo(tmp_path):
     assert result.returncode == 0, result.stderr
     timings = {timing["name"]: timing for timing in json.loads((tmp_path / "out.json").read_text())["timings"]}
     assert timings["2 ranks, 128 tokens, packed, BF16, by gloo"]["pair"] > 0
+    assert timings["2 ranks, 1 token, expert-major, FP8, with a table"]["pair"] > 0
     assert 0 < timings["2 ranks, 128 tokens, packed, BF16"]["combine_link_bytes"] <= 128 * 256
 
 
@@ -157,7 +160,9 @@ def gpu_timing():
 
 @pytest.mark.parametrize("layout", ["expert_major", "packed"])
 def test_the_benchmark_on_a_gpu_finds_its_bf16_sums_right(gpu_timing, layout):
-    assert gpu_timing.measure(SMALL_MODEL, Scenario("test", format="bf16", layout=layout)).pair > 0
+    scenario = Scenario("test", format="bf16", layout=layout)
+    assert gpu_timing.measure(SMALL_MODEL, scenario).pair > 0
+    assert gpu_timing.measure(SMALL_MODEL, scenario.with_table()).pair > 0
 
 
 @pytest.mark.parametrize("format", ["bf16", "fp8"])

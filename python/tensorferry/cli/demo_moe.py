@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 
 from tensorferry import moe
+from tensorferry.testing.moe import failover
 from tensorferry.testing.moe.devices import choose_device
 from tensorferry.testing.moe.group import Group
 from tensorferry.testing.moe.plan import capacity_of, describe, run_plan
@@ -27,5 +28,8 @@ def execute(options: argparse.Namespace) -> None:
         for number, phase in enumerate(run_plan(PLAN, group)):
             print(f"Phase {number}   {describe(phase)}", flush=True)
     print("Check     every row and every sum was right, and no survivor made its buffers or graphs again")
+    print(f"Replicas  a new group has each of {failover.EXPERTS} experts on two of its {failover.SHAPE.ranks} ranks")
+    for label, event in failover.run_failover(device):
+        print(f"{label:<10}{event}", flush=True)
     if device.name == "cuda":
         print("          The processes time-share one GPU, so these steps are slow; see `tensorferry bench moe`")

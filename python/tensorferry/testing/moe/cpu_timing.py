@@ -27,6 +27,7 @@ SCENARIOS = tuple(
         ("packed, BF16, by gloo", "packed", "bf16", "gloo"),
     )
 )
+SCENARIOS += (SCENARIOS[0].with_table(),)
 
 
 def _check(sums: reference.Array, batch: reference.Batch) -> None:
@@ -42,9 +43,10 @@ def _our_step(model: Model, scenario: Scenario, rank: int, store: str) -> Callab
     sums = exchange.combine(plain.rows, plain.handle)
     _check(reference.from_bf16(sums), batch)
     arrivals = plain if scenario.format == "bf16" else exchange.dispatch(*batch, format=scenario.format)
+    find_slots = scenario.slot_finder(model, exchange, batch.ids)
 
     def step() -> None:
-        handle = exchange.dispatch(*batch, format=scenario.format, out=arrivals).handle
+        handle = exchange.dispatch(batch.x, find_slots(), batch.weights, format=scenario.format, out=arrivals).handle
         exchange.combine(plain.rows, handle, out=sums)
         exchange.check()
 

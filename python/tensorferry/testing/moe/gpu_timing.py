@@ -27,12 +27,16 @@ _HEAD_START_CYCLES = 100_000_000  # About 50 ms.
 _FLUSH_BYTES = 256 << 20
 _CHECKED_TOKENS = 32
 
+_ONE = Scenario("1 rank, 1 token", tokens=1)
+_MANY = Scenario("1 rank, 128 tokens")
 _SPLIT = Scenario("1 rank, 1 token, no bypass", tokens=1, calls="split")
 _EIGHT = Scenario("8 ranks, 128 tokens, one stream", ranks=8, calls="split")
 _STREAMS = Scenario("", ranks=8, layout="rank_major", format="bf16", calls="streams")
 SCENARIOS = (
-    Scenario("1 rank, 1 token", tokens=1),
-    Scenario("1 rank, 128 tokens"),
+    _ONE,
+    _ONE.with_table(),
+    _MANY,
+    _MANY.with_table(),
     _SPLIT,
     replace(_SPLIT, name="1 rank, 128 tokens, no bypass", tokens=128),
     Scenario("1 rank, 128 tokens, cold cache", cold=True),
@@ -74,16 +78,24 @@ class _Rank:
         with torch.cuda.stream(device.stream):
             self._y = torch.zeros_like(self.arrivals.rows, dtype=torch.bfloat16)
         self._sums = self.exchange.combine(self._y, self.arrivals.handle)
+        self._find_slots: Callable[[], Any] = lambda: self._inputs[1]
+
+    def place_experts(self, model: Model, scenario: Scenario) -> None:
+        """For a connected rank: check() would report a lookup from before."""
+        self._find_slots = scenario.slot_finder(model, self.exchange, self._inputs[1])
+
+    def _routed_inputs(self) -> tuple[Any, Any, Any]:
+        return self._inputs[0], self._find_slots(), self._inputs[2]
 
     def dispatch(self) -> None:
-        self.arrivals = self.exchange.dispatch(*self._inputs, format=self._format, out=self.arrivals)
+        self.arrivals = self.exchange.dispatch(*self._routed_inputs(), format=self._format, out=self.arrivals)
 
     def combine(self) -> None:
         self.exchange.combine(self._y, self.arrivals.handle, out=self._sums)
 
     def send_dispatch(self) -> moe.Pending[Any]:
         pending = self.exchange.send_dispatch(
-            *self._inputs, format=self._format, out=self.arrivals, rows_stay=self._rows_stay
+            *self._routed_inputs(), format=self._format, out=self.arrivals, rows_stay=self._rows_stay
         )
         self.arrivals = pending.output
         return pending
@@ -134,7 +146,7 @@ class _ZeroCopyRank(_Rank):
 
     def dispatch(self) -> None:
         x, keywords = self._in_send_buffer(self._tokens)
-        self.arrivals = self.exchange.dispatch(x, *self._inputs[1:], out=self.arrivals, **keywords)
+        self.arrivals = self.exchange.dispatch(x, *self._routed_inputs()[1:], out=self.arrivals, **keywords)
 
     def combine(self) -> None:
         y, keywords = self._in_send_buffer(self._results)
@@ -190,6 +202,8 @@ def _connected_ranks(model: Model, scenario: Scenario) -> Iterator[list[_Rank]]:
             stack.enter_context(ranks[-1].exchange)
         with ThreadPoolExecutor(len(ranks)) as threads:
             list(threads.map(lambda rank: rank.exchange.connect(), ranks))
+        for rank in ranks:
+            rank.place_experts(model, scenario)
         yield ranks
         torch.cuda.synchronize()
 

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -34,6 +37,7 @@ class Scenario:
     skewed: bool = False  # The expert of rank n in popularity is picked in proportion to 1 / n.
     cold: bool = False
     zero_copy: bool = False  # Tokens and results are in send buffers, both in `format`.
+    has_table: bool = False  # Each dispatch first finds its slots. Expert e is in slot e, so the same rows move.
 
     @property
     def partitioned(self) -> bool:
@@ -52,6 +56,16 @@ class Scenario:
             layout=self.layout,
             alignment=_PACKED_ALIGNMENT if self.layout == "packed" else 1,
         )
+
+    def with_table(self) -> Scenario:
+        return replace(self, name=f"{self.name}, with a table", has_table=True)
+
+    def slot_finder(self, model: Model, exchange: moe.Exchange, ids: Any) -> Callable[[], Any]:
+        """Gives what makes the ids for a dispatch."""
+        if not self.has_table:
+            return lambda: ids
+        exchange.set_placement(range(model.experts), experts=model.experts)
+        return functools.partial(exchange.find_slots, ids, out=exchange.find_slots(ids))
 
     def send_buffer_mib(self, model: Model) -> int:
         return -(-2 * model.hidden * self.shape(model).max_rows >> 20) if self.zero_copy else 0
