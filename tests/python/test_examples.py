@@ -77,6 +77,19 @@ def test_a_sharded_moe_block_matches_the_whole_block():
     assert (alone.returncode, "the outputs differ" in alone.stderr) == (1, True)
 
 
+def test_a_replicated_moe_model_keeps_its_tokens_through_two_kills():
+    # Both runs share a process, because importing Transformers takes longer than they do.
+    program = (
+        "import runpy, sys; main = runpy.run_path(sys.argv.pop())['main']; main(); sys.argv += ['--skip-pull']; main()"
+    )
+    command = [sys.executable, "-c", program, ROOT / "examples/replicated_moe.py"]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    whole, equal, _ = result.stdout.partition("the tokens are equal")
+    assert equal, result.stderr
+    assert (whole.count(" died"), whole.count("reported the step")) == (2, 4)
+    assert (result.returncode, "the tokens differ" in result.stderr) == (1, True)
+
+
 def run_first_listing(page):
     names = {}
     exec(re.search(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)[1], names)
@@ -86,6 +99,12 @@ def run_first_listing(page):
 def test_the_first_exchange_in_the_docs_runs():
     names = run_first_listing("docs/moe.md")
     assert names["sums"].float().allclose(2 * names["x"] * names["weights"].sum(1, True), rtol=0.01)
+
+
+def test_the_placement_in_the_docs_runs():
+    names = run_first_listing("docs/moe-placement.md")
+    assert names["sums"].float().allclose(2 * names["x"] * names["weights"].sum(1, True), rtol=0.01)
+    assert names["load"].tolist() == names["ids"].flatten().bincount().tolist()
 
 
 def test_the_storage_in_the_docs_runs():
