@@ -415,6 +415,24 @@ def test_normal_mode(on_all_ranks, package, async_finish):
     on_all_ranks(normal_mode, package, async_finish)
 
 
+def replaced_buffer(me):
+    """As Megatron does when a later layer has wider rows."""
+    x, ids, weights = me.batch(12)
+    buffer = deep_ep.Buffer(dist.group.WORLD)
+    _, _, per_expert, in_rank, _ = buffer.get_dispatch_layout(ids, EXPERTS)
+    routed = {"num_tokens_per_expert": per_expert, "topk_idx": ids, "topk_weights": weights}
+    rows, _, _, _, handle, _ = buffer.dispatch(x, **routed)
+    buffer = deep_ep.Buffer(dist.group.WORLD)
+    buffer.dispatch(x.repeat(1, 2), **routed)
+    assert torch.equal(buffer.dispatch(-x, handle=handle)[0], -rows)
+    assert torch.equal(buffer.combine(rows, handle)[0], x * in_rank.sum(1, True))
+    dist.barrier()
+
+
+def test_a_normal_handle_outlives_its_buffer(on_all_ranks):
+    on_all_ranks(replaced_buffer)
+
+
 def layout_for_two_hosts(me):
     buffer = nixl_ep.Buffer(rank=me.rank)
     buffer.update_memory_buffers(num_ranks=16, num_experts_per_rank=2, num_rdma_bytes=0)

@@ -23,6 +23,9 @@ _RANKS_PER_HOST = 8
 class _NormalHandle(Handle):
     """Its routing is in the flat layout."""
 
+    # Megatron replaces its buffer when rows grow, and gives the new one the earlier handles in the backward pass.
+    owner: NormalBuffer
+
 
 class NormalBuffer(buffer.BufferBase):
     _normal_exchange: moe.Exchange | None = None
@@ -162,16 +165,17 @@ class NormalBuffer(buffer.BufferBase):
             local_ids = None if topk_idx is None else got.ids.to(topk_idx.dtype)
             counts = [] if num_worst_tokens else self._count(exchange, got, topk_idx, num_tokens_per_expert)
             made = _NormalHandle(self._handle_fields(got, is_token_in_rank))
-            made.routing = got.handle
+            made.routing, made.owner = got.handle, self
             used += [*(getattr(got, name) for name in ARRAYS), got.handle._routing, local_ids, ids, *made]
         exchange.check()
         received = got.rows if scales is None else (got.rows, got.scales)
         return received, local_ids, got.weights, [count + -count % expert_alignment for count in counts], made, event
 
     def _exchange_for(self, handle: Handle | None) -> moe.Exchange:
-        if self._normal_exchange is None or not (handle is None or isinstance(handle, _NormalHandle)):
+        exchange = (handle.owner if isinstance(handle, _NormalHandle) else self)._normal_exchange
+        if exchange is None or not (handle is None or isinstance(handle, _NormalHandle)):
             raise invalid("the handle is not from a high-throughput dispatch among the present ranks")
-        return self._normal_exchange
+        return exchange
 
     def _count(self, exchange: moe.Exchange, got: moe.Arrivals, topk_idx: Any, tokens_per_expert: Any) -> list[int]:
         if topk_idx is not None:
