@@ -1,8 +1,9 @@
-# Adds TensorFerry, one UCX with RDMA and vLLM's router to an engine's image. From the root of the repository:
+# Adds TensorFerry, one UCX with RDMA and a router to an engine's image. From the root of the repository:
 #   docker build -f deploy/Dockerfile -t IMAGE .
 # For GB200 add --platform linux/arm64, and for AWS --build-arg EFA_INSTALLER=latest.
 # The engine's image must be Debian or Ubuntu with nvcc and Python's headers. For Dynamo, add:
 #   --build-arg ENGINE_IMAGE=nvcr.io/nvidia/ai-dynamo/vllm-runtime:1.6.1
+# For SGLang, name its image there, and add --build-arg ROUTER=sglang-router==0.3.2.
 ARG ENGINE_IMAGE=vllm/vllm-openai:v0.32.0
 
 FROM mambaorg/micromamba:2 AS packages
@@ -48,10 +49,11 @@ COPY --from=packages /opt/ucx /opt/ucx
 ENV HOME=/root \
     TENSORFERRY_UCX_LIBRARY=/opt/ucx/lib \
     LD_LIBRARY_PATH=/opt/ucx/verbs${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
+ARG ROUTER=vllm-router==0.1.17
 RUN --mount=from=packages,source=/opt/build-tools,target=/opt/build-tools \
     --mount=from=build,source=/wheels,target=/wheels \
     /opt/build-tools/bin/uv pip install --no-cache --break-system-packages --python "$(command -v python3)" \
-      /wheels/*.whl vllm-router==0.1.17 \
+      /wheels/*.whl "$ROUTER" \
  && TENSORFERRY_BIND=127.0.0.1 TENSORFERRY_PATHS=ucx tensorferry doctor --require ucx
 ENTRYPOINT ["tensorferry", "run", "--"]
 CMD ["tensorferry", "doctor"]

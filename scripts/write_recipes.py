@@ -23,6 +23,7 @@ OVERLAYS = {
     "gke-a4-dranet-paired": "--provider gke-a4-dranet --pair-nics",
     "gke-a4-dranet-spread": "--provider gke-a4-dranet --placement spread",
     "gke-a4-dranet-dynamo": "--provider gke-a4-dranet --form dynamo",
+    "gke-a4-dranet-sglang": "--provider gke-a4-dranet --engine sglang",
     "gke-a4-colocated": "--provider gke-a4-dranet --placement colocated",
     "gb200-dynamo": "--provider gb200 --form dynamo",
 }
@@ -77,7 +78,8 @@ def _overlay_files(name: str, arguments: str) -> Iterator[File]:
     plan, folder = _plan(arguments), f"overlays/{name}"
     notes = (f"The same as: tensorferry recipe {arguments}", *warnings(plan))
     comment = "".join(f"# {note}\n" for note in notes)
-    if plan.form == "dynamo":  # Kustomize cannot merge the lists of a custom resource without its schema.
+    # The base is vLLM's, and Kustomize cannot merge the lists of a custom resource without its schema.
+    if plan.engine != "vllm" or plan.form == "dynamo":
         yield f"{folder}/resources.yaml", dump(render.manifests(plan))
         yield _kustomization(folder, comment, resources=["resources.yaml"])
         return

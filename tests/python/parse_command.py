@@ -44,6 +44,17 @@ def parse(command):
 
             sys.argv[1:] = arguments
             return [parse_args()[0].http_port, True]
+        case ["python3", "-m", "sglang.launch_server", *arguments]:
+            from sglang.srt.server_args import prepare_server_args
+
+            options = prepare_server_args(arguments)
+            role = {"prefill": "kv_producer", "decode": "kv_consumer"}[options.disaggregation_mode]
+            return [options.model_path, options.tp_size, role, options.disaggregation_transfer_backend]
+        case ["python3", "-m", "sglang_router.launch_router", *arguments]:
+            from sglang_router.launch_router import parse_router_args
+
+            options = parse_router_args(arguments)
+            return [options.port, options.pd_disaggregation and bool(options.decode_selector)]
     raise ValueError(f"no parser for {command}")
 
 

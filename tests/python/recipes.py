@@ -19,6 +19,15 @@ A4 = "--provider gke-a4-dranet"
 AKS_TAINT = ("sku", "gpu")
 
 
+def engine_python(engine):
+    """vLLM and SGLang cannot share an environment."""
+    variable, packages = {
+        "vllm": ("TEST_ENGINE_PYTHON", "vllm, vllm-router and ai-dynamo"),
+        "sglang": ("TEST_SGLANG_PYTHON", "sglang and sglang-router"),
+    }[engine]
+    return os.environ.get(variable) or pytest.skip(f"needs {variable}, a Python with {packages}")
+
+
 def program(name):
     search_path = os.pathsep.join((str(ROOT / "build/programs/kubernetes/bin"), os.environ["PATH"]))
     return shutil.which(name, path=search_path) or pytest.skip(
@@ -70,7 +79,7 @@ def workers(manifests):
 
 
 def is_router(container):
-    return "--vllm-pd-disaggregation" in container["args"]
+    return any(word.endswith("-pd-disaggregation") for word in container["args"])
 
 
 def flag(container, name):

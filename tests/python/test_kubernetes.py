@@ -20,6 +20,7 @@ from recipes import (
     AKS_TAINT,
     OVERLAYS,
     after_the_shell,
+    engine_python,
     is_router,
     overlay_text,
     pod_templates,
@@ -367,6 +368,8 @@ class Engine(BaseHTTPRequestHandler):
     def do_POST(self):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         source = request.get("kv_transfer_params", {}).get("remote_engine_id")
+        if "bootstrap_host" in request:  # SGLang's router says so itself.
+            source = f"{request['bootstrap_host']}:{request['bootstrap_port']}"
         self.reply({"route": [source, self.server.role], "kv_transfer_params": {"remote_engine_id": self.server.role}})
 
     def reply(self, value):
@@ -381,15 +384,15 @@ class Engine(BaseHTTPRequestHandler):
         pass
 
 
-@pytest.mark.skipif(
-    "TEST_ENGINE_PYTHON" not in os.environ, reason="needs TEST_ENGINE_PYTHON, a Python with vllm-router"
-)
-def test_the_real_router_finds_the_workers_with_its_own_account(cluster, cleanup, tmp_path):
+@pytest.mark.parametrize(("engine", "source"), [("vllm", "prefill"), ("sglang", "127.0.0.2:8998")])
+def test_the_real_router_finds_the_workers_with_its_own_account(request, cleanup, tmp_path, engine, source):
+    python, cluster = engine_python(engine), request.getfixturevalue("cluster")
     add_a4(cluster)
-    cluster.apply(recipe_text(A4))
+    cluster.apply(recipe_text(A4, "--engine", engine))
     pods = {role_of(pod): pod for pod in cluster.rolled_out()}
     worker_port, port = free_port(), free_port()
-    for role, address, kind in (("prefill", "127.0.0.2", ThreadingHTTPServer), ("decode", "::1", Ipv6Server)):
+    decode = ("::1", Ipv6Server) if engine == "vllm" else ("127.0.0.3", ThreadingHTTPServer)
+    for role, address, kind in (("prefill", "127.0.0.2", ThreadingHTTPServer), ("decode", *decode)):
         server = cleanup.enter_context(kind((address, worker_port), Engine))
         server.role = role
         threading.Thread(target=server.serve_forever, daemon=True).start()
@@ -398,8 +401,8 @@ def test_the_real_router_finds_the_workers_with_its_own_account(cluster, cleanup
     (container,) = pods["router"]["spec"]["containers"]
     token = cluster.kubectl("create", "token", pods["router"]["spec"]["serviceAccountName"])
     on_loopback = f"--host 127.0.0.1 --port {port} --prometheus-host 127.0.0.1 --prometheus-port {free_port()}"
-    command = [os.environ["TEST_ENGINE_PYTHON"], "-m", "vllm_router.launch_router"]
-    command += [*after_the_shell(container, tmp_path, namespace=cluster.namespace)[0][1:], *on_loopback.split()]
+    words, _ = after_the_shell(container, tmp_path, namespace=cluster.namespace)
+    command = [python, "-m", f"{engine}_router.launch_router", *words[words.index("--port") :], *on_loopback.split()]
     command += ["--service-discovery-port", str(worker_port)]
     router = cleanup.enter_context(
         subprocess.Popen(command, env={"KUBECONFIG": cluster.plane.write_kubeconfig("router", token)})
@@ -418,7 +421,7 @@ def test_the_real_router_finds_the_workers_with_its_own_account(cluster, cleanup
 
     cluster.plane.wait_for(is_ready)
     body = json.dumps({"model": "Qwen/Qwen3-32B", "prompt": "Hello"}).encode()
-    request = urllib.request.Request(
+    completion = urllib.request.Request(
         f"http://127.0.0.1:{port}/v1/completions", body, {"Content-Type": "application/json"}
     )
-    assert json.load(direct.open(request))["route"] == ["prefill", "decode"]
+    assert json.load(direct.open(completion))["route"] == [source, "decode"]

@@ -215,6 +215,21 @@ def test_rdma_workers_have_two_capabilities_and_no_way_to_tcp(provider, form):
         assert environment(worker).get("FI_PROVIDER") == ("efa" if provider == "aws-efa" else None)
 
 
+@pytest.mark.parametrize("provider", ["tcp", "gke-roce", "aws-efa"])
+def test_sglangs_workers_get_the_devices_and_the_check_of_vllms(provider):
+    text = recipe_text(f"--provider {provider} --engine sglang --decode-gpus 2 -- --context-length 8192")
+    assert "vllm" not in text.lower()
+    manifests, usual = list(yaml.safe_load_all(text)), workers(recipe(f"--provider {provider} --decode-gpus 2"))
+    for role, worker, vllm in zip(("prefill", "decode"), workers(manifests), usual, strict=True):
+        assert (flag(worker, "--disaggregation-mode"), worker["args"][-2:]) == (role, ["--context-length", "8192"])
+        assert flag(worker, "--tensor-parallel-size") == flag(vllm, "--tensor-parallel-size")
+        assert all(worker[key] == vllm[key] for key in ("resources", "securityContext"))
+        assert worker["command"][2].partition("; ")[2] == vllm["command"][2].partition("esac; ")[2]
+        assert environment(worker)["TENSORFERRY_PATHS"] == environment(vllm)["TENSORFERRY_PATHS"]
+    announced = pod_templates(manifests)["prefill"]["metadata"]["annotations"]["sglang.ai/bootstrap-port"]
+    assert announced == flag(workers(manifests)[0], "--disaggregation-bootstrap-port")
+
+
 @pytest.mark.parametrize("form", ["deployments", "dynamo"])
 def test_gb200_workers_claim_the_domains_channel_and_allocate_fabric_memory(form):
     manifests = recipe(f"--provider gb200 --form {form} --name chat --namespace ml -- --max-model-len 8192")
@@ -338,6 +353,12 @@ def test_any_model_name_and_engine_flag_stays_one_quoted_value(model, form):
         ("-- -dp 1 -pp=2", "-pp multiplies the GPUs"),
         ("-- --pipeline_parallel 10", "--pipeline-parallel-size multiplies the GPUs"),
         ("-- --prefill-context-parallel-size=2", "and --replicas for more"),
+        ("--engine sglang --form dynamo", "--engine sglang has only --form deployments"),
+        ("--engine sglang --placement colocated", "with --placement separate or spread"),
+        ("--engine sglang --provider gb200", "other than nvlink and gb200"),
+        ("--engine sglang -- --tp 2", "the recipe sets SGLang's --tp-size itself: use --gpus-per-worker"),
+        ("--engine sglang -- --disaggregation-transfer-backend=mooncake", "only nixl runs on TensorFerry"),
+        ("--engine sglang -- --pp-size 1 --dp 2", "SGLang's --dp-size multiplies the GPUs"),
         ("-- --enforce-eager --port 1", "the recipe sets vLLM's --port itself"),
     ],
 )
@@ -353,6 +374,7 @@ def test_bad_input_is_refused_with_the_reason_and_the_choices(arguments, reason,
     [
         "--gpus-per-node 16 --gpus-per-worker 16",
         "-- --data-parallel-size 1 -pp=1 --decode-context-parallel-size 2",
+        "--engine sglang -- --dp-size=1 --attn-dp-size 4 --model-impl sglang",
         "--model a/b --prefill-gpus 3 --decode-gpus 6",
         f"--name {'a' * 32} --namespace {'1' * 63}",
         f"--image localhost:5000/team/a_b--c:V1.2@sha256:{'0' * 64}",

@@ -21,6 +21,7 @@ from recipes import (
     OVERLAYS,
     after_the_shell,
     containers,
+    engine_python,
     environment,
     expanded,
     flag,
@@ -36,13 +37,13 @@ from tensorferry.testing.worker import Worker
 
 @pytest.fixture
 def start(tmp_path):
-    """Runs a container's command with the real tensorferry, and a vllm that notes how it was called."""
+    """Runs a container's command with the real tensorferry, and an engine that notes how it was called."""
     note = tmp_path / "called.json"
     programs = {
         "tensorferry": "from tensorferry.cli.main import main; main()",
         "vllm": f"import json, sys, nixl; json.dump([nixl.__file__, *sys.argv[1:]], open({str(note)!r}, 'w'))",
     }
-    for name, source in programs.items():
+    for name, source in {**programs, "python3": programs["vllm"]}.items():
         (tmp_path / name).write_text(f"#!{sys.executable}\n{source}\n")
         (tmp_path / name).chmod(0o755)
 
@@ -81,11 +82,27 @@ def test_every_server_listens_in_each_family_that_its_pod_has(tmp_path, overlay,
         if is_router(container):
             assert hosts == {"--host": wildcard, "--prometheus-host": wildcard}
         elif "dynamo.frontend" in words:
-            assert hosts == {"--http-host": wildcard, **dynamo}
+            assert hosts == {"--http-host": wildcard, "TENSORFERRY_BIND": own, **dynamo}
         elif "dynamo.vllm" in words:
             assert hosts == {"DYN_SYSTEM_HOST": wildcard, **dynamo, **engine}
         else:
             assert hosts == {"--host": wildcard, **engine}
+
+
+def test_sglang_keeps_to_ipv4_on_a_dual_stack_cluster(tmp_path):
+    manifests = recipe("--provider tcp --engine sglang")
+    assert [each["spec"]["ipFamilies"] for each in manifests if each["kind"] == "Service"] == [["IPv4"]]
+    for container in containers(manifests):
+        words, variables = after_the_shell(container, tmp_path, "10.9.0.1,fd09::1")
+        assert {value for name, value in itertools.pairwise(words) if name.endswith("-host")} == {"0.0.0.0"}
+        assert is_router(container) or variables["SGLANG_HOST_IP"] == variables["TENSORFERRY_BIND"] == "10.9.0.1"
+
+
+def test_dynamos_frontend_starts_on_the_standin(start):
+    (frontend,) = pod_templates(recipe("--provider tcp --form dynamo"))["frontend"]["spec"]["containers"]
+    result, call = start(frontend)
+    assert result.returncode == 0, result.stderr
+    assert call[:3] == [str(STANDINS / "nixl/__init__.py"), "-m", "dynamo.frontend"]
 
 
 def test_a_colocated_pod_starts_only_where_cuda_ipc_works(start):
@@ -146,26 +163,23 @@ def read_all(node, metadata):
     return transfer.stats.path if (end := ending(transfer)) == "done" else end
 
 
-@pytest.mark.skipif(
-    "TEST_ENGINE_PYTHON" not in os.environ,
-    reason="needs TEST_ENGINE_PYTHON, a Python with vllm, vllm-router and ai-dynamo",
-)
-def test_the_programs_own_parsers_take_every_command(tmp_path):
-    wanted, programs = {}, tmp_path / "programs"
+@pytest.mark.parametrize(("engine", "setting"), [("vllm", "fail"), ("sglang", "nixl")])
+def test_the_programs_own_parsers_take_every_command(tmp_path, engine, setting):
+    python, wanted, programs = engine_python(engine), {}, tmp_path / "programs"
     programs.mkdir()
-    for overlay in OVERLAYS:
+    for overlay in (name for name in OVERLAYS if ("sglang" in name) == (engine == "sglang")):
         # A folder for a model, so that nothing is looked up.
         for container in containers(recipe(options_of(overlay), "--model", str(tmp_path), "--decode-gpus", "2")):
             command, _ = after_the_shell(container, programs, "fd09::1")
             if "--tensor-parallel-size" in command:
                 gpus = int(flag(container, "--tensor-parallel-size"))
-                meaning = [str(tmp_path), gpus, "kv_consumer" if gpus == 2 else "kv_producer", "fail"]
+                meaning = [str(tmp_path), gpus, "kv_consumer" if gpus == 2 else "kv_producer", setting]
             else:
                 meaning = [8000, True]
             wanted |= {tuple(command): meaning, (*command, "--no-such-flag"): "refused"}
     quiet = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "HF_HUB_OFFLINE": "1", "HOME": str(tmp_path)}
     result = subprocess.run(
-        [os.environ["TEST_ENGINE_PYTHON"], Path(__file__).with_name("parse_command.py")],
+        [python, Path(__file__).with_name("parse_command.py")],
         input=json.dumps([*wanted]),
         env={**quiet, "PATH": os.environ["PATH"], "VLLM_NIXL_SIDE_CHANNEL_HOST": "127.0.0.1"},
         capture_output=True,

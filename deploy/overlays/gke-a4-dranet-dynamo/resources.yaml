@@ -63,7 +63,7 @@ spec:
           command:
           - sh
           - -c
-          - 'case "$POD_IPS" in *:*) any=:: ;; *) any=0.0.0.0 ;; esac; exec "$@" --http-host "$any"'
+          - 'case "$POD_IPS" in *:*) any=:: ;; *) any=0.0.0.0 ;; esac; exec tensorferry run -- "$@" --http-host "$any"'
           - sh
           args:
           - python3
@@ -85,6 +85,10 @@ spec:
               fieldRef:
                 fieldPath: status.podIP
           - name: DYN_EVENT_PLANE_HOST
+            valueFrom:
+              fieldRef:
+                fieldPath: status.podIP
+          - name: TENSORFERRY_BIND
             valueFrom:
               fieldRef:
                 fieldPath: status.podIP

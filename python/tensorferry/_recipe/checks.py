@@ -7,9 +7,9 @@ from collections.abc import Iterable, Sequence
 from typing import NoReturn
 
 from tensorferry._recipe.compute_domain import FABRIC_MEMORY_FLAG, MOST_NODES
-from tensorferry._recipe.engine_arguments import flags
+from tensorferry._recipe.engine_arguments import flags, sglang_flags
 from tensorferry._recipe.placement import COLOCATED
-from tensorferry._recipe.plan import ROLES, Plan
+from tensorferry._recipe.plan import ENGINES, ROLES, Plan
 from tensorferry._recipe.providers import PROVIDERS, takes_whole_nodes
 from tensorferry._recipe.shutdown import DRAIN_FLAG, DRAIN_SECONDS
 from tensorferry.testing.failure import RunFailed
@@ -17,19 +17,31 @@ from tensorferry.testing.failure import RunFailed
 DEFAULT_MODEL, _MODEL_HEADS = "Qwen/Qwen3-32B", 64
 DEFAULT_MODEL_DISK_GIB = 80  # Its weights take 61. The rest is for the compilers' caches and the logs.
 _GKE_RULE = "GKE allows RDMA over multi-networking only to a pod that has all its node's GPUs and RDMA NICs"
+_ADDRESS_FLAGS = dict.fromkeys(("--port", "--host"), "the router and the probes rely on it")
 _OUR_ENGINE_FLAGS = {
-    "--model": "use --model before the --",
-    "--tensor-parallel-size": "use --gpus-per-worker",
-    "-tp": "use --gpus-per-worker",
-    "--port": "the router and the probes rely on it",
-    "--host": "the router and the probes rely on it",
-    "--kv-transfer-config": "it differs between prefill and decode",
+    "vllm": {
+        "--model": "use --model before the --",
+        **dict.fromkeys(("--tensor-parallel-size", "-tp"), "use --gpus-per-worker"),
+        **_ADDRESS_FLAGS,
+        "--kv-transfer-config": "it differs between prefill and decode",
+    },
+    "sglang": {
+        "--model-path": "use --model before the --",
+        **dict.fromkeys(("--tensor-parallel-size", "--tp-size"), "use --gpus-per-worker"),
+        **_ADDRESS_FLAGS,
+        "--disaggregation-mode": "it differs between prefill and decode",
+        "--disaggregation-transfer-backend": "only nixl runs on TensorFerry",
+        "--disaggregation-bootstrap-port": "the router relies on it",
+    },
 }
 # A worker takes GPUs for the product of these and its tensor-parallel size. Each has a long and a short name.
-_GPU_MULTIPLIERS = (
-    *("--data-parallel-size", "-dp", "--data-parallel-size-local", "-dpl"),
-    *("--pipeline-parallel-size", "-pp", "--prefill-context-parallel-size", "-pcp"),
-)
+_GPU_MULTIPLIERS = {
+    "vllm": (
+        *("--data-parallel-size", "-dp", "--data-parallel-size-local", "-dpl"),
+        *("--pipeline-parallel-size", "-pp", "--prefill-context-parallel-size", "-pcp"),
+    ),
+    "sglang": ("--data-parallel-size", "--dp-size", "--pipeline-parallel-size", "--pp-size"),
+}
 _NO_FABRIC_MEMORY = FABRIC_MEMORY_FLAG.replace("--", "--no-")
 
 
@@ -55,6 +67,11 @@ def _check_choices(plan: Plan) -> None:
             "Dynamo gives each worker its own pod, so they cannot be co-located; use --form deployments, "
             "or --placement separate or spread on a provider other than nvlink"
         )
+    if plan.engine == "sglang" and (colocated or plan.form == "dynamo" or plan.provider == "gb200"):
+        _refuse(
+            "--engine sglang has only --form deployments with --placement separate or spread, "
+            "on a provider other than nvlink and gb200"
+        )
     if plan.pair_nics and (colocated or plan.provider != "gke-a4-dranet"):
         _refuse("--pair-nics is for the NICs that gke-a4-dranet claims with --placement separate or spread")
 
@@ -69,16 +86,20 @@ def drain_seconds(words: Sequence[str]) -> int:
 
 
 def _check_engine_arguments(plan: Plan) -> None:
-    for position, (word, flag, value) in enumerate(flags(plan.engine_arguments)):
+    engine, ours, multipliers = ENGINES[plan.engine], _OUR_ENGINE_FLAGS[plan.engine], _GPU_MULTIPLIERS[plan.engine]
+    words, is_vllm = plan.engine_arguments, plan.engine == "vllm"
+    given = flags(words) if is_vllm else sglang_flags(words, [*ours, *multipliers])
+    example = "--max-model-len" if is_vllm else "--context-length"
+    for position, (word, flag, value) in enumerate(given):
         if not word.isprintable() or (position == 0 and not word.startswith("-")):
-            _refuse(f"{word!r} is not a flag for vLLM; those come last, as in: -- --max-model-len 8192")
-        if flag in _OUR_ENGINE_FLAGS:
-            _refuse(f"the recipe sets vLLM's {flag} itself: {_OUR_ENGINE_FLAGS[flag]}")
+            _refuse(f"{word!r} is not a flag for {engine}; those come last, as in: -- {example} 8192")
+        if flag in ours:
+            _refuse(f"the recipe sets {engine}'s {flag} itself: {ours[flag]}")
         if flag == _NO_FABRIC_MEMORY and _has_compute_domain(plan):
             _refuse(f"the KV cache crosses NVLink between nodes only with {FABRIC_MEMORY_FLAG}; leave out {word}")
-        if flag in _GPU_MULTIPLIERS and not re.fullmatch(r" *\+?0*1 *", value):
+        if flag in multipliers and not re.fullmatch(r" *\+?0*1 *", value):
             _refuse(
-                f"vLLM's {flag} multiplies the GPUs that a worker needs, but its pod asks only for the "
+                f"{engine}'s {flag} multiplies the GPUs that a worker needs, but its pod asks only for the "
                 "tensor-parallel size; use --gpus-per-worker for larger workers, and --replicas for more of them"
             )
 
@@ -98,7 +119,7 @@ def _check_sizes(plan: Plan) -> None:
     small, large = sorted(plan.gpus.values())
     if large % small:
         suitable = _either(size for size in sizes if large % size == 0)
-        _refuse(f"vLLM needs one role's GPUs to be a multiple of the other's; with {large}, choose {suitable}")
+        _refuse(f"one role's GPUs must be a multiple of the other's; with {large}, choose {suitable}")
     if plan.placement == COLOCATED and plan.colocated_gpus > node:
         workers = " and ".join(f"{plan.colocated_roles.count(role)} {role} of {plan.gpus[role]}" for role in ROLES)
         fitting = [size for size in sizes if size * len(plan.colocated_roles) <= node]

@@ -23,6 +23,7 @@ MODEL_VARIABLES = [
     {"name": "HF_TOKEN", "valueFrom": {"secretKeyRef": {"name": "hf-token", "key": "HF_TOKEN", "optional": True}}},
 ]
 UNPRIVILEGED = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
+ROUTER_MODE = "--vllm-pd-disaggregation"
 HOST_FLAG = f" --host {listening.ANY}"
 
 
@@ -117,7 +118,7 @@ def router(plan: Plan, where_workers_are: list[str]) -> Manifest:
         "args": [
             *("--port", str(HTTP_PORT), "--prometheus-port", str(ROUTER_METRICS_PORT)),
             *("--worker-startup-timeout-secs", str(START_SECONDS), "--worker-startup-check-interval", "5"),
-            "--vllm-pd-disaggregation",
+            ROUTER_MODE,
             *where_workers_are,
         ],
         "env": [POD_ADDRESSES],

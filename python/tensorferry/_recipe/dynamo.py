@@ -28,12 +28,13 @@ def _frontend(plan: Plan, router: Manifest) -> Manifest:
     """It runs on the nodes where the router would, and has as long to end."""
     pod = {key: value for key, value in router["spec"]["template"]["spec"].items() if key in _AS_THE_ROUTER}
     drain = containers.variables(DYN_HTTP_GRACEFUL_SHUTDOWN_TIMEOUT_SECS=plan.drain_seconds)  # Its default is 5.
+    bind = containers.from_pod("TENSORFERRY_BIND", "status.podIP")  # Workers read the media that it decodes.
     main = {
         "name": containers.MAIN,
         "image": Quoted(plan.image),
-        "command": listening.command(f'exec "$@" --http-host {listening.ANY}'),
+        "command": listening.command(f'exec tensorferry run -- "$@" --http-host {listening.ANY}'),
         "args": ["python3", "-m", "dynamo.frontend", "--http-port", str(containers.HTTP_PORT)],
-        "env": [containers.POD_ADDRESSES, *_OWN_ADDRESS, *drain, *containers.MODEL_VARIABLES],
+        "env": [containers.POD_ADDRESSES, *_OWN_ADDRESS, bind, *drain, *containers.MODEL_VARIABLES],
         "lifecycle": shutdown.delay(shutdown.ROUTER_DELAY),
         "securityContext": containers.UNPRIVILEGED,
         "volumeMounts": [containers.MODEL_MOUNT],

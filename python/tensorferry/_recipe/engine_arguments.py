@@ -1,4 +1,4 @@
-"""Reads the user's flags for vLLM as vLLM would."""
+"""Reads the user's flags for an engine as the engine would."""
 
 from __future__ import annotations
 
@@ -35,3 +35,11 @@ def flags(words: Sequence[str]) -> Iterator[Flag]:
     for word, following in zip(words, [*words[1:], ""], strict=False):
         name = _full_name(re.split(r"[=.]", word)[0].replace("_", "-"))  # vLLM accepts all these spellings.
         yield Flag(word, name, word.partition("=")[2] or following)
+
+
+def sglang_flags(words: Sequence[str], known: Sequence[str]) -> Iterator[Flag]:
+    """Likewise. A beginning of a known flag stands for it, since SGLang either takes it so or refuses it."""
+    for word, following in zip(words, [*words[1:], ""], strict=False):
+        start, _, value = word.partition("=")
+        name = next((full for full in known if len(start) > len("--") and full.startswith(start)), start)
+        yield Flag(word, name, value or following)

@@ -16,5 +16,10 @@ def command(script: str) -> list[str]:
     return ["sh", "-c", _CHOOSE + script, "sh"]
 
 
+def ipv4_command(script: str) -> list[str]:
+    """The same for servers that cannot take both families."""
+    return ["sh", "-c", f"any=0.0.0.0; {script}", "sh"]
+
+
 def script_of(shell_command: list[str]) -> str:
     return shell_command[2].removeprefix(_CHOOSE)

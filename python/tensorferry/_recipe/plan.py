@@ -7,11 +7,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 ROLES = ("prefill", "decode")
+ENGINES = {"vllm": "vLLM", "sglang": "SGLang"}
 
 
 @dataclass(frozen=True)
 class Plan:
     provider: str
+    engine: str
     form: str
     placement: str
     name: str

@@ -10,7 +10,7 @@ from collections.abc import Callable
 import tensorferry
 from tensorferry._recipe.checks import DEFAULT_MODEL, DEFAULT_MODEL_DISK_GIB, check, drain_seconds, warnings
 from tensorferry._recipe.placement import COLOCATED
-from tensorferry._recipe.plan import ROLES, Plan
+from tensorferry._recipe.plan import ENGINES, ROLES, Plan
 from tensorferry._recipe.providers import PROVIDERS, takes_whole_nodes
 from tensorferry._recipe.render import manifests
 from tensorferry._recipe.yaml_text import dump
@@ -80,8 +80,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "node; colocated: both roles in one pod, with CUDA IPC",
     )
     add("--pair-nics", action="store_true", help="on gke-a4-dranet, claim each GPU with a NIC on its PCIe root")
+    add("--engine", choices=ENGINES, default="vllm", help="(default: %(default)s)")
     add("--form", choices=("deployments", "dynamo"), default="deployments", help="(default: %(default)s)")
-    add("engine_arguments", nargs="*", metavar="-- FLAG", help="more flags for every vLLM worker")
+    add("engine_arguments", nargs="*", metavar="-- FLAG", help="more flags for every worker's engine")
 
 
 def _disk_gib(options: argparse.Namespace) -> int | None:
@@ -93,12 +94,13 @@ def _disk_gib(options: argparse.Namespace) -> int | None:
 
 
 def plan_from(options: argparse.Namespace) -> Plan:
-    engine = "dynamo" if options.form == "dynamo" else "vllm"
+    engine = "dynamo" if options.form == "dynamo" else options.engine
     placement = options.placement or (COLOCATED if options.provider == "nvlink" else "separate")
     node = options.gpus_per_node or min(_USUAL_GPUS_PER_NODE, PROVIDERS[options.provider].most_gpus)
     usual = node if takes_whole_nodes(options.provider, placement) else _USUAL_GPUS_PER_WORKER
     plan = Plan(
         provider=options.provider,
+        engine=options.engine,
         form=options.form,
         placement=placement,
         name=options.name,
@@ -109,7 +111,7 @@ def plan_from(options: argparse.Namespace) -> Plan:
         replicas={role: getattr(options, f"{role}_replicas") or options.replicas for role in ROLES},
         gpus_per_node=node,
         disk_gib=_disk_gib(options),
-        drain_seconds=drain_seconds(options.engine_arguments),
+        drain_seconds=drain_seconds(options.engine_arguments if options.engine == "vllm" else ()),
         pair_nics=options.pair_nics,
         engine_arguments=options.engine_arguments,
     )
