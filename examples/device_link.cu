@@ -1,5 +1,5 @@
-// A kernel writes into another agent's VRAM and signals, and that agent's kernel waits for the signal. Both agents are in
-// this process. In two processes, on one host or two, only the metadata would have to travel.
+// A kernel writes into another agent's VRAM and signals, and that agent's kernel waits for the signal. Both agents are
+// in this process. In two processes, on one host or two, only the metadata would have to travel.
 #include <cuda_runtime.h>
 #include <tensorferry/tensorferry.h>
 

@@ -358,8 +358,9 @@ CUresult cuIpcOpenMemHandle(CUdeviceptr* address, CUipcMemHandle handle, unsigne
   if (!is_peer_capable(device, origin.device)) return CUDA_ERROR_PEER_ACCESS_UNSUPPORTED;
   if (reopen(address, origin)) return CUDA_SUCCESS;
   *address = take_addresses(origin.size, PROT_NONE);
-  return add_range(*address,
-                   {Kind::Import, origin.size, std::make_shared<Storage>(origin), device, Rights::for_only(device)});
+  const auto storage = std::make_shared<Storage>(origin);
+  map_if_unified(*storage, *address, origin.size);
+  return add_range(*address, {Kind::Import, origin.size, storage, device, Rights::for_only(device)});
 }
 
 CUresult cuIpcCloseMemHandle(CUdeviceptr address) { return remove_range(address); }

@@ -108,8 +108,8 @@ def test_a_peers_kernel_sees_each_put_before_its_signal(sides, route):
         there += [Step(Kind.WAIT, operand=number), Step(Kind.PUT, BLOCK, 0, echoes + at, at, size)]
         there += [Step(Kind.SIGNAL, operand=number)]
     far.begin("run", *there, Step(Kind.FLUSH))
-    assert near.run(*here)[2::3] == 24 * [OK]
-    assert far.result()[-1] == OK
+    results = near.run(*here)
+    assert (far.result()[-1], results[2::3]) == (OK, 24 * [OK])
     contents = near.contents()
     np.testing.assert_array_equal(contents[echoes + size :][: 24 * size], contents[size:][: 24 * size])
 
@@ -127,11 +127,11 @@ def test_additions_count_once_for_each_level_and_outrun_the_queue(sides, route):
 
 
 @on([EFA])
-def test_an_addition_on_efa_fails_by_name(sides, route, capfd):
+def test_an_addition_on_efa_fails_by_name(sides, route, caplog):
     near, _ = sides()
     assert near.run(Step(Kind.ADD, operand=1), Step(Kind.FLUSH))[1] == FAILED
     near.release()
-    assert "EFA has no atomic addition" in capfd.readouterr().err
+    assert "EFA has no atomic addition" in caplog.text
 
 
 @on([UCX])
@@ -143,7 +143,7 @@ def test_release_delivers_what_is_queued(sides, route):
 
 
 @on([LOCAL, UCX])
-def test_bad_arguments_write_nothing_and_the_next_call_works(sides, route, capfd):
+def test_bad_arguments_write_nothing_and_the_next_call_works(sides, route, caplog):
     near, far = sides(timeout=0.5 if route == LOCAL else 30)
     near.open([(0, 0, 0, "NULL_AGENT"), near.entry])
     bad = [
@@ -163,7 +163,7 @@ def test_bad_arguments_write_nothing_and_the_next_call_works(sides, route, capfd
     expected[0] = 7
     np.testing.assert_array_equal(far.call("contents"), expected)
     near.release()
-    assert "bytes outside its window" in capfd.readouterr().err
+    assert "bytes outside its window" in caplog.text
 
 
 @on([LOCAL])
@@ -174,7 +174,7 @@ def test_views_of_what_cannot_be_written_are_refused(sides, route):
         ([near.entry, (address + 1, length, 0, name)], "VRAM", "NotFound", "window 1: .* no one writable region"),
         ([(address, length, 0, "nobody")], "VRAM", "NotFound", "is not loaded"),
         ([near.entry], "DRAM", "NotSupported", "is of VRAM"),
-        (4097 * [near.entry], "VRAM", "InvalidParam", "the limit is 4096"),
+        (4097 * [near.entry], "VRAM", "Backend", "the limit is 4096"),
     ):
         with pytest.raises(getattr(nixl, f"nixl{error}Error"), match=words):
             near.agent.prep_mem_view(near.agent.get_remote_descs(entries, kind))
@@ -205,7 +205,7 @@ def test_a_mapped_window_holds_up_its_deregistration_until_it_is_released(sides,
 
 
 @on([UCX, EFA])
-def test_deregistration_stops_a_writer_over_the_network(sides, route, capfd):
+def test_deregistration_stops_a_writer_over_the_network(sides, route):
     near, far = sides()
     far.call("deregister")
     assert near.run(Step(Kind.PUT_AND_POLL, length=LENGTH)) == [NIXL_ERR_BACKEND]
@@ -230,13 +230,13 @@ def test_a_put_reads_the_memory_that_is_under_its_source_now(sides, route):
 
 
 @on([UCX])
-def test_a_source_that_is_not_registered_fails_the_link(sides, route, cleanup, capfd):
+def test_a_source_that_is_not_registered_fails_the_link(sides, route, cleanup, caplog):
     near, _ = sides()
     other = Buffer("vram", WORDS)
     cleanup.callback(other.free)
     assert near.run(Step(Kind.PUT_FROM_ADDRESS, operand=other.address, length=8), Step(Kind.FLUSH)) == [OK, FAILED]
     near.release()
-    assert "no one region of its GPU" in capfd.readouterr().err
+    assert "no one region of its GPU" in caplog.text
 
 
 @on([UCX])
@@ -248,14 +248,14 @@ def test_a_dead_rail_fails_the_link_by_the_deadline(sides, route, fabric, how):
 
 
 @on([UCX])
-def test_a_queue_that_stays_full_is_reported(sides, route, capfd):
+def test_a_queue_that_stays_full_is_reported(sides, route, caplog):
     near, _ = sides(timeout=2)
     # As if other threads had taken a whole queue of tickets, and had stalled.
     tickets = np.array([4096], np.uint64)
     first_gpu().copy(near.views[1] + 32, tickets.ctypes.data, 8)
     assert near.run(Step(Kind.SIGNAL, repeats=3), Step(Kind.FLUSH)) == [FAILED, FAILED]
     near.release()
-    assert "stayed full" in capfd.readouterr().err
+    assert "stayed full" in caplog.text
 
 
 @on([UCX])

@@ -46,13 +46,15 @@ def test_mapped_and_network_peers_in_one_group_and_each_message_is_written(locks
     at_once(*(rank.connect for rank in group.ranks))
     assert links(group.ranks[0]) == [None, "mapped", "network"]
     batches = group.new_batches()
+    reads, bytes_read = fabric.reads, fabric.bytes_read  # The harness has tried UCX with agents of its own.
     for _ in range(20):  # Enough for the sequence numbers to wrap.
         group.run_rounds(batches)
     crossing = sum(int((batch.ids // 3 == 2).any(1).sum()) for batch in batches[:2])
     assert fabric.bytes_written > 20 * crossing * 2048
     assert all(fabric.ports[port].bytes_written > 0 for port in NEAR_PORTS)
-    assert fabric.bytes_read == fabric.reads  # A byte for each read, after writes to VRAM.
-    assert (fabric.reads > 0) == (route.local == "vram")
+    at_once(*(rank.close for rank in group.ranks))
+    assert fabric.bytes_read - bytes_read == fabric.reads - reads  # A byte for each read, after writes to VRAM.
+    assert (fabric.reads > reads) == (route.local == "vram")
 
 
 def cpu_and_gpu(cleanup, device, **options):
