@@ -58,6 +58,8 @@ def objection_in_library(file: str, bracket: str, header: str) -> str | None:
         return "only platform/cuda may know CUDA"
     if bracket == "<":
         return "public headers use the standard library alone" if own == "tensorferry" and "." in header else None
+    if file.startswith("tensorferry/device/") and "/" not in header:
+        return None  # By a relative name, since NIXL's users do not have our folder on their include path.
     own_rank, their_rank = rank_of(own), rank_of(theirs)
     if own_rank is None or their_rank is None:
         return "each folder needs a rank in this script"
@@ -65,6 +67,8 @@ def objection_in_library(file: str, bracket: str, header: str) -> str | None:
 
 
 def objection_in_compat(file: str, bracket: str, header: str) -> str | None:
+    if file == "include/nixl_device.cuh" and header.endswith("/device/link.cuh"):
+        return None
     if file.startswith("include/"):
         is_allowed = header.startswith("nixl") if bracket == '"' else "." not in header
         return None if is_allowed else "NIXL's headers use each other and the standard library alone"

@@ -67,7 +67,8 @@ SharedContext start_context(const Library& library, const Options& options) {
     settings.suggest("PROTOS", "^get/bcopy");
   } else {
     // What the NIC cannot do must fail. UCX would have the owner's thread do it, whose additions crash on VRAM.
-    settings.fix("PROTOS", "^put/am/*,put/rndv,get/am/*,get/rndv,amo/*/sw");
+    // It would also copy a message in pieces of 8 KiB, for the same reason as a read.
+    settings.fix("PROTOS", "^put/am/*,put/rndv,put/offload/bcopy,get/am/*,get/rndv,amo/*/sw");
   }
   // With cma one process copies alone, which is slower than both through shared memory.
   if (settings.allows_all_transports()) settings.suggest("TLS", "^cma");

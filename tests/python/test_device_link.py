@@ -110,6 +110,7 @@ def test_a_peers_kernel_sees_each_put_before_its_signal(sides, route):
     far.begin("run", *there, Step(Kind.FLUSH))
     results = near.run(*here)
     assert (far.result()[-1], results[2::3]) == (OK, 24 * [OK])
+    far.call("release")
     contents = near.contents()
     np.testing.assert_array_equal(contents[echoes + size :][: 24 * size], contents[size:][: 24 * size])
 
