@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-import signal
 import statistics
 import sys
 import time
@@ -17,7 +16,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from servers import ON_TENSORFERRY, Server, metric  # type: ignore[import-not-found]
+from servers import ON_TENSORFERRY, Prompt, Server, end_with_signals, metric  # type: ignore[import-not-found]
 
 NEW_TOKENS = 24
 ROUNDS, REQUESTS_PER_ROUND = 6, 5
@@ -40,7 +39,7 @@ class Pair(NamedTuple):
     prefill: Server
     decode: Server
 
-    def prefill_only(self, prompt: str) -> Any:
+    def prefill_only(self, prompt: Prompt) -> Any:
         return self.prefill.complete(prompt, 1, {"do_remote_decode": True})["kv_transfer_params"]
 
     def bytes_read(self) -> int:
@@ -87,13 +86,13 @@ def check_recovery(pair: Pair, expected: list[str], token_bytes: int) -> None:
     check_output(pair, expected, token_bytes)
 
 
-def time_hand_off(pair: Pair) -> tuple[float, ...]:
+def time_hand_off(pair: Pair, prompt: Prompt = PROMPTS[-1]) -> tuple[float, ...]:
     """Seconds of the transfer and of its post, from vLLM's metrics, and until decode's first token."""
     names = ("xfer_time_seconds_count", "xfer_time_seconds_sum", "post_time_seconds_sum")
     before = [metric(pair.decode.port, f"vllm:nixl_{name}") for name in names]
-    hand_off = pair.prefill_only(PROMPTS[-1])
+    hand_off = pair.prefill_only(prompt)
     start = time.perf_counter()
-    pair.decode.complete(PROMPTS[-1], 1, hand_off)
+    pair.decode.complete(prompt, 1, hand_off)
     first_token = time.perf_counter() - start
     count, *seconds = (metric(pair.decode.port, f"vllm:nixl_{n}") - b for n, b in zip(names, before, strict=True))
     require(count == 1, f"one request made {count:.0f} transfers")
@@ -142,6 +141,5 @@ def main(model: str, real_nixl: str, logs: Path) -> None:
 if __name__ == "__main__":
     if len(sys.argv) != 4:
         raise SystemExit("Start this through run.sh, which gives it the model, NIXL's folder and one for logs.")
-    for ending in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):  # The servers would outlive us.
-        signal.signal(ending, lambda number, frame: sys.exit(128 + number))
+    end_with_signals()
     main(sys.argv[1], sys.argv[2], Path(sys.argv[3]))
