@@ -49,11 +49,11 @@ def append_directives(app: Sphinx, page: str, source: list[str]) -> None:
 
 
 def append_headers(app: Sphinx, page: str, source: list[str]) -> None:
-    """The C++ reference has a section for each header that declares something."""
+    """The C++ reference has a section for each header that declares something for the host."""
     if page != "docs/reference/cpp":
         return
     for header in sorted((ROOT / "include").rglob("*.h"), key=lambda path: (len(path.parts), path)):
-        if "namespace" in header.read_text():
+        if "namespace" in header.read_text() and header.parent.name != "device":
             name = header.relative_to(ROOT / "include")
             source[0] += f"\n## {name}\n\n```{{doxygenfile}} {header.name}\n```\n"
 
