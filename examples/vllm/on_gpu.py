@@ -52,7 +52,7 @@ class Run:
         return flags + ["--enable-sleep-mode"] * (case == "sleep") + [*_ONLY_GRAPHS] * (case != "compiled")
 
     def _server(self, case: str, name: str, role: str | None, **variables: str) -> Any:
-        if case == "sleep":
+        if case == "sleep" and self._on_gpu:
             variables["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
         return Server(
             str(self._model),
