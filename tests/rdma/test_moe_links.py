@@ -27,6 +27,7 @@ def group():
         yield made
 
 
+@pytest.mark.short
 def test_messages_are_rdma_writes_through_a_kill_and_a_rejoin(group):
     assert group.ask_all("ranks")[0][1].link == "network"
     with operations_on(RAIL, FAR) as arrived:
