@@ -18,7 +18,6 @@ TYPE_ERROR, RUNTIME_ERROR = "raises TypeError", "raises RuntimeError"
 
 # By scenario and call: NIXL's outcome, and how ours starts. docs/nixl.md explains each.
 DELIBERATE = {
-    "names": {"HAVE_UCX_GPU_DEVICE_API": ("True", "False")},
     "back_ends": {"metadata without": (INVALID, "'bytes'"), "notifications without": (BACKEND, "dict()")},
     "descriptor_forms": {
         "xfer from tuple of triples": (TYPE_ERROR, "nixlXferDList"),
