@@ -78,9 +78,9 @@ class UnixTransport final : public Transport {
   const std::string socket_name_ = fmt::format("tensorferry-unix-{:016x}", random_value<uint64_t>());
 };
 
-// Its rank lies between those of shm and ucx, although its numbers are the highest.
+// Its rank lies between those of nvlink_fabric and libfabric, although its numbers are the highest.
 const TransportRegistration kUnixTransport({.id = kUnixId,
-                                            .paths = {{kUnixPath, "unix", 350, true}},
+                                            .paths = {{kUnixPath, "unix", 370, true}},
                                             .make = make_transport<UnixTransport>});
 
 }  // namespace
