@@ -8,8 +8,7 @@
 //
 //   writer            owner
 //   Open    ->                  the address of the writer's endpoint, and the generations of the regions
-//           <-  Answer          an outcome, and if it is good, the address of the owner's endpoint and a key for each
-//           region
+//           <-  Answer          an outcome, and if it is good, the owner's endpoint and a key for each region
 //           <-  Answer          unasked: the failure that has made the keys useless
 //   Close   ->
 namespace tensorferry::detail {

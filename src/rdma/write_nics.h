@@ -7,8 +7,8 @@
 
 namespace tensorferry::detail {
 
-// A NIC as device links use it: a thread that watches their doorbells and posts their writes. It makes no CUDA call
-// that could queue behind a kernel, since that kernel may be waiting for those writes.
+// A NIC for device links or MoE network links: a thread that watches their doorbells and posts their writes. It makes
+// no CUDA call that could queue behind a kernel, since that kernel may be waiting for those writes.
 class WriteNic {
  public:
   WriteNic(RdmaNic nic, const RdmaLibrary& library, Gpu* gpu, const Log& log);

@@ -54,8 +54,8 @@ class Route {
   // Directly after admit() has found the job's plan usable. If this throws, nothing has moved.
   virtual void start(const JobRef& job) = 0;
 
-  // In place of those two, for Plan::is_for_kernels. A route that admits such a plan has one of the two calls after
-  // this.
+  // In place of admit() and start(), for Plan::is_for_kernels. A route that admits such a plan gives a result from
+  // either map_for_kernels() or window_requests().
   virtual Verdict admit_kernels(const Plan& /*plan*/) { return {Verdict::Kind::Unsuited, "kernels cannot use it"}; }
   // Keeps the remote regions mapped and pinned until the copy is finished. It copies nothing.
   virtual CopyRef map_for_kernels(const JobRef& /*job*/) { return nullptr; }
