@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "moe/protocol/command.h"
@@ -39,7 +40,9 @@ class Backend {
   virtual void initialize(std::byte* destination, const void* source, size_t bytes) = 0;
 
   virtual bool reaches(const void* address) const = 0;
-  virtual bool is_capturing(Stream stream) const = 0;
+  // Names the graph capture that the stream is in, if any.
+  virtual std::optional<uint64_t> capture_of(Stream stream) const = 0;
+  bool is_capturing(Stream stream) const { return capture_of(stream).has_value(); }
   // For when the application names none.
   virtual Stream own_stream() const = 0;
 

@@ -157,8 +157,16 @@ void Rank::receive(Operation& operation, const Combine& phase, Stream stream) {
   wake_forwarders();
 }
 
+template <class Kind>
+bool Rank::run_whole(WholeCall<Kind> call, Stream stream) {
+  return send_buffers_.run_reclaiming_next(call.send.exposure, stream, [&](uint32_t reclaims) {
+    call.send.exposure.reclaims = call.receive.exposure.reclaims = reclaims;
+    return backend_->run_as_one(call, stream);
+  });
+}
+
 bool Rank::run_as_one(const std::shared_ptr<Operation>& operation, const Dispatch& receive_phase, Stream stream) {
-  if (!backend_->run_as_one(WholeCall<Dispatch>{*operation->dispatch, receive_phase}, stream)) return false;
+  if (!run_whole(WholeCall<Dispatch>{*operation->dispatch, receive_phase}, stream)) return false;
   sequencer_.record_send(operation);
   operation->received = true;
   operation->dispatch->capacity = receive_phase.capacity;
@@ -167,7 +175,7 @@ bool Rank::run_as_one(const std::shared_ptr<Operation>& operation, const Dispatc
 }
 
 bool Rank::run_as_one(const std::shared_ptr<Operation>& operation, const Combine& receive_phase, Stream stream) {
-  if (!backend_->run_as_one(WholeCall<Combine>{*operation->combine, receive_phase}, stream)) return false;
+  if (!run_whole(WholeCall<Combine>{*operation->combine, receive_phase}, stream)) return false;
   sequencer_.record_send(operation);
   operation->received = true;
   wake_forwarders();

@@ -81,6 +81,8 @@ class Rank {
   uint64_t peers_among(std::span<const uint32_t> ranks) const;
   void require_eager(Stream stream, const char* call) const;
   void run(const Command& command, Stream stream);
+  template <class Kind>
+  bool run_whole(WholeCall<Kind> call, Stream stream);
   void wake_forwarders();
 
   std::unique_ptr<ShareableBuffer> new_inbox();

@@ -33,19 +33,32 @@ std::shared_ptr<void> SendBuffers::hand_out(uint64_t bytes, Stream stream) {
     fail(ErrorCode::LimitExceeded, "a send buffer of {} bytes needs moe_send_buffer_mib={}, but that is {}", bytes,
          std::max<uint64_t>(divide_up<uint64_t>(bytes, kMiB), 1), capacity_ / kMiB);
   }
-  const uint32_t index = handed_out_ % group_.slots;
+  const uint32_t index = next_index();
   View& view = views_[index];
   if (const auto operation = view.sent_by.lock(); operation && !operation->received) {
     fail(ErrorCode::Busy, "the next send buffer holds the rows of a {} that must be received first",
          operation->dispatch ? "dispatch" : "combine");
   }
-  backend_.run(Reclaim{group_, 1U << index}, stream);
+  if (!next_reclaimed_in_ || next_reclaimed_in_ != capture_of(stream)) backend_.run(Reclaim{group_, 1U << index}, stream);
+  next_reclaimed_in_.reset();
   view = {index * stride_for(capacity_) + handed_out_++ / group_.slots % kStarts * kStartStep, bytes, true, {}};
   return {memory_, memory_->data() + view.offset};
 }
 
 void SendBuffers::await_readers(uint64_t peers, Stream stream) {
   if (memory_) backend_.run(Reclaim{group_, (1U << group_.slots) - 1, peers & ~(uint64_t{1} << group_.rank)}, stream);
+}
+
+bool SendBuffers::can_reclaim_next(const Exposure& exposure) const {
+  if (exposure.place == 0) return false;
+  const View& next = views_[next_index()];
+  const auto operation = next.sent_by.lock();
+  return !next.is_unsent && (!operation || operation->received);
+}
+
+std::optional<SendBuffers::Capture> SendBuffers::capture_of(Stream stream) const {
+  const std::optional<uint64_t> id = backend_.capture_of(stream);
+  return id ? std::optional(Capture{*id, stream}) : std::nullopt;
 }
 
 // An address before the allocation gives a huge offset.

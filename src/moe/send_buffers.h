@@ -28,6 +28,16 @@ class SendBuffers {
   Exposure exposure_for(const Phase& phase, uint64_t rows, bool can_expose) const;
   void record_send(const Exposure& exposure, const std::shared_ptr<Operation>& operation);
 
+  // Calls `run(reclaims)` for a whole call, and gives what that gives. In a graph, a call that exposes its rows also
+  // reclaims the next buffer, so that handing it out takes no kernel. Outside one, a replay could come in between.
+  template <class Run>
+  bool run_reclaiming_next(const Exposure& exposure, Stream stream, Run run) {
+    const std::optional<Capture> capture = can_reclaim_next(exposure) ? capture_of(stream) : std::nullopt;
+    if (!run(capture ? 1U << next_index() : 0)) return false;
+    if (capture) next_reclaimed_in_ = capture;
+    return true;
+  }
+
   void release() { memory_.reset(); }
 
  private:
@@ -39,7 +49,13 @@ class SendBuffers {
     std::weak_ptr<Operation> sent_by;
   };
 
+  // Only the calls on one stream of a capture run in order.
+  using Capture = std::pair<uint64_t, Stream>;
+
   uint64_t offset_of(const void* address) const;
+  uint32_t next_index() const { return handed_out_ % group_.slots; }
+  bool can_reclaim_next(const Exposure& exposure) const;
+  std::optional<Capture> capture_of(Stream stream) const;
 
   const Group& group_;
   Backend& backend_;
@@ -48,6 +64,7 @@ class SendBuffers {
   std::shared_ptr<ShareableBuffer> memory_;
   uint64_t handed_out_ = 0;
   std::array<View, kMaxBufferSlots> views_;
+  std::optional<Capture> next_reclaimed_in_;
 };
 
 }  // namespace tensorferry::detail::moe

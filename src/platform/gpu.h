@@ -57,7 +57,8 @@ class GpuLauncher {
 
   // Waits for the launches so far, unless they were captured.
   virtual void wait() = 0;
-  virtual bool is_capturing(uintptr_t stream) const = 0;
+  // Names the graph capture that the stream is in, if any. No other capture in this process has that number.
+  virtual std::optional<uint64_t> capture_of(uintptr_t stream) const = 0;
 
   // Whether this is the GPU's own VRAM, or DRAM that is pinned for it.
   virtual bool reaches(const void* address) const = 0;

@@ -24,6 +24,8 @@
 #include "simt.h"
 
 struct CUgraph_st {
+  static inline std::atomic<uint64_t> made = 0;
+  const uint64_t id = ++made;
   std::vector<std::function<void()>> tasks;
 };
 
@@ -206,6 +208,12 @@ CUresult cuStreamGetCtx(CUstream stream, CUcontext* context) { return give(conte
 
 CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) {
   return give(status, resolve(stream).capture ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE);
+}
+
+extern "C" CUresult cuStreamGetCaptureInfo_v2(CUstream stream, CUstreamCaptureStatus* status, cuuint64_t* id, CUgraph* /*graph*/,
+                                   const CUgraphNode** /*dependencies*/, size_t* /*count*/) {
+  if (const auto& capture = resolve(stream).capture) *id = capture->id;
+  return cuStreamIsCapturing(stream, status);
 }
 
 CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode) {

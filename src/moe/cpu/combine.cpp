@@ -32,7 +32,7 @@ struct OwedReturns {
     const Geometry& geometry = phase.geometry;
     const Return owed = (*this)[item];
     for (uint32_t k = 0; k < geometry.carried_weights; ++k) carry_weight(phase, owed.source_rows, k, owed.row);
-    if (exposes_to<Host>(phase, owed.rank)) {
+    if (exposes_to(phase, phase.group.control->links[owed.rank])) {
       exposed_index_in(owed.row) = owed.source_rows->row;
       return;
     }
@@ -81,7 +81,7 @@ void send_on_cpu(const Combine& phase, ThreadPool& pool) {
   for (const PeerSync<Host>& sync : syncs) {
     if (sync.message() == nullptr) continue;
     message_header(sync.message()) = combine_header(phase, sync, record(sync.peer()));
-    returns.firsts[sync.peer()] = message_header(sync.message()).rows;
+    returns.firsts[sync.peer()] = rows_to_write(phase, sync, record(sync.peer()));
   }
   exclusive_sum(returns.firsts);
   std::copy_n(phase.weights, phase.weight_count(), phase.routing.combine_weights);
@@ -101,9 +101,11 @@ void receive_on_cpu(const Combine& phase, ThreadPool& pool) {
   const Geometry& geometry = phase.geometry;
   const auto record = [&](uint32_t peer) { return dispatch_record_for<Host>(phase, peer); };
   PeerSyncs syncs(phase.group, [&](uint32_t peer) { return sync_for_receive<Host>(phase, peer, record(peer)); });
-  Replies replies{{}, find_all_exposed(phase.group, syncs)};
-  for (const PeerSync<Host>& sync : syncs)
-    replies.messages[sync.peer()] = with_expected_rows(phase, sync, record(sync.peer()));
+  Replies replies{};
+  for (uint32_t peer = 0; peer < phase.group.ranks; ++peer) {
+    replies.messages[peer] = with_expected_rows(phase, syncs[peer], record(peer));
+    replies.exposed[peer] = find_exposed_results(phase, syncs[peer], buffers_of<Host>(phase.group, peer));
+  }
   pool.for_each(phase.tokens, geometry.channel_bytes * geometry.top_k, [&](size_t token) {
     std::array<Term, kMaxTopK> terms;
     for (uint32_t k = 0; k < geometry.top_k; ++k) {
@@ -119,7 +121,7 @@ void receive_on_cpu(const Combine& phase, ThreadPool& pool) {
   }
   for (const PeerSync<Host>& sync : syncs) {
     sync.record_receive(phase.group);
-    sync.signal();
+    sync.return_credit();
   }
 }
 

@@ -41,7 +41,7 @@ class CpuBackend final : public Backend {
   }
 
   bool reaches(const void* address) const override { return !is_vram(address); }
-  bool is_capturing(Stream /*stream*/) const override { return false; }
+  std::optional<uint64_t> capture_of(Stream /*stream*/) const override { return std::nullopt; }
   Stream own_stream() const override { return 0; }
 
   void send(const Dispatch& phase, Stream /*stream*/) override {

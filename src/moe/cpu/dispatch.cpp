@@ -22,7 +22,7 @@ class Router {
       if (!pick.opens_rank || messages_[pick.rank] == nullptr) continue;
       std::byte* row = messages_[pick.rank] + geometry_.offset_of(rank_tokens_[pick.rank] - 1);
       for (uint32_t j = 0; j < geometry_.top_k; ++j) choices_in(geometry_, row)[j] = picks_[j].choice;
-      if (phase_.bypasses(pick.rank) || exposes_to<Host>(phase_, pick.rank)) continue;
+      if (phase_.bypasses(pick.rank) || exposes_to_rank(pick.rank)) continue;
       targets[k] = target_in_message(geometry_, row);
       travels = true;
     }
@@ -30,7 +30,7 @@ class Router {
   }
 
   void write_counts(uint32_t rank) const {
-    write_header<Host>(phase_, rank, messages_[rank], rank_tokens_[rank], rank_rows_[rank]);
+    write_header<Host>(phase_, rank, messages_[rank], exposes_to_rank(rank), rank_tokens_[rank], rank_rows_[rank]);
     if (messages_[rank] == nullptr) return;
     for (uint32_t expert = 0; expert < geometry_.experts_per_rank; ++expert) {
       expert_counts_in(messages_[rank])[expert] =
@@ -39,6 +39,8 @@ class Router {
   }
 
  private:
+  bool exposes_to_rank(uint32_t rank) const { return exposes_to(phase_, phase_.group.control->links[rank]); }
+
   struct Pick {
     int32_t expert = -1;
     uint32_t rank = kMaxRanks;
@@ -85,10 +87,11 @@ class Router {
 // What came from all ranks, and where it goes. It allocates nothing, so a call cannot run out of memory between
 // its two phases.
 struct ReceivedCounts {
-  ReceivedCounts(const Dispatch& phase, const Messages& messages) {
+  ReceivedCounts(const Dispatch& phase, const PeerSyncs& syncs, const Messages& messages) {
     const Geometry& geometry = phase.geometry;
-    for (uint32_t rank = 0; rank < phase.group.ranks; ++rank) {
-      const MessageHeader header = read_header<Host>(phase, rank, messages[rank]);
+    for (const PeerSync<Host>& sync : syncs) {
+      const uint32_t rank = sync.peer();
+      const MessageHeader header = trusted_header(phase, sync);
       rank_firsts[rank] = header.rows;
       returns[rank] = header.returns;
       if (rank < geometry.ranks && phase.out_rank_counts != nullptr) {
@@ -173,7 +176,8 @@ void send_on_cpu(const Dispatch& phase, ThreadPool& pool) {
 void receive_on_cpu(const Dispatch& phase, ThreadPool& pool) {
   PeerSyncs syncs(phase.group, [&](uint32_t peer) { return sync_for_receive<Host>(phase, peer); });
   const Messages messages = messages_of(syncs);
-  ReceivedCounts received(phase, messages);
+  syncs[phase.group.rank].read_header();
+  ReceivedCounts received(phase, syncs, messages);
   if (!phase.counts_only) {
     if (overflows(phase, received.placement())) received.withhold_all(phase);
     const ExposedRows exposed = find_all_exposed(phase.group, syncs);
@@ -182,7 +186,7 @@ void receive_on_cpu(const Dispatch& phase, ThreadPool& pool) {
   }
   for (const PeerSync<Host>& sync : syncs) {
     record_receive(phase, sync, received.returns[sync.peer()]);
-    if (!phase.counts_only) sync.signal();
+    if (!phase.counts_only) sync.return_credit();
   }
 }
 

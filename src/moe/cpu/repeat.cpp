@@ -47,7 +47,7 @@ void receive_repeat_on_cpu(const Dispatch& phase, ThreadPool& pool) {
   });
   for (const PeerSync<Host>& sync : syncs) {
     sync.record_receive(phase.group);
-    sync.signal();
+    sync.return_credit();
   }
 }
 

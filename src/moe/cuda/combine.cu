@@ -12,11 +12,12 @@ inline constexpr uint32_t kMostIndicesOfOneShare = 1024;
 struct Shared {
   send_combine::Shared send;
   receive_combine::Shared receive;
-  Share taken;
+  uint32_t taken;
 };
 
 // The peers' tokens set the number of returns, so only the device knows it.
-__device__ __forceinline__ uint32_t count_shares(const Combine& phase, const Returns& returns, uint32_t total) {
+__device__ __forceinline__ uint32_t count_shares(const Combine& phase, const Returns& returns) {
+  const uint32_t total = returns.rank_firsts[phase.group.ranks];
   if (total <= kMostRowsOfOneShare) return 1;
   return lesser(returns.any_travel(phase.group) ? total : divide_up(total, kMostIndicesOfOneShare), gridDim.x);
 }
@@ -26,7 +27,7 @@ __device__ __forceinline__ void work(const WholeCall<Combine>& call, Shared& sha
   const Returns& returns = shared.send.returns;
   take_share(phase.group, shared.taken);
   const uint32_t total = shared.send.returns.await_counts(phase.group);
-  send_shares(phase.group, shared.taken, count_shares(phase, returns, total), [&](Share share, bool /*is_first*/) {
+  send_shares(phase.group, shared.taken, count_shares(phase, returns), [&](Share share, bool /*is_first*/) {
     send_combine::send_share(phase, shared.send, share, total);
     carry_weights(phase, returns, share);
     keep_weights(phase, share);
@@ -38,7 +39,8 @@ __device__ __forceinline__ void link(const WholeCall<Combine>& call, Shared& sha
   const Combine& phase = call.send;
   const CombineLink sent(phase, shared.send.returns, true);
   const PeerSync<Device> receive_sync = sent.sync.for_own_receive(phase.group);
-  complete_send_phase(phase.group, shared.taken, sent.sync, [&] { sent.write_header(phase); });
+  sync_links(phase.group);  // The first link warp has summed the counts.
+  complete_send_phase(phase.group, shared.taken, count_shares(phase, shared.send.returns), sent.sync, [&] { sent.write_header(phase); });
   receive_combine::link(call.receive, shared.receive, receive_sync, sent.dispatch, [&] {
     record_send(phase, sent.sync, sent.dispatch);
     reset_shares(phase.group);

@@ -13,15 +13,19 @@ struct Shared {
     send_dispatch::Shared send;
     receive_dispatch::Shared receive;
   };
-  Share taken;
+  uint32_t taken;
 };
+
+__device__ __forceinline__ uint32_t count_shares(const Dispatch& phase) {
+  return phase.tokens <= kMostTokensOfOneShare ? 1 : lesser(phase.tokens, gridDim.x);
+}
 
 __device__ __forceinline__ void work(const WholeCall<Dispatch>& call, Shared& shared) {
   const Dispatch& phase = call.send;
-  const uint32_t shares = phase.tokens <= kMostTokensOfOneShare ? 1 : lesser(phase.tokens, gridDim.x);
+  const uint32_t shares = count_shares(phase);
   const auto send = [&](Share share, bool is_first) { send_dispatch::send_share(phase, shared.send, share, is_first); };
   take_share(phase.group, shared.taken);
-  if (shared.taken.index >= shares) barrier_sync<kPeersSynced>(blockDim.x);  // A first share would.
+  if (shared.taken >= shares) barrier_sync<kPeersSynced>(blockDim.x);  // A first share would.
   send_shares(phase.group, shared.taken, shares, send);
   receive_dispatch::work(call.receive, shared.receive);
 }
@@ -31,7 +35,7 @@ __device__ __forceinline__ void link(const WholeCall<Dispatch>& call, Shared& sh
   PeerSync<Device> sync = send_dispatch::plan(phase).recorded_later();
   send_dispatch::await_credit(phase, shared.send, sync);
   const PeerSync<Device> receive_sync = sync.for_own_receive(phase.group);
-  complete_send_phase(phase.group, shared.taken, sync);
+  complete_send_phase(phase.group, shared.taken, count_shares(phase), sync);
   receive_dispatch::link<true>(call.receive, shared.receive, receive_sync, [&] {
     record_send(phase, sync);
     reset_shares(phase.group);

@@ -79,7 +79,7 @@ class GpuBackend final : public Backend {
   }
 
   bool reaches(const void* address) const override { return launcher_->reaches(address); }
-  bool is_capturing(Stream stream) const override { return launcher_->is_capturing(stream); }
+  std::optional<uint64_t> capture_of(Stream stream) const override { return launcher_->capture_of(stream); }
   Stream own_stream() const override { return gpu_.stream(); }
 
   void send(const Dispatch& phase, Stream stream) override {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "moe/cuda/links.cuh"
+#include "moe/cuda/reclaim.cuh"
 #include "moe/cuda/reduce.cuh"
 #include "moe/protocol/combine.h"
 
@@ -74,7 +74,7 @@ __device__ __forceinline__ void link(const Combine& phase, Shared& shared, PeerS
     const std::byte* peer_buffers = buffers_of<Device>(phase.group, peer);
     sync = await(phase.group, sync);
     shared.replies.messages[peer] = with_expected_rows(phase, sync, record);
-    shared.replies.exposed[peer] = find_exposed(phase.group, sync, peer_buffers);
+    shared.replies.exposed[peer] = find_exposed_results(phase, sync, peer_buffers);
   }
   barrier_arrive<kPeersSynced>(blockDim.x);
   await_previous_kernel();
@@ -86,8 +86,10 @@ __device__ __forceinline__ void link(const Combine& phase, Shared& shared, PeerS
   const auto record_all = [&] {
     record_first();
     sync.record_receive(phase.group);
+    reclaim_in_call(phase, sync);
   };
-  record_and_signal(phase.group, sync, true, record_all, check);
+  record_and_allow_next(phase.group, record_all);
+  finish_reading(phase.group, sync, true, check);
 }
 
 __device__ __forceinline__ void run(const Combine& phase) {

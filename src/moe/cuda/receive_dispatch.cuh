@@ -1,7 +1,7 @@
 #pragma once
 
 #include "moe/cuda/fan_out.cuh"
-#include "moe/cuda/links.cuh"
+#include "moe/cuda/reclaim.cuh"
 #include "moe/protocol/dispatch.h"
 
 // Waits for every active rank, and copies each token from its message to its rows in the output.
@@ -27,16 +27,10 @@ struct ExposedSegment : CopySegment {
   }
 };
 
-// For one whole warp.
-__device__ __forceinline__ void place_ranks(const Dispatch& phase, Shared& shared) {
-  exclusive_sum(shared.rank_firsts.data(), phase.group.ranks, [&](uint32_t rank) {
-    return rank < phase.group.ranks ? read_header<Device>(phase, rank, shared.messages[rank]).rows : 0;
-  });
-}
-
-// For the first `threads`, which are whole warps. Each expert has neighbouring lanes for its ranks.
-__device__ __forceinline__ void place_experts(const Dispatch& phase, Shared& shared, uint32_t threads) {
+// Each expert has neighbouring lanes for its ranks.
+__device__ __forceinline__ void count_experts(const Dispatch& phase, Shared& shared) {
   const Geometry& geometry = phase.geometry;
+  const uint32_t threads = worker_count(phase.group);
   const Chunk lanes{lesser<uint32_t>(kWarp - __clz(geometry.ranks - 1), kWarpBits)};
   const uint32_t first_of_warp = (threadIdx.x - lane_index()) >> lanes.bits;
 #pragma unroll 1
@@ -59,10 +53,9 @@ __device__ __forceinline__ void place_experts(const Dispatch& phase, Shared& sha
   }
 }
 
-// Every block works this out for itself.
-__device__ __forceinline__ void place_all(const Dispatch& phase, Shared& shared) {
-  const uint32_t but_last_warp = worker_count(phase.group) - kWarp;
-  threadIdx.x < but_last_warp ? place_experts(phase, shared, but_last_warp) : place_ranks(phase, shared);
+// For all workers. Every block that needs this works it out for itself.
+__device__ __forceinline__ void place_experts(const Dispatch& phase, Shared& shared) {
+  count_experts(phase, shared);
   sync_workers(phase.group);
   if (phase.geometry.layout != Layout::Packed) return;
   if (threadIdx.x < kWarp) exclusive_sum(shared.expert_firsts.data(), phase.geometry.experts_per_rank);
@@ -138,11 +131,12 @@ __device__ __forceinline__ void work(const Dispatch& phase, Shared& shared) {
   const Chunk chunk{phase.geometry.top_k_bits};
   barrier_sync<kPeersSynced>(blockDim.x);
   if (!shared.has_own_message) await_previous_kernel();
-  place_all(phase, shared);
+  Span left = partitioner.share_of(phase.counts_only ? 0 : shared.rank_firsts[phase.geometry.ranks]);
+  Arrival arrival = load_arrival(phase, shared, chunk, left);  // It is on its way while the counts are.
+  if (phase.geometry.has_expert_rows() || blockIdx.x == 0) place_experts(phase, shared);
   if (may_overflow(phase.geometry)) barrier_arrive<kRowsPlaced>(blockDim.x);
   const bool withholds = withholds_all(phase, shared);
-  Span left = partitioner.share_of(phase.counts_only || withholds ? 0 : shared.rank_firsts[phase.geometry.ranks]);
-  Arrival arrival = load_arrival(phase, shared, chunk, left);
+  if (withholds) left = {};
   await_previous_kernel();
 
   if (blockIdx.x == 0) publish_counts(phase, shared, withholds);
@@ -163,31 +157,50 @@ __device__ __forceinline__ void work(const Dispatch& phase, Shared& shared) {
   barrier_arrive<kRowsMoved>(blockDim.x);
 }
 
-// In a whole call this rank's own message is complete by now, and `record_first` records the send phase.
+// Waits for the peer's message, and tells the workers of it. This rank's own is complete in a whole call, and otherwise
+// once its flag is seen or the previous kernel has ended.
+template <bool kIsWholeCall>
+__device__ __forceinline__ MessageHeader await_message(const Dispatch& phase, Shared& shared, PeerSync<Device>& sync) {
+  const Group& group = phase.group;
+  const uint32_t peer = sync.peer();
+  const std::byte* peer_buffers = buffers_of<Device>(group, peer);
+  const bool is_own = peer == group.rank;
+  const bool has_own_already = is_own && (kIsWholeCall || sync.sees_own_flag(group));
+  if (has_own_already) sync.read_header();
+  sync = await(group, sync);
+  if (is_own) shared.has_own_message = has_own_already || sync.sees_own_flag(group);
+  if (is_own && !has_own_already) {
+    if (!shared.has_own_message) await_previous_kernel();
+    sync.read_header();
+  }
+  const MessageHeader header = trusted_header(phase, sync);
+  shared.exposed[peer] = find_exposed(group, sync, peer_buffers);
+  shared.messages[peer] = sync.message();
+  shared.rank_firsts[peer] = header.rows;
+  return header;
+}
+
+// In a whole call, `record_first` records the send phase.
 template <bool kIsWholeCall, class Record = Nothing>
 __device__ __forceinline__ void link(const Dispatch& phase, Shared& shared, PeerSync<Device> sync,
                                      Record record_first = {}) {
   const uint32_t peer = peer_of_thread(phase.group);
-  if (has_peer(phase.group)) {
-    const std::byte* peer_buffers = buffers_of<Device>(phase.group, peer);
-    sync = await(phase.group, sync);
-    shared.exposed[peer] = find_exposed(phase.group, sync, peer_buffers);
-    shared.messages[peer] = sync.message();
-    if (peer == phase.group.rank) shared.has_own_message = kIsWholeCall || sync.sees_own_flag(phase.group);
-  }
+  const uint32_t returns = has_peer(phase.group) ? await_message<kIsWholeCall>(phase, shared, sync).returns : 0;
+  sum_over_links(phase.group, shared.rank_firsts.data());
   barrier_arrive<kPeersSynced>(blockDim.x);
   await_previous_kernel();
   if (may_overflow(phase.geometry)) barrier_sync<kRowsPlaced>(blockDim.x);
-  const uint32_t returns = read_header<Device>(phase, peer, sync.message()).returns;
   const auto record = [&] {
     record_first();
     record_receive(phase, sync, returns != 0 && withholds_all(phase, shared) ? kWithheld : returns);
+    if constexpr (kIsWholeCall) reclaim_in_call(phase, sync);
   };
   // An owner that has ended the link takes no results, so wrong rows reach no sum.
   const auto check = [&] {
     if (has_peer(phase.group)) has_exposure_ended(phase.group, sync, shared.exposed[peer]);
   };
-  record_and_signal(phase.group, sync, !phase.counts_only, record, check);
+  record_and_allow_next(phase.group, record);
+  finish_reading(phase.group, sync, !phase.counts_only, check);
 }
 
 __device__ __forceinline__ void run(const Dispatch& phase) {

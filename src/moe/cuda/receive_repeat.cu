@@ -53,9 +53,10 @@ __device__ __forceinline__ void link(const Dispatch& phase, Shared& shared) {
     shared.returns.messages[peer] = routed_message(sync, record);
     shared.returns.rank_firsts[peer] = placed_returns<Device>(phase, record);
   }
-  barrier_arrive<kPeersSynced>(blockDim.x);
+  shared.returns.publish(phase.group);
   await_previous_kernel();
-  record_and_signal(phase.group, sync, true, [&] { sync.record_receive(phase.group); });
+  record_and_allow_next(phase.group, [&] { sync.record_receive(phase.group); });
+  finish_reading(phase.group, sync);
 }
 
 __device__ __forceinline__ void run(const Dispatch& phase) {

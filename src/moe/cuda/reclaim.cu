@@ -2,8 +2,7 @@
 //
 // The credits have nearly always come already. Then no link changes, and the kernel writes nothing that the next one
 // reads early. So it lets that one start at once, as if it followed the previous kernel directly. See block.cuh.
-#include "moe/cuda/links.cuh"
-#include "moe/protocol/exposure.h"
+#include "moe/cuda/reclaim.cuh"
 
 namespace tensorferry::detail::moe::reclaim {
 
@@ -30,9 +29,8 @@ __device__ __forceinline__ void run(const Reclaim& reclaim) {
     return for_each_slot(group, [&](uint32_t peer, uint32_t slot) { record_reclaim<Device>(reclaim, peer, slot, {}); });
   }
   await_previous_kernel();
-  for_each_slot(group, [&](uint32_t peer, uint32_t slot) {
-    record_reclaim(reclaim, peer, slot, await(group, sync_for_reclaim<Device>(reclaim, peer, slot)));
-  });
+#pragma unroll 1
+  for (uint32_t peer = lane_index(); peer < group.ranks; peer += kWarp) await_reader(reclaim, peer);
   flush_writes();  // As a command does.
 }
 

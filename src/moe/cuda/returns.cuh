@@ -20,15 +20,19 @@ struct Returns {
   std::array<std::byte*, kMaxRanks> messages;
   std::array<bool, kMaxRanks> exposes;  // For a combine.
 
-  // For all workers. Waits for the link threads, and gives the total.
-  __device__ uint32_t await_counts(const Group& group) {
+  // For the link threads, when they have filled it in.
+  __device__ void publish(const Group& group) {
+    sum_over_links(group, rank_firsts.data());
+    barrier_arrive<kPeersSynced>(blockDim.x);
+  }
+
+  // For all workers. Waits for that, and gives the total.
+  __device__ uint32_t await_counts(const Group& group) const {
     barrier_sync<kPeersSynced>(blockDim.x);
-    if (threadIdx.x < kWarp) exclusive_sum(rank_firsts.data(), group.ranks);
-    sync_workers(group);
     return rank_firsts[group.ranks];
   }
 
-  // For whole warps, after await_counts(). False if all of a combine's rows are read in place.
+  // For whole warps, once the counts are summed. False if all of a combine's rows are read in place.
   __device__ bool any_travel(const Group& group) const {
     bool travels = false;
     for (uint32_t rank = lane_index(); rank < group.ranks; rank += kWarp) {
@@ -55,13 +59,13 @@ struct CombineLink {
   __device__ CombineLink(const Combine& phase, Returns& returns, bool is_whole_call = false) {
     if (const uint32_t peer = peer_of_thread(phase.group); has_peer(phase.group)) {
       dispatch = dispatch_record_for<Device>(phase, peer);
-      returns.exposes[peer] = exposes_to<Device>(phase, peer);
       sync = sync_for_send<Device>(phase, peer, dispatch);
+      returns.exposes[peer] = exposes_to(phase, sync.link());
       sync = await(phase.group, is_whole_call ? sync.recorded_later() : sync);
       returns.messages[peer] = sync.message();
-      returns.rank_firsts[peer] = combine_header(phase, sync, dispatch).rows;
+      returns.rank_firsts[peer] = rows_to_write(phase, sync, dispatch);
     }
-    barrier_arrive<kPeersSynced>(blockDim.x);
+    returns.publish(phase.group);
     await_previous_kernel();
   }
 

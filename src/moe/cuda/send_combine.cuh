@@ -78,7 +78,7 @@ __device__ __forceinline__ void run(const Combine& phase) {
     return finish_sending(phase, shared.returns);
   }
   const CombineLink link(phase, shared.returns);
-  record_and_signal(phase.group, link.sync, true, [&] { link.record(phase); });
+  record_and_signal(phase.group, link.sync, [&] { link.record(phase); });
 }
 
 }  // namespace tensorferry::detail::moe::send_combine

@@ -31,7 +31,7 @@ struct Shared {
   std::array<uint32_t, kMaxRanks> rank_tokens;
 
   std::array<std::byte*, kMaxRanks> messages;
-  std::array<bool, kMaxRanks> reads_in_place;
+  std::array<bool, kMaxRanks> exposes;
   std::array<uint32_t, kChunkChoices> picks;
   std::array<uint4, kChunkChoices> choices;
   std::array<std::byte*, kChunkChoices> rows;  // In the messages; null unless the choice opens a rank.
@@ -132,7 +132,7 @@ __device__ __forceinline__ void route(const Dispatch& phase, Shared& shared, Chu
   std::byte* message = pick.opens_rank() ? shared.messages[pick.rank()] : nullptr;
   std::byte* row = shared.rows[threadIdx.x] =
       message == nullptr ? nullptr : message + geometry.offset_of(numbers.message_row);
-  const bool travels = row != nullptr && !shared.reads_in_place[pick.rank()];
+  const bool travels = row != nullptr && !phase.bypasses(pick.rank()) && !shared.exposes[pick.rank()];
   shared.fan_out.add(chunk, phase.source_of(token), travels ? target_in_message(geometry, row) : Target{});
 }
 
@@ -161,7 +161,7 @@ __device__ __forceinline__ void write_headers(const Dispatch& phase, const Share
         rank < geometry.ranks ? shared.expert_rows[expert] : 0;
   }
   if (index >= phase.group.ranks) return;
-  write_header<Device>(phase, index, shared.messages[index], shared.rank_tokens[index], shared.rank_rows[index]);
+  write_header<Device>(phase, index, shared.messages[index], shared.exposes[index], shared.rank_tokens[index], shared.rank_rows[index]);
 }
 
 // For all workers. A block's first share also waits for its link threads.
@@ -205,7 +205,7 @@ __device__ __forceinline__ void send_share(const Dispatch& phase, Shared& shared
 // For the link threads, with the syncs that they have planned. Returns when the previous kernel has ended.
 __device__ __forceinline__ void await_credit(const Dispatch& phase, Shared& shared, PeerSync<Device>& sync) {
   if (const uint32_t peer = peer_of_thread(phase.group); has_peer(phase.group)) {
-    shared.reads_in_place[peer] = phase.bypasses(peer) || exposes_to<Device>(phase, peer);
+    shared.exposes[peer] = exposes_to(phase, sync.link());
     sync = await(phase.group, sync);
     shared.messages[peer] = sync.message();
   }
@@ -226,7 +226,7 @@ __device__ __forceinline__ void run(const Dispatch& phase) {
   }
   PeerSync<Device> sync = plan(phase);
   await_credit(phase, shared, sync);
-  record_and_signal(phase.group, sync, true, [&] { record_send(phase, sync); });
+  record_and_signal(phase.group, sync, [&] { record_send(phase, sync); });
 }
 
 }  // namespace tensorferry::detail::moe::send_dispatch

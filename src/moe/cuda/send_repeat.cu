@@ -41,7 +41,7 @@ __device__ __forceinline__ void link(const Dispatch& phase, Shared& shared) {
   }
   barrier_arrive<kPeersSynced>(blockDim.x);
   await_previous_kernel();
-  record_and_signal(phase.group, sync, true, [&] {
+  record_and_signal(phase.group, sync, [&] {
     write_repeat_header(phase, sync, record);
     record_send(phase, sync, record);
   });

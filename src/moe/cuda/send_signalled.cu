@@ -68,7 +68,7 @@ __device__ __forceinline__ void work(const Combine& phase, Shared& shared) {
 __device__ __forceinline__ void link(const Combine& phase, Shared& shared) {
   const CombineLink link(phase, shared.returns);
   record_once(phase.group, [&] { link.record(phase); });
-  if (!is_last_to_move(phase.group, link.sync, true)) return;
+  if (!is_last_to_send(phase.group, link.sync)) return;
   tell_of_unsignalled(phase, link.sync);
   link.sync.signal();
 }

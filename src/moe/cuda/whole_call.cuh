@@ -27,18 +27,17 @@
 namespace tensorferry::detail::moe {
 
 // For all workers. `taken` is in shared memory. The count of shares need not be known yet.
-__device__ __forceinline__ void take_share(const Group& group, Share& taken) {
-  if (threadIdx.x == 0) taken.index = gridDim.x == 1 ? 0 : atomicAdd(&group.control->taken_shares, 1U);
+__device__ __forceinline__ void take_share(const Group& group, uint32_t& taken) {
+  if (threadIdx.x == 0) taken = gridDim.x == 1 ? 0 : atomicAdd(&group.control->taken_shares, 1U);
   sync_workers(group);
 }
 
 // For all workers, after take_share(). Calls `send(share, is_first)` for each share that the block gets.
 template <class Send>
-__device__ __forceinline__ void send_shares(const Group& group, Share& taken, uint32_t count, Send send) {
-  if (threadIdx.x == 0) taken.count = count;
+__device__ __forceinline__ void send_shares(const Group& group, uint32_t& taken, uint32_t count, Send send) {
 #pragma unroll 1
   for (bool is_first = true;; is_first = false) {
-    const Share share{taken.index, count};
+    const Share share{taken, count};
     barrier_arrive<kShareTaken>(blockDim.x);
     if (share.index >= count) return;
     send(share, is_first);
@@ -51,16 +50,16 @@ __device__ __forceinline__ void send_shares(const Group& group, Share& taken, ui
 // For the link threads. Returns when all shares have been sent. The block that completes them calls `finish_message`,
 // and signals the peers.
 template <class Finish = Nothing>
-__device__ __forceinline__ void complete_send_phase(const Group& group, const Share& taken,
+__device__ __forceinline__ void complete_send_phase(const Group& group, const uint32_t& taken, uint32_t count,
                                                     const PeerSync<Device>& sync, Finish finish_message = {}) {
   uint32_t* sent = &group.control->sent_shares[peer_of_thread(group) / kWarp];
   const bool any_signals = __ballot_sync(kAllLanes, sync.has_signals(group)) != 0;
-  Share share{};
+  Share share{0, count};
   bool completes = false;
 #pragma unroll 1
   do {
     barrier_sync<kShareTaken>(blockDim.x);
-    share = taken;
+    share.index = taken;
     if (share.index >= share.count) break;
     barrier_sync<kShareSent>(blockDim.x);
     const bool counts = share.count > 1 && lane_index() == 0;

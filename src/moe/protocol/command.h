@@ -35,6 +35,7 @@ TENSORFERRY_PORTABLE void apply(const Command& command, uint32_t peer) {
   if (command.action == Action::Install || command.action == Action::Remove) {
     if (healthy) end_link<Machine>(group, peer, RankState::Gone);
     link = command.link;
+    link.shares_send_buffers = command.peer_buffers != nullptr;
     group.control->exposures[peer] = {command.peer_buffers};
     Machine::store(&group.report->left_out[peer], 0U);
     set_state<Machine>(group, peer, link.state);

@@ -21,7 +21,7 @@ TENSORFERRY_PORTABLE PeerSync<Machine> sync_for_receive(const Dispatch& phase, u
 template <class Machine>
 TENSORFERRY_PORTABLE void record_send(const Dispatch& phase, const PeerSync<Machine>& sync) {
   const SequenceId sent = phase.routing.header->dispatch[sync.peer()] = sync.record_send(phase.group);
-  record_exposure<Machine>(phase, sync.peer(), sent);
+  record_exposure(phase, sync, sent);
 }
 
 template <class Machine>
@@ -56,12 +56,12 @@ TENSORFERRY_PORTABLE int32_t expert_for(const Dispatch& phase, RawId id) {
 
 // `message` is null for a rank that has no part in this dispatch. Tokens for such a rank are reported.
 template <class Machine>
-TENSORFERRY_PORTABLE void write_header(const Dispatch& phase, uint32_t peer, std::byte* message, uint32_t tokens,
-                                       uint32_t expert_rows) {
+TENSORFERRY_PORTABLE void write_header(const Dispatch& phase, uint32_t peer, std::byte* message, bool exposes,
+                                       uint32_t tokens, uint32_t expert_rows) {
   const uint32_t returns = phase.geometry.layout == Layout::ExpertMajor ? expert_rows : tokens;
   phase.routing.header->own_returns[peer] = returns;
   if (message != nullptr) {
-    const uint64_t bytes = exposes_to<Machine>(phase, peer) ? phase.exposure.place : phase.geometry.offset_of(tokens);
+    const uint64_t bytes = exposes ? phase.exposure.place : phase.geometry.offset_of(tokens);
     message_header(message) = {bytes, tokens, returns};
   } else if (tokens != 0) {
     Machine::store(&phase.group.report->left_out[peer], 1U);
@@ -70,11 +70,11 @@ TENSORFERRY_PORTABLE void write_header(const Dispatch& phase, uint32_t peer, std
 
 // What a receiver may trust of a dispatch's header. A rank beyond the shape has no place for its rows.
 template <class Machine>
-TENSORFERRY_PORTABLE MessageHeader read_header(const Dispatch& phase, uint32_t peer, std::byte* message) {
-  if (message == nullptr) return {};
+TENSORFERRY_PORTABLE MessageHeader trusted_header(const Dispatch& phase, const PeerSync<Machine>& sync) {
+  if (sync.message() == nullptr) return {};
   const Geometry& geometry = phase.geometry;
-  const MessageHeader header = message_header(message);
-  if (peer < geometry.ranks) {
+  const MessageHeader header = sync.header();
+  if (sync.peer() < geometry.ranks) {
     return {header.bytes, lesser(header.rows, geometry.max_tokens), lesser(header.returns, geometry.max_returns)};
   }
   if (header.rows == 0) return {};

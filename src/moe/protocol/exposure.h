@@ -30,22 +30,22 @@ TENSORFERRY_PORTABLE const std::byte* buffers_of(const Group& group, uint32_t pe
   return group.has_send_buffers ? Machine::load_uncached(group.control->exposures[peer].peer_buffers) : nullptr;
 }
 
-template <class Machine>
-TENSORFERRY_PORTABLE bool exposes_to(const Phase& phase, uint32_t peer) {
-  return phase.exposure.place != 0 && buffers_of<Machine>(phase.group, peer) != nullptr;
+TENSORFERRY_PORTABLE bool exposes_to(const Phase& phase, const LinkState& link) {
+  return phase.exposure.place != 0 && link.shares_send_buffers;
 }
 
 // For after PeerSync::record_send(), with what that gave.
 template <class Machine>
-TENSORFERRY_PORTABLE void record_exposure(const Phase& phase, uint32_t peer, SequenceId sent) {
+TENSORFERRY_PORTABLE void record_exposure(const Phase& phase, const PeerSync<Machine>& sync, SequenceId sent) {
   if (phase.exposure.buffer == 0) return;
+  const uint32_t peer = sync.peer();
   Control& control = *phase.group.control;
   if (peer == phase.group.rank) {
     // The host refuses a buffer that is sent twice, but it does not see graph replays.
     if ((control.reclaimed_buffers & phase.exposure.buffer) == 0)
       report_fault<Machine>(phase.group, Fault::StaleSendBuffer);
-    control.reclaimed_buffers &= ~phase.exposure.buffer;
-  } else if (sent.generation != 0 && exposes_to<Machine>(phase, peer)) {
+    control.reclaimed_buffers = (control.reclaimed_buffers & ~phase.exposure.buffer) | phase.exposure.reclaims;
+  } else if (sent.generation != 0 && exposes_to(phase, sync.link())) {
     control.exposures[peer].sequences[phase.group.slot_of(sent.sequence)] = sent.sequence;
     control.exposures[peer].buffers[phase.group.slot_of(sent.sequence)] = phase.exposure.buffer;
   }
@@ -55,7 +55,7 @@ TENSORFERRY_PORTABLE void record_exposure(const Phase& phase, uint32_t peer, Seq
 template <class Machine>
 TENSORFERRY_PORTABLE Source find_exposed(const Group& group, PeerSync<Machine>& sync, const std::byte* peer_buffers) {
   if (peer_buffers == nullptr || sync.message() == nullptr) return {};
-  const uint64_t place = message_header(sync.message()).bytes;
+  const uint64_t place = sync.header().bytes;
   if ((place & kIsPlace) == 0) return {};
   sync.credit_at_once(group);
   return {peer_buffers + (place & kOffsetMask) * kVectorBytes,

@@ -44,7 +44,7 @@ TENSORFERRY_PORTABLE void record_send(const Phase& phase, const PeerSync<Machine
     report_fault<Machine>(phase.group, Fault::StaleHandle);
   }
   const SequenceId sent = phase.routing.header->follow_up[sync.peer()] = sync.record_send(phase.group);
-  record_exposure<Machine>(phase, sync.peer(), sent);
+  record_exposure(phase, sync, sent);
 }
 
 // The message if the peer had a part in the dispatch too, so that the routing describes its rows. Otherwise null.

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "moe/protocol/message.h"
 #include "moe/protocol/state.h"
 
 // The protocol between two ranks. Message n of a link goes into buffer slot n % slots of the receiver's inbox.
@@ -104,7 +105,7 @@ class PeerSync {
     sync.message_ = link.outbox + group.offset_of(slot);
     sync.flag_ = {&header_of(link.outbox).flags[slot], make_signal(link.sequence, tag)};
     if (peer == group.rank) return sync;
-    sync.wait_for(&header_of(link.inbox).credits[slot], make_signal(link.sequence - group.slots, 0));
+    if (!link.has_credit) sync.wait_for(sync.next_credit(group));
     // The credit that for_receive() held back.
     if (group.slots > 1 && !is_unreceived(group, link, link.sequence - 1)) sync.owe_credit(group, link.sequence - 1);
     return sync;
@@ -126,7 +127,8 @@ class PeerSync {
     if (link.state != RankState::Active) return sync;
     const uint32_t slot = group.slot_of(sequence_id.sequence);
     sync.message_ = link.inbox + group.offset_of(slot);
-    if (peer != group.rank) sync.wait_for(&header_of(link.inbox).flags[slot], make_signal(sequence_id.sequence, tag));
+    sync.receives_ = true;
+    if (peer != group.rank) sync.wait_for({&header_of(link.inbox).flags[slot], make_signal(sequence_id.sequence, tag)});
     return sync;
   }
 
@@ -141,6 +143,7 @@ class PeerSync {
   TENSORFERRY_PORTABLE PeerSync for_own_receive(const Group& group) const {
     LinkState link = link_;
     link.sequence = sequence_ + 1;
+    link.has_credit = false;
     link.unreceived |= 1U << group.slot_of(sequence_);
     const SequenceId sent = message_ == nullptr ? SequenceId{} : SequenceId{link_.generation, sequence_};
     return for_receive(group, peer_, link, sent, static_cast<uint32_t>(flag_.value));
@@ -150,7 +153,7 @@ class PeerSync {
   TENSORFERRY_PORTABLE static PeerSync for_credit(const Group& group, uint32_t peer, const LinkState& link,
                                                   uint32_t sequence) {
     PeerSync sync(peer, link, sequence);
-    sync.wait_for(&header_of(link.inbox).credits[group.slot_of(sequence)], make_signal(sequence, 0));
+    sync.wait_for(sync.credit_for(group, sequence));
     return sync;
   }
 
@@ -174,8 +177,12 @@ class PeerSync {
     // A signal that comes at the deadline must count for every block or for none. So the first block to reach an
     // outcome stores it, and the others adopt that one. A block that adopts Active has yet to acquire the signal.
     const uint32_t earlier = Machine::compare_and_swap(agreed, 0, outcome);
+    if (acquired_ && receives_) read_beside_flag(group);  // A GPU loads these while the swap is on its way.
     outcome_ = earlier != 0 ? earlier : outcome;
-    if (outcome_ == kActive && !acquired_) static_cast<void>(Machine::load_acquire(word_));
+    if (outcome_ == kActive && !acquired_) {
+      static_cast<void>(Machine::load_acquire(word_));
+      if (receives_) read_header();
+    }
     if (outcome_ != kActive) message_ = nullptr;
     if (outcome_ != kActive) flag_ = credit_ = {};
     word_ = nullptr;
@@ -185,6 +192,13 @@ class PeerSync {
   // The methods from here on are for after the wait. Null if the peer has no part in this phase.
   TENSORFERRY_PORTABLE std::byte* message() const { return message_; }
   TENSORFERRY_PORTABLE uint32_t peer() const { return peer_; }
+  // In a receive phase that has a message(). This rank's own takes a call of read_header(), once it is complete.
+  TENSORFERRY_PORTABLE const MessageHeader& header() const { return header_; }
+  TENSORFERRY_PORTABLE void read_header() {
+    if (message_ != nullptr) header_ = Machine::load_uncached(message_header(message_));
+  }
+  // In a receive phase: the peer has read all of this rank's messages but those that may still be in flight.
+  TENSORFERRY_PORTABLE bool has_next_credit() const { return has_next_credit_; }
   TENSORFERRY_PORTABLE const LinkState& link() const { return link_; }  // As the phase found it.
 
   // For a receive phase whose peer needs the credit before its next message.
@@ -202,6 +216,7 @@ class PeerSync {
     if (!takes_part_ || !apply_outcome(group)) return {};
     if (peer_ == group.rank) Machine::store(flag_.word, uint64_t{0});
     group.control->links[peer_].sequence = sequence_ + 1;
+    group.control->links[peer_].has_credit = false;
     group.control->links[peer_].unreceived = link_.unreceived | 1U << group.slot_of(sequence_);
     return {link_.generation, sequence_};
   }
@@ -213,6 +228,7 @@ class PeerSync {
       return false;
     }
     free_slot(group);
+    if (has_next_credit_) group.control->links[peer_].has_credit = true;
     return apply_outcome(group) && link_.state == RankState::Active;
   }
 
@@ -229,7 +245,14 @@ class PeerSync {
 
   TENSORFERRY_PORTABLE void signal() const {
     Machine::fence();
+    // The credit goes first, so that the peer is likely to find it beside the flag.
+    if (credit_.word != nullptr) Machine::publish(credit_.word, credit_.value);
     if (flag_.word != nullptr) Machine::publish(flag_.word, flag_.value);
+  }
+
+  // In its place, for a receive phase. The peer reads nothing that this phase wrote, so no store need be waited for.
+  TENSORFERRY_PORTABLE void return_credit() const {
+    Machine::acquire_fence();
     if (credit_.word != nullptr) Machine::publish(credit_.word, credit_.value);
   }
 
@@ -248,9 +271,24 @@ class PeerSync {
     return is_recorded_later_ ? &group.control->send_outcomes[peer_] : &group.control->links[peer_].outcome;
   }
 
-  TENSORFERRY_PORTABLE void wait_for(const uint64_t* word, uint64_t expected) {
-    word_ = word;
-    expected_ = expected;
+  TENSORFERRY_PORTABLE void wait_for(Signal signal) {
+    word_ = signal.word;
+    expected_ = signal.value;
+  }
+
+  TENSORFERRY_PORTABLE Signal credit_for(const Group& group, uint32_t sequence) const {
+    return {&header_of(link_.inbox).credits[group.slot_of(sequence)], make_signal(sequence, 0)};
+  }
+
+  TENSORFERRY_PORTABLE Signal next_credit(const Group& group) const {
+    return credit_for(group, link_.sequence - group.slots);
+  }
+
+  // The next credit has usually come with the flag. Noting that spares the next send phase its wait and its swap.
+  TENSORFERRY_PORTABLE void read_beside_flag(const Group& group) {
+    read_header();
+    const Signal credit = next_credit(group);
+    has_next_credit_ = Machine::load_acquire(credit.word) == credit.value;
   }
 
   TENSORFERRY_PORTABLE void owe_credit(const Group& group, uint32_t sequence) {
@@ -322,7 +360,10 @@ class PeerSync {
   bool takes_part_ = false;
   bool has_sequence_id_ = false;
   bool is_recorded_later_ = false;
+  bool receives_ = false;
+  bool has_next_credit_ = false;
   std::byte* message_ = nullptr;
+  MessageHeader header_;
   Signal flag_;
   Signal credit_;
 

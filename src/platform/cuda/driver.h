@@ -4,6 +4,10 @@
 
 #include <string>
 
+// CUDA 13's header names only a later version, which drivers before 12.3 lack.
+extern "C" CUresult cuStreamGetCaptureInfo_v2(CUstream, CUstreamCaptureStatus*, cuuint64_t*, CUgraph*,
+                                              const CUgraphNode**, size_t*);
+
 namespace tensorferry::detail {
 
 #define TENSORFERRY_DRIVER_CALLS(CALL)         \
@@ -56,6 +60,7 @@ namespace tensorferry::detail {
   CALL(cuPointerGetAttributes)                 \
   CALL(cuStreamAddCallback)                    \
   CALL(cuStreamCreateWithPriority)             \
+  CALL(cuStreamGetCaptureInfo_v2)              \
   CALL(cuStreamGetCtx)                         \
   CALL(cuStreamIsCapturing)                    \
   CALL(cuStreamSynchronize)                    \

@@ -91,9 +91,13 @@ class CudaLauncher final : public GpuLauncher {
     if (last_stream_) check_cuda(cuda().cuEventSynchronize(last_launch_), "finish the work on a CUDA stream");
   }
 
-  bool is_capturing(uintptr_t stream) const override {
+  std::optional<uint64_t> capture_of(uintptr_t stream) const override {
     const ContextScope scope(context_);
-    return captures(reinterpret_cast<CUstream>(stream));
+    CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
+    cuuint64_t id = 0;
+    check_cuda(cuda().cuStreamGetCaptureInfo_v2(reinterpret_cast<CUstream>(stream), &status, &id, nullptr, nullptr, nullptr),
+               "inspect the stream");
+    return status == CU_STREAM_CAPTURE_STATUS_NONE ? std::nullopt : std::optional<uint64_t>(id);
   }
 
   bool reaches(const void* address) const override {
