@@ -38,7 +38,8 @@ function(embed_kernel target kernel)
     DEPFILE ${fatbin}.d
     VERBATIM)
   configure_file(${PROJECT_SOURCE_DIR}/cmake/kernel_image.cpp.in ${fatbin}.cpp @ONLY)
-  set_source_files_properties(${fatbin}.cpp PROPERTIES OBJECT_DEPENDS ${fatbin})
+  # A unity file would not depend on the fat binary, and so would keep the old kernel after a change.
+  set_source_files_properties(${fatbin}.cpp PROPERTIES OBJECT_DEPENDS ${fatbin} SKIP_UNITY_BUILD_INCLUSION ON)
   target_sources(${target} PRIVATE ${fatbin} ${fatbin}.cpp)
 endfunction()
 
