@@ -1,5 +1,7 @@
 #include "tensorferry/moe/exchange.h"
 
+#include <algorithm>
+
 #include "moe/rank.h"
 #include "platform/trace.h"
 
@@ -9,23 +11,41 @@ using detail::moe::Sequencer;
 
 namespace {
 
-bool overlap(const void* input, uint64_t input_bytes, const void* output, uint64_t output_bytes) {
-  const auto read = reinterpret_cast<uintptr_t>(input);
-  const auto written = reinterpret_cast<uintptr_t>(output);
-  return read < written + output_bytes && written < read + input_bytes;
+struct Extent {
+  const void* start;
+  uint64_t bytes;
+};
+
+bool overlap(Extent input, Extent output) {
+  const auto read = reinterpret_cast<uintptr_t>(input.start);
+  const auto written = reinterpret_cast<uintptr_t>(output.start);
+  return read != 0 && written != 0 && read < written + output.bytes && written < read + input.bytes;
 }
 
-// This rank's own rows cannot be read in place while they are overwritten.
+// Inputs cannot be read in place while they are overwritten.
 bool overwrites_input(const detail::moe::Dispatch& phase) {
   const detail::moe::Geometry& geometry = phase.geometry;
-  const uint64_t row_bytes = geometry.channel_bytes;
-  if (overlap(phase.input.rows, phase.tokens * row_bytes, phase.out_rows, phase.capacity * row_bytes)) return true;
-  if (geometry.scale_bytes == 0 || phase.tokens == 0) return false;
+  if (phase.tokens == 0) return false;
+  const uint64_t capacity = phase.capacity;
+  const uint64_t choices = uint64_t{phase.tokens} * geometry.top_k;
   const int64_t to_last = (phase.tokens - 1) * phase.input.scale_stride;
-  const uint64_t tile_padding = uint64_t{detail::moe::kTileRows} * geometry.experts_per_rank;
   const bool is_tiled = phase.scale_order == detail::moe::ScaleOrder::Tiles;
-  return overlap(phase.input.scales + std::min<int64_t>(to_last, 0), std::abs(to_last) + geometry.scale_bytes,
-                 phase.out_scales, (phase.capacity + (is_tiled ? tile_padding : 0)) * geometry.scale_bytes);
+  const uint64_t tile_padding = is_tiled ? uint64_t{detail::moe::kTileRows} * geometry.experts_per_rank : 0;
+  const std::array inputs{
+      Extent{phase.input.rows, uint64_t{phase.tokens} * geometry.channel_bytes},
+      Extent{phase.input.scales + std::min<int64_t>(to_last, 0), static_cast<uint64_t>(std::abs(to_last)) + geometry.scale_bytes},
+      Extent{phase.ids, choices * (phase.wide_ids ? sizeof(int64_t) : sizeof(int32_t))},
+      Extent{phase.weights, choices * sizeof(float)}};
+  const std::array outputs{Extent{phase.out_rows, capacity * geometry.channel_bytes},
+                           Extent{phase.out_scales, (capacity + tile_padding) * geometry.scale_bytes},
+                           Extent{phase.out_ids, capacity * geometry.top_k * sizeof(int32_t)},
+                           Extent{phase.out_weights, capacity * geometry.top_k * sizeof(float)},
+                           Extent{phase.out_source_tokens, capacity * sizeof(int32_t)},
+                           Extent{phase.out_expert_counts, geometry.experts_per_rank * sizeof(int32_t)},
+                           Extent{phase.out_rank_counts, geometry.ranks * sizeof(int32_t)}};
+  return std::ranges::any_of(inputs, [&](Extent input) {
+    return std::ranges::any_of(outputs, [&](Extent output) { return overlap(input, output); });
+  });
 }
 
 // An interrupted caller needs the handle, since the peers have its message already.
@@ -110,7 +130,7 @@ void Exchange::combine(const Handle& dispatch, const Results& results, const Sum
     auto receive_phase = sequencer.plan_receive(*operation, sums);
     const uint64_t capacity = dispatch.operation_->dispatch->capacity;
     const uint64_t row_bytes = receive_phase.geometry.sum_bytes();
-    if (overlap(results.rows, capacity * row_bytes, sums.rows, receive_phase.tokens * row_bytes)) {
+    if (overlap({results.rows, capacity * row_bytes}, {sums.rows, receive_phase.tokens * row_bytes})) {
       operation->combine->bypass = receive_phase.bypass = false;
     }
     if (rank_->run_as_one(operation, receive_phase, stream)) return;

@@ -115,6 +115,7 @@ void ExpertPlacement::find_slots(const ExpertChoices& choices, void* slots, Stre
                           .table = table_ + size_t{choices.layer} * (experts_ + slot_count()),
                           .load = load_ + first_expert,
                           .unserved = {unserved_.any, unserved_.each + first_expert},
+                          .table_words = experts_ + slot_count(),
                           .experts = experts_,
                           .top_k = choices.top_k,
                           .choices = count,

@@ -17,8 +17,9 @@ extern "C" {
 // The kernels launched or captured so far. Work for the copy engines does not count.
 uint64_t fake_cuda_launches();
 
-// Of the latest MoE kernel that was launched or captured: its blocks, and whether it may start before the one before it
-// has ended. None really does.
+// Of the latest MoE kernel that was launched or captured: its name, its blocks, and whether it may start before the one
+// before it has ended. None really does.
+const char* fake_cuda_latest_kernel();
 unsigned fake_cuda_latest_blocks();
 bool fake_cuda_latest_starts_early();
 

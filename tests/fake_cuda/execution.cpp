@@ -76,6 +76,7 @@ std::atomic<CUresult> sticky_error{CUDA_SUCCESS};
 std::atomic<uint64_t> launches{0};
 std::atomic<uint64_t> early_starts_allowed{0};
 std::atomic<unsigned> latest_blocks{0};
+std::atomic<const char*> latest_kernel{""};
 std::atomic<bool> latest_starts_early{false};
 std::atomic<bool> launches_are_held{false};
 std::atomic<bool> blocks_take_turns{false};
@@ -117,6 +118,7 @@ CUresult launch(CUstream_st& stream, std::function<void()> kernel) {
 }  // namespace
 
 uint64_t fake_cuda_launches() { return launches; }
+const char* fake_cuda_latest_kernel() { return latest_kernel; }
 unsigned fake_cuda_latest_blocks() { return latest_blocks; }
 bool fake_cuda_latest_starts_early() { return latest_starts_early; }
 uint64_t fake_cuda_early_starts_allowed() { return early_starts_allowed; }
@@ -268,6 +270,7 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, voi
   if (!kernel || blocks == 0 || threads > fake_cuda::kMostThreads || config->sharedMemBytes > (99 - 48) * 1024) {
     return CUDA_ERROR_INVALID_VALUE;
   }
+  latest_kernel = reinterpret_cast<const char*>(function);
   latest_blocks = blocks;
   latest_starts_early =
       config->numAttrs > 0 && config->attrs->id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;

@@ -12,6 +12,8 @@ inline unsigned long long atomicAdd(unsigned long long* word, unsigned long long
 #include "moe/cuda/combine.cu"
 #include "moe/cuda/command.cu"
 #include "moe/cuda/dispatch.cu"
+#include "moe/cuda/rank_major_combine.cu"
+#include "moe/cuda/rank_major_dispatch.cu"
 #include "moe/cuda/placement.cu"
 #include "moe/cuda/receive_repeat.cu"
 #include "moe/cuda/reclaim.cu"
@@ -42,6 +44,8 @@ std::function<void()> bind_kernel(const char* name, const void* argument) {
   if (wanted == "tensorferry_receive_dispatch") return bind_to(tensorferry_receive_dispatch, argument);
   if (wanted == "tensorferry_send_combine") return bind_to(tensorferry_send_combine, argument);
   if (wanted == "tensorferry_receive_combine") return bind_to(tensorferry_receive_combine, argument);
+  if (wanted == "tensorferry_rank_major_dispatch") return bind_to(tensorferry_rank_major_dispatch, argument);
+  if (wanted == "tensorferry_rank_major_combine") return bind_to(tensorferry_rank_major_combine, argument);
   if (wanted == "tensorferry_whole_dispatch") return bind_to(tensorferry_whole_dispatch, argument);
   if (wanted == "tensorferry_whole_combine") return bind_to(tensorferry_whole_combine, argument);
   if (wanted == "tensorferry_send_signalled") return bind_to(tensorferry_send_signalled, argument);

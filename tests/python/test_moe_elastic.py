@@ -71,6 +71,15 @@ def test_random_histories_with_send_buffers(cleanup, device, processes, seed):
     run_random_history(group, random)
 
 
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("exposes", [False, True])
+def test_random_histories_of_few_rank_major_tokens(cleanup, device, exposes, seed):
+    workload = Workload(small_shape("rank_major", ranks=4), "bf16", (0, 1, 4, 9), ragged=True, exposes=exposes)
+    group = new_group(cleanup, device, workload, [0, 1])
+    group.admit([2], **({} if exposes else {"link": "proxy", "paths": "tcp"}))
+    run_random_history(group, np.random.default_rng([seed, exposes, 3]))
+
+
 @both_links
 def test_sigkill_at_any_instant_and_a_replacement(cleanup, device, link):
     group = new_group(cleanup, device, Workload(small_shape(ranks=3), "fp8"), processes=True, link=link)

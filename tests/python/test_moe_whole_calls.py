@@ -57,23 +57,125 @@ def run_round(group, whole, batches, format="bf16", exposes=False):
         rank.check()
 
 
-@pytest.mark.parametrize(("tokens", "exposes", "kernels"), [(4, False, 1), (5, False, 2), (40, True, 1)])
-def test_few_tokens_or_exposed_rows_take_one_kernel(lockstep, tokens, exposes, kernels):
+def latest_kernel():
+    read = ctypes.CDLL("libcuda.so.1").fake_cuda_latest_kernel
+    read.restype = ctypes.c_char_p
+    return read().decode().removeprefix("tensorferry_")
+
+
+@pytest.mark.parametrize(
+    ("layout", "tokens", "exposes", "last_kernels"),
+    [
+        ("rank_major", 4, False, ["rank_major", "rank_major"]),
+        ("rank_major", 5, False, ["receive", "receive"]),
+        ("rank_major", 256, True, ["rank_major", "rank_major"]),
+        ("rank_major", 257, True, ["whole", "rank_major"]),
+        ("flat", 4, False, ["whole", "whole"]),
+        ("flat", 40, True, ["whole", "whole"]),
+    ],
+)
+def test_few_tokens_or_exposed_rows_take_one_kernel(lockstep, layout, tokens, exposes, last_kernels):
     require_fake_driver()
-    launches = ctypes.CDLL("libcuda.so.1").fake_cuda_launches
-    group = lockstep(small_shape("rank_major", ranks=1, max_tokens=40), moe_send_buffer_mib=1)
+    group = lockstep(small_shape(layout, ranks=1, hidden=8, max_tokens=257), moe_send_buffer_mib=1)
     (rank,), (x, *routes) = group.ranks, group.upload(batches_of(group, [tokens])[0])
 
-    def counted(call, rows, *arguments):
-        rows = rank.send_buffer(rows.shape, rows.dtype) if exposes else rows
-        before = launches()
-        result = group.keep(call(rows, *arguments))
-        assert launches() == before + kernels
-        return result
+    def to_send(rows):
+        return rank.send_buffer(rows.shape, rows.dtype) if exposes else rows
 
-    arrivals = counted(rank.dispatch, x, *routes)
-    counted(rank.combine, arrivals.rows, arrivals.handle)
+    arrivals = group.keep(rank.dispatch(to_send(x), *routes))
+    assert latest_kernel() == f"{last_kernels[0]}_dispatch"
+    group.keep(rank.combine(to_send(arrivals.rows), arrivals.handle))
+    assert latest_kernel() == f"{last_kernels[1]}_combine"
     group.device.synchronize()
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_rank_major_calls_of_random_shapes(lockstep, blocks, seed):
+    random = np.random.default_rng(seed)
+    ranks, top_k = int(random.integers(1, 6)), int(random.choice([1, 2, 3, 8, 9, 32]))
+    sizes = {"experts_per_rank": int(random.integers(32, 70)), "hidden": int(random.choice([8, 1032]))}
+    shape = small_shape("rank_major", ranks=ranks, top_k=top_k, max_tokens=64 if top_k > 8 else 130, **sizes)
+    group = lockstep(shape, in_flight=1 + seed % 2, sm_budget=int(random.integers(1, 9)), moe_send_buffer_mib=2)
+    for exposes in (False, True):
+        batches, whole = group.new_batches(batch_sizes=(0, 1, 33, shape.max_tokens), ragged=True), seed % ranks
+        if not exposes:
+            batches[whole] = reference.Batch(*(each[: 1 + seed % 4] for each in batches[whole]))
+        run_round(group, whole, batches, exposes=exposes)
+
+
+@pytest.mark.parametrize("exposes", [False, True])
+def test_a_rank_major_dispatch_carries_scales(lockstep, exposes):
+    group = lockstep(small_shape("rank_major", hidden=1152), moe_send_buffer_mib=1)
+    batches, sent = batches_of(group, [9, 3]), []
+    for rank, batch, call in zip(group.ranks, batches, ("send_dispatch", "dispatch"), strict=True):
+        payload = group.upload(reference.quantize(batch.x, "fp8"))
+        if exposes:
+            forms = [(each.shape, each.dtype) for each in payload]
+            payload, values = rank.send_buffer(*forms[0], scales=forms[1]), payload
+            for array, own in zip(payload, values, strict=True):
+                group.device.copy(array, own)
+        sent.append(getattr(rank, call)(payload[0], *group.upload(batch[1:]), format="fp8", scales=payload[1]))
+    group.check_arrivals(group.keep([sent[0].receive(), sent[1]]), batches, "fp8")
+
+
+def test_a_rank_major_dispatch_may_overwrite_its_ids_and_weights(lockstep, blocks):
+    group = lockstep(small_shape("rank_major", ranks=1))
+    (rank,), (batch,) = group.ranks, batches_of(group, [4])
+    batch.ids[0] = -1  # So the others move up a row.
+    x, ids, weights = group.upload([batch.x, batch.ids.astype(np.int32), batch.weights])
+    out = group.keep(rank.dispatch(x, ids, weights))
+    group.device.copy(out.ids[0, :4], ids)
+    group.device.copy(out.weights[0, :4], weights)
+    group.check_arrivals([group.keep(rank.dispatch(x, out.ids[0, :4], out.weights[0, :4], out=out))], [batch])
+    if isinstance(group.device, Emulated):
+        assert latest_kernel() == "whole_dispatch"
+
+
+def capture_two_exposing_dispatches(group, batch):
+    """For rank 0. The graph ends by overwriting the rows of the first."""
+    rank, (x, *routes), (zeros,) = group.ranks[0], group.upload(batch), group.upload([np.zeros_like(batch.x)])
+
+    def work():
+        for _ in range(2):
+            group.device.copy(exposed := rank.send_buffer(x.shape, x.dtype), x)
+            group.keep(rank.dispatch(exposed, *routes))
+        group.device.copy(rank.send_buffer(x.shape, x.dtype), zeros)
+
+    return group.device.capture(work)
+
+
+def test_in_a_graph_only_the_first_send_buffer_takes_a_kernel(lockstep):
+    require_fake_driver()
+    group = lockstep(small_shape("rank_major", ranks=1), moe_send_buffer_mib=1)
+    (rank,), (x, *routes) = group.ranks, group.upload(batches_of(group, [9])[0])
+    kernels = []
+
+    def step():
+        exposed = rank.send_buffer(x.shape, x.dtype)
+        kernels.append(latest_kernel())
+        group.keep(rank.dispatch(exposed, *routes))
+
+    for _ in range(2):  # What an earlier graph reclaimed says nothing, since graphs run in any order.
+        group.device.capture(lambda: (step(), step()))
+    step()
+    step()
+    assert kernels == ["reclaim", "rank_major_dispatch"] * 2 + ["reclaim"] * 2
+    group.device.synchronize()
+
+
+@pytest.mark.parametrize("layout", ["rank_major", "flat"])
+def test_a_graph_waits_for_a_reader_before_it_reuses_a_send_buffer(lockstep, blocks, layout):
+    group = lockstep(small_shape(layout), moe_send_buffer_mib=1)
+    batches, (owner, reader) = batches_of(group, [9, 9]), group.ranks
+    replay = capture_two_exposing_dispatches(group, batches[0])
+    unreceived = group.keep([reader.send_dispatch(*group.upload(batches[1])) for _ in range(2)])
+    owner.set_timeout(0.05)
+    replay()
+    assert group.states(0) == ["ACTIVE", "TIMED_OUT"]
+    group.receive(unreceived)
+    group.device.synchronize()
+    with raises("PEER_LOST", "while it read that rank's send buffer"):
+        reader.check()
 
 
 def test_several_blocks_share_the_sum_of_one_token(lockstep):
@@ -105,27 +207,31 @@ def test_any_few_tokens_beside_peers_with_few_or_many(lockstep, blocks, layout):
         run_round(group, step % 3, batches_of(group, sizes), "bf16" if exposes else "fp8", exposes)
 
 
-def test_a_group_with_two_warps_of_link_threads(lockstep, blocks):
-    group = lockstep(small_shape(ranks=34, experts_per_rank=1, hidden=8, top_k=8, max_tokens=4), connect=False)
-    del group.ranks[2:33]  # They never join, which saves time. Their experts are not picked.
-    at_once(*(lambda rank=rank: rank.connect([0, 1, 33]) for rank in group.ranks))
+@pytest.mark.parametrize(("layout", "last"), [("expert_major", 33), ("rank_major", 31), ("rank_major", 32)])
+def test_groups_around_one_warp_of_link_threads(lockstep, blocks, layout, last):
+    shape = small_shape(layout, ranks=last + 1, experts_per_rank=1, hidden=8, top_k=8, max_tokens=4)
+    group = lockstep(shape, connect=False)
+    del group.ranks[2:last]  # They never join, which saves time. Their experts are not picked.
+    at_once(*(lambda rank=rank: rank.connect([0, 1, last]) for rank in group.ranks))
     random = np.random.default_rng(0)
     for whole, tokens in enumerate((4, 1, 3)):
         batches = [reference.random_batch(group.shape, random, tokens) for _ in group.ranks]
         for batch in batches:
             batch.ids[...] = -1
-            batch.ids[:, :3] = 0, 1, 33
+            batch.ids[:, :3] = 0, 1, last
         calls = list(zip(group.ranks, map(group.upload, batches), strict=True))
         arrivals = group.keep(with_one_whole(whole, calls, "dispatch"))
         calls = [(rank, (got.rows, got.handle)) for rank, got in zip(group.ranks, arrivals, strict=True)]
         for sums, batch in zip(group.keep(with_one_whole(whole, calls, "combine")), batches, strict=True):
-            expected = reference.from_bf16(batch.x) * batch.weights[:, :3].sum(1, keepdims=True)
+            factors = batch.weights[:, :3].sum(1, keepdims=True) if layout == "expert_major" else 3
+            expected = reference.from_bf16(batch.x) * factors
             np.testing.assert_allclose(reference.from_bf16(group.device.read(sums)), expected, rtol=0.01)
 
 
+@pytest.mark.parametrize("layout", ["expert_major", "rank_major"])
 @pytest.mark.parametrize("tokens", [1, 4])
-def test_a_peer_that_sends_but_never_receives_is_dropped_and_can_return(lockstep, blocks, tokens):
-    group = lockstep(small_shape())
+def test_a_peer_that_sends_but_never_receives_is_dropped_and_can_return(lockstep, blocks, tokens, layout):
+    group = lockstep(small_shape(layout))
     batches = batches_of(group, [tokens] * 2)
     (own, own_inputs), (peer, peer_inputs) = zip(group.ranks, map(group.upload, batches), strict=True)
     unreceived = group.keep([peer.send_dispatch(*peer_inputs) for _ in range(2)])

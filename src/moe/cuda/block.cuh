@@ -1,5 +1,7 @@
 #pragma once
 
+#include <type_traits>
+
 #include "moe/cuda/launch.h"
 #include "moe/cuda/ptx.cuh"
 #include "moe/protocol/phases.h"
@@ -25,8 +27,7 @@
 //    - A peer's message, after it has acquired the flag. This rank's own message may be N's work, so receive_dispatch
 //      reads it early only if sees_own_flag().
 //    - In receive_combine, the return slots and the source rows. The dispatch wrote them, and send_combine ran after
-//      that, so the dispatch has ended, by 1. A whole call reads only the return slots early, and a dispatch has
-//      written those before it records its receive phase.
+//      that, so the dispatch has ended, by 1. A whole call reads neither early.
 //    The caller's arrays may be the output of N, so they are only prefetched into L2, which is coherent.
 // 4. An SM's L1 cache may still hold lines from before those writes. So the early reads of 3 use Device::load or
 //    load_uncached, which bypass it, or else follow an acquire.
@@ -61,6 +62,7 @@ inline constexpr uint32_t kRowsPlaced = 3;   // The workers of receive_dispatch 
 inline constexpr uint32_t kAmongLinks = 4;
 inline constexpr uint32_t kShareTaken = 5;  // In a whole call, the workers have a share to send, or know of none.
 inline constexpr uint32_t kShareSent = 6;   // They have finished with it.
+inline constexpr uint32_t kSendsPlanned = 7;  // As kPeersSynced, for the send phase of a whole rank-major call.
 
 __device__ __forceinline__ void sync_workers(const Group& group) { barrier_sync<kAmongWorkers>(worker_count(group)); }
 
@@ -124,6 +126,13 @@ struct Chunk {
 
 __device__ __forceinline__ uint32_t bits_below(uint32_t index) { return (1U << index) - 1; }
 
+// For whole warps.
+template <class Value>
+__device__ __forceinline__ Value value_of_lane(Value value, uint32_t lane) {
+  using Bits = std::conditional_t<sizeof(Value) == sizeof(uint64_t), uint64_t, uint32_t>;
+  return with_bits_of<Value>(__shfl_sync(kAllLanes, with_bits_of<Bits>(value), lane));
+}
+
 // For whole warps. The sum over this lane and the lower ones, in groups of 1 << bits lanes.
 __device__ __forceinline__ uint32_t inclusive_sum(uint32_t value, uint32_t bits = kWarpBits) {
   for (uint32_t distance = 1; distance >> bits == 0; distance *= 2) {
@@ -151,10 +160,11 @@ __device__ __forceinline__ void exclusive_sum(uint32_t* values, uint32_t count) 
 }
 
 // The rank whose rows hold `item`, given what exclusive_sum made of their counts.
+template <uint32_t kMostRanks = kMaxRanks>
 __device__ __forceinline__ uint32_t rank_holding(const uint32_t* firsts, uint32_t ranks, uint32_t item) {
   uint32_t rank = 0;
 #pragma unroll
-  for (uint32_t step = kMaxRanks / 2; step > 0; step /= 2) {
+  for (uint32_t step = kMostRanks / 2; step > 0; step /= 2) {
     if (rank + step < ranks && firsts[rank + step] <= item) rank += step;
   }
   return rank;

@@ -8,6 +8,7 @@
 
 // Embedded by the build.
 extern "C" const unsigned char tensorferry_dispatch_image[], tensorferry_combine_image[],
+    tensorferry_rank_major_dispatch_image[], tensorferry_rank_major_combine_image[],
     tensorferry_send_signalled_image[], tensorferry_send_repeat_image[], tensorferry_receive_repeat_image[],
     tensorferry_reclaim_image[], tensorferry_command_image[], tensorferry_placement_image[];
 
@@ -23,6 +24,20 @@ constexpr uint32_t kFewTokens = 4;
 constexpr unsigned kMostBlocksForFewTokens = 32;
 // Small enough to share an SM with the phases before and after.
 constexpr unsigned kPlacementThreads = 256;
+
+// With `bypass`, no output overlaps an input, and the rows travel as they are.
+bool is_plain_rank_major(const Phase& phase) {
+  return phase.geometry.layout == Layout::RankMajor && phase.bypass && phase.geometry.ranks == phase.group.ranks &&
+         phase.group.ranks <= kMostRankMajorRanks;
+}
+
+bool suits_rank_major_kernel(const Combine& phase) { return is_plain_rank_major(phase); }
+
+bool suits_rank_major_kernel(const Dispatch& phase) {
+  return is_plain_rank_major(phase) && phase.scale_order == ScaleOrder::Rows && phase.out_ranges == nullptr &&
+         phase.geometry.experts() <= kMostRankMajorExperts && phase.tokens <= kMostRankMajorTokens &&
+         phase.tokens << phase.geometry.top_k_bits <= kMostRankMajorChoices;
+}
 
 class VramBuffer final : public ShareableBuffer {
  public:
@@ -100,12 +115,18 @@ class GpuBackend final : public Backend {
   }
 
   bool run_as_one(const WholeCall<Dispatch>& call, Stream stream) override {
-    return launch_whole(whole_dispatch_, most_arrivals(call.receive), call, stream);
+    const Dispatch& phase = call.receive;
+    const uint64_t rows = most_arrivals(phase);
+    return suits_rank_major_kernel(phase) ? launch_whole(rank_major_dispatch_, rows, phase, &phase, stream)
+                                          : launch_whole(whole_dispatch_, rows, phase, &call, stream);
   }
 
   bool run_as_one(const WholeCall<Combine>& call, Stream stream) override {
-    const uint64_t rows = std::max<uint64_t>(rows_to_return(call.send), parts_of_sums(call.receive));
-    return call.send.signals.words == nullptr && launch_whole(whole_combine_, rows, call, stream);
+    const Combine& phase = call.receive;
+    if (call.send.signals.words != nullptr) return false;
+    const uint64_t rows = std::max<uint64_t>(rows_to_return(call.send), parts_of_sums(phase));
+    return suits_rank_major_kernel(phase) ? launch_whole(rank_major_combine_, rows, phase, &phase, stream)
+                                          : launch_whole(whole_combine_, rows, phase, &call, stream);
   }
 
   void run(const Command& command, Stream stream) override {
@@ -185,12 +206,11 @@ class GpuBackend final : public Backend {
     launch(kernel, grid_for(rows, phase), &phase, stream);
   }
 
-  template <class Kind>
-  bool launch_whole(GpuKernel kernel, uint64_t rows, const WholeCall<Kind>& call, Stream stream) {
-    if (call.send.tokens > kFewTokens && call.send.exposure.place == 0) return false;
-    Grid grid = grid_for(rows, call.send);
-    if (call.send.tokens <= kFewTokens) grid = {std::min(grid.blocks, kMostBlocksForFewTokens), kBlockThreads / 2};
-    launch(kernel, grid, &call, stream);
+  bool launch_whole(GpuKernel kernel, uint64_t rows, const Phase& phase, const void* argument, Stream stream) {
+    if (phase.tokens > kFewTokens && phase.exposure.place == 0) return false;
+    Grid grid = grid_for(rows, phase);
+    if (phase.tokens <= kFewTokens) grid = {std::min(grid.blocks, kMostBlocksForFewTokens), kBlockThreads / 2};
+    launch(kernel, grid, argument, stream);
     return true;
   }
 
@@ -205,6 +225,8 @@ class GpuBackend final : public Backend {
   GpuKernel receive_combine_ = load(tensorferry_combine_image, "tensorferry_receive_combine");
   GpuKernel whole_dispatch_ = load(tensorferry_dispatch_image, "tensorferry_whole_dispatch");
   GpuKernel whole_combine_ = load(tensorferry_combine_image, "tensorferry_whole_combine");
+  GpuKernel rank_major_dispatch_ = load(tensorferry_rank_major_dispatch_image, "tensorferry_rank_major_dispatch");
+  GpuKernel rank_major_combine_ = load(tensorferry_rank_major_combine_image, "tensorferry_rank_major_combine");
   GpuKernel send_signalled_ = load(tensorferry_send_signalled_image, "tensorferry_send_signalled");
   GpuKernel send_repeat_ = load(tensorferry_send_repeat_image, "tensorferry_send_repeat");
   GpuKernel receive_repeat_ = load(tensorferry_receive_repeat_image, "tensorferry_receive_repeat");

@@ -11,4 +11,10 @@ inline constexpr uint32_t kBlockThreads = 1024;
 inline constexpr uint32_t kChunkChoices = 256;
 inline constexpr uint32_t kChunkRows = 64;
 
+// The limits of the kernels for whole rank-major calls, which keep all of a dispatch's choices in shared memory.
+inline constexpr uint32_t kMostRankMajorRanks = 32;
+inline constexpr uint32_t kMostRankMajorExperts = 2048;
+inline constexpr uint32_t kMostRankMajorTokens = 256;
+inline constexpr uint32_t kMostRankMajorChoices = 2048;  // With top_k rounded up to a power of two.
+
 }  // namespace tensorferry::detail::moe

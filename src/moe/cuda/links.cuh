@@ -14,6 +14,16 @@ __device__ __forceinline__ PeerSync<Device> await(const Group& group, PeerSync<D
   return sync;
 }
 
+// The same for a whole warp. Lanes that ended their waits one by one would take turns at the loads which follow a flag,
+// so they stay together for as long as flags usually take.
+__device__ __forceinline__ PeerSync<Device> await_together(const Group& group, PeerSync<Device> sync) {
+#pragma unroll 1
+  for (uint32_t reads = 0; reads < Device::kReadsPerPoll && __ballot_sync(kAllLanes, !sync.look()) != 0; ++reads) spin();
+  sync = await(group, sync);
+  __syncwarp();
+  return sync;
+}
+
 __device__ __forceinline__ void sync_links(const Group& group) {
   group.ranks > kWarp ? barrier_sync<kAmongLinks>(2 * kWarp) : __syncwarp();
 }

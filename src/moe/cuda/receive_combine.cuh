@@ -65,19 +65,25 @@ __device__ __forceinline__ void work(const Combine& phase, Shared& shared) {
   barrier_arrive<kRowsMoved>(blockDim.x);
 }
 
-// In a whole call, `record_first` records the send phase.
-template <class Record = Nothing>
-__device__ __forceinline__ void link(const Combine& phase, Shared& shared, PeerSync<Device> sync, DispatchRecord record,
-                                     Record record_first = {}) {
+// This and the next are for the link threads. It returns when the previous kernel has ended.
+__device__ __forceinline__ void await_replies(const Combine& phase, Shared& shared, PeerSync<Device>& sync,
+                                              DispatchRecord record) {
   const uint32_t peer = peer_of_thread(phase.group);
+  const std::byte* peer_buffers = has_peer(phase.group) ? buffers_of<Device>(phase.group, peer) : nullptr;
+  sync = await_together(phase.group, sync);
   if (has_peer(phase.group)) {
-    const std::byte* peer_buffers = buffers_of<Device>(phase.group, peer);
-    sync = await(phase.group, sync);
     shared.replies.messages[peer] = with_expected_rows(phase, sync, record);
     shared.replies.exposed[peer] = find_exposed_results(phase, sync, peer_buffers);
   }
   barrier_arrive<kPeersSynced>(blockDim.x);
   await_previous_kernel();
+}
+
+// In a whole call, `record_first` records the send phase.
+template <class Record = Nothing>
+__device__ __forceinline__ void finish(const Combine& phase, const Shared& shared, const PeerSync<Device>& sync,
+                                       Record record_first = {}) {
+  const uint32_t peer = peer_of_thread(phase.group);
   const auto check = [&] {
     if (!has_peer(phase.group) || !has_exposure_ended(phase.group, sync, shared.replies.exposed[peer])) return;
     const Span tokens = part_of_block(phase).tokens;
@@ -101,7 +107,8 @@ __device__ __forceinline__ void run(const Combine& phase) {
     record = dispatch_record_for<Device>(phase, peer);
     sync = sync_for_receive<Device>(phase, peer, record);
   }
-  link(phase, shared, sync, record);
+  await_replies(phase, shared, sync, record);
+  finish(phase, shared, sync);
 }
 
 }  // namespace tensorferry::detail::moe::receive_combine

@@ -162,12 +162,13 @@ __device__ __forceinline__ void work(const Dispatch& phase, Shared& shared) {
 template <bool kIsWholeCall>
 __device__ __forceinline__ MessageHeader await_message(const Dispatch& phase, Shared& shared, PeerSync<Device>& sync) {
   const Group& group = phase.group;
-  const uint32_t peer = sync.peer();
-  const std::byte* peer_buffers = buffers_of<Device>(group, peer);
+  const uint32_t peer = peer_of_thread(group);
+  const std::byte* peer_buffers = has_peer(group) ? buffers_of<Device>(group, peer) : nullptr;
   const bool is_own = peer == group.rank;
   const bool has_own_already = is_own && (kIsWholeCall || sync.sees_own_flag(group));
   if (has_own_already) sync.read_header();
-  sync = await(group, sync);
+  sync = await_together(group, sync);
+  if (!has_peer(group)) return {};
   if (is_own) shared.has_own_message = has_own_already || sync.sees_own_flag(group);
   if (is_own && !has_own_already) {
     if (!shared.has_own_message) await_previous_kernel();
@@ -185,7 +186,7 @@ template <bool kIsWholeCall, class Record = Nothing>
 __device__ __forceinline__ void link(const Dispatch& phase, Shared& shared, PeerSync<Device> sync,
                                      Record record_first = {}) {
   const uint32_t peer = peer_of_thread(phase.group);
-  const uint32_t returns = has_peer(phase.group) ? await_message<kIsWholeCall>(phase, shared, sync).returns : 0;
+  const uint32_t returns = await_message<kIsWholeCall>(phase, shared, sync).returns;
   sum_over_links(phase.group, shared.rank_firsts.data());
   barrier_arrive<kPeersSynced>(blockDim.x);
   await_previous_kernel();

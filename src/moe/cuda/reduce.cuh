@@ -42,7 +42,11 @@ __device__ __forceinline__ void add_terms(typename Encoding::Values& sums, const
       if (terms[first + k].row != nullptr) loaded[k] = Encoding::load(terms[first + k], channel);
     }
 #pragma unroll
-    for (uint32_t k = 0; k < kTermsInFlight; ++k) add_channels<Encoding>(sums, loaded[k], terms[first + k].weight);
+    for (uint32_t k = 0; k < kTermsInFlight; ++k) {
+      // With few ranks most terms are empty. Adding their +0 matters only to a sum of -0, which takes weighted rows.
+      if (geometry.layout == Layout::RankMajor && terms[first + k].weight == 0) continue;
+      add_channels<Encoding>(sums, loaded[k], terms[first + k].weight);
+    }
   }
 }
 
@@ -51,8 +55,10 @@ template <class Encoding>
 __device__ __forceinline__ void add_biases(typename Encoding::Values& sums, const Combine& phase,
                                            const std::byte* output, uint32_t channel) {
 #pragma unroll 1
-  for (uint32_t i = 0; i < phase.biases.size() && phase.biases[i] != nullptr; ++i) {
-    add_channels<Encoding>(sums, Encoding::load({phase.biases[i] + (output - phase.out_rows), 1, 0}, channel), 1);
+  for (uint32_t i = 0; i < phase.biases.size(); ++i) {
+    const std::byte* bias = i == 0 ? phase.biases[0] : phase.biases[1];  // An index would keep the phase in memory.
+    if (bias == nullptr) return;
+    add_channels<Encoding>(sums, Encoding::load({bias + (output - phase.out_rows), 1, 0}, channel), 1);
   }
 }
 

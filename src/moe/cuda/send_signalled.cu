@@ -24,8 +24,7 @@ __device__ __forceinline__ void send_rows(const Combine& phase, uint32_t lanes, 
   for (; lanes != 0; lanes &= lanes - 1) {
     const uint32_t lane = __ffs(lanes) - 1;
     const Source source = phase.source_of(__shfl_sync(kAllLanes, own_row, lane));
-    const auto row = __shfl_sync(kAllLanes, with_bits_of<uint64_t>(own_target), lane);
-    const Target target = target_in_message(phase.geometry, with_bits_of<std::byte*>(row));
+    const Target target = target_in_message(phase.geometry, value_of_lane(own_target, lane));
     if (!are_signalled) {
       for (uint32_t i = 0; i < CopySegment::count(phase.geometry); ++i) CopySegment::fill(phase, ~0U, {&target, 1}, i);
     } else if (phase.input.conversion == Conversion::None) {

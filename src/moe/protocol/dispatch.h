@@ -197,19 +197,21 @@ TENSORFERRY_PORTABLE Target place_choice(const Dispatch& phase, const Placement&
   return target_in_output(phase, row, geometry.layout == Layout::ExpertMajor ? expert : 0);
 }
 
-// These two are for one row of the output, in the layouts with a row for each token.
+// These are for one row of the output, in the layouts with a row for each token.
 TENSORFERRY_PORTABLE bool is_filled(const Geometry& geometry, const uint32_t* rank_firsts, uint32_t row) {
   if (geometry.layout == Layout::Flat) return row < rank_firsts[geometry.ranks];
   const uint32_t rank = lesser(row / geometry.max_tokens, geometry.ranks - 1);
   return row - rank * geometry.max_tokens < rank_firsts[rank + 1] - rank_firsts[rank];
 }
 
+TENSORFERRY_PORTABLE void clear_choice(const Dispatch& phase, uint32_t index) {
+  if (phase.out_ids != nullptr) phase.out_ids[index] = -1;
+  if (phase.out_weights != nullptr) phase.out_weights[index] = 0;
+}
+
 TENSORFERRY_PORTABLE void clear_choices(const Dispatch& phase, uint32_t row) {
   const uint32_t top_k = phase.geometry.top_k;
-  for (uint32_t index = row * top_k; index < (row + 1) * top_k; ++index) {
-    if (phase.out_ids != nullptr) phase.out_ids[index] = -1;
-    if (phase.out_weights != nullptr) phase.out_weights[index] = 0;
-  }
+  for (uint32_t index = row * top_k; index < (row + 1) * top_k; ++index) clear_choice(phase, index);
 }
 
 }  // namespace tensorferry::detail::moe

@@ -76,6 +76,25 @@ TENSORFERRY_PORTABLE bool is_current(const LinkState& link, SequenceId sequence_
   return sequence_id.generation != 0 && sequence_id.generation == link.generation;
 }
 
+struct Signal {
+  uint64_t* word;  // Null for none.
+  uint64_t value;
+};
+
+// What a phase stores in a peer's inbox when it has moved its rows.
+struct OwedSignals {
+  Signal flag;
+  Signal credit;
+
+  template <class Machine>
+  TENSORFERRY_PORTABLE void store() const {
+    Machine::fence();
+    // The credit goes first, so that the peer is likely to find it beside the flag.
+    if (credit.word != nullptr) Machine::publish(credit.word, credit.value);
+    if (flag.word != nullptr) Machine::publish(flag.word, flag.value);
+  }
+};
+
 // The synchronisation of one phase with one peer. It goes through these steps, in this order:
 //
 //   1. for_send() or for_receive() works out, from a copy of the LinkState, which word to wait for, where the message
@@ -103,7 +122,7 @@ class PeerSync {
     if (!sync.takes_part_) return sync;
     const uint32_t slot = group.slot_of(link.sequence);
     sync.message_ = link.outbox + group.offset_of(slot);
-    sync.flag_ = {&header_of(link.outbox).flags[slot], make_signal(link.sequence, tag)};
+    sync.owed_.flag = {&header_of(link.outbox).flags[slot], make_signal(link.sequence, tag)};
     if (peer == group.rank) return sync;
     if (!link.has_credit) sync.wait_for(sync.next_credit(group));
     // The credit that for_receive() held back.
@@ -146,7 +165,7 @@ class PeerSync {
     link.has_credit = false;
     link.unreceived |= 1U << group.slot_of(sequence_);
     const SequenceId sent = message_ == nullptr ? SequenceId{} : SequenceId{link_.generation, sequence_};
-    return for_receive(group, peer_, link, sent, static_cast<uint32_t>(flag_.value));
+    return for_receive(group, peer_, link, sent, static_cast<uint32_t>(owed_.flag.value));
   }
 
   // Waits for the credit for one message, whose slot has not been written since.
@@ -162,11 +181,14 @@ class PeerSync {
     return word_ == nullptr || Machine::load_acquire(word_) == expected_;
   }
 
+  // Reads the signal unless it has come. True if it has, and then poll() does not read it again.
+  TENSORFERRY_PORTABLE bool look() { return word_ == nullptr || acquired_ || read_signal() == kActive; }
+
   // Does not block. True when the wait is over.
   TENSORFERRY_PORTABLE bool poll(const Group& group) {
     if (word_ == nullptr) return true;
     uint32_t* agreed = outcome_word(group);
-    uint32_t outcome = 0;
+    uint32_t outcome = acquired_ ? kActive : 0;
     TENSORFERRY_NO_UNROLL
     for (uint32_t reads = 0; outcome == 0 && reads < Machine::kReadsPerPoll; ++reads) outcome = read_signal();
     if (__builtin_expect(outcome, kActive) == 0) {
@@ -184,7 +206,7 @@ class PeerSync {
       if (receives_) read_header();
     }
     if (outcome_ != kActive) message_ = nullptr;
-    if (outcome_ != kActive) flag_ = credit_ = {};
+    if (outcome_ != kActive) owed_ = {};
     word_ = nullptr;
     return true;
   }
@@ -214,7 +236,7 @@ class PeerSync {
   TENSORFERRY_PORTABLE SequenceId record_send(const Group& group) const {
     if (!takes_part_ && link_.state == RankState::Active) abandon_unreceived(group);
     if (!takes_part_ || !apply_outcome(group)) return {};
-    if (peer_ == group.rank) Machine::store(flag_.word, uint64_t{0});
+    if (peer_ == group.rank) Machine::store(owed_.flag.word, uint64_t{0});
     group.control->links[peer_].sequence = sequence_ + 1;
     group.control->links[peer_].has_credit = false;
     group.control->links[peer_].unreceived = link_.unreceived | 1U << group.slot_of(sequence_);
@@ -240,29 +262,20 @@ class PeerSync {
   }
 
   TENSORFERRY_PORTABLE bool has_signals(const Group& group) const {
-    return peer_ != group.rank && (flag_.word != nullptr || credit_.word != nullptr);
+    return peer_ != group.rank && (owed_.flag.word != nullptr || owed_.credit.word != nullptr);
   }
 
-  TENSORFERRY_PORTABLE void signal() const {
-    Machine::fence();
-    // The credit goes first, so that the peer is likely to find it beside the flag.
-    if (credit_.word != nullptr) Machine::publish(credit_.word, credit_.value);
-    if (flag_.word != nullptr) Machine::publish(flag_.word, flag_.value);
-  }
+  TENSORFERRY_PORTABLE const OwedSignals& owed() const { return owed_; }
+  TENSORFERRY_PORTABLE void signal() const { owed_.store<Machine>(); }
 
   // In its place, for a receive phase. The peer reads nothing that this phase wrote, so no store need be waited for.
   TENSORFERRY_PORTABLE void return_credit() const {
     Machine::acquire_fence();
-    if (credit_.word != nullptr) Machine::publish(credit_.word, credit_.value);
+    if (owed_.credit.word != nullptr) Machine::publish(owed_.credit.word, owed_.credit.value);
   }
 
  private:
   static constexpr auto kActive = static_cast<uint32_t>(RankState::Active);
-
-  struct Signal {
-    uint64_t* word = nullptr;
-    uint64_t value = 0;
-  };
 
   TENSORFERRY_PORTABLE PeerSync(uint32_t peer, const LinkState& link, uint32_t sequence)
       : link_(link), peer_(peer), sequence_(sequence) {}
@@ -292,7 +305,7 @@ class PeerSync {
   }
 
   TENSORFERRY_PORTABLE void owe_credit(const Group& group, uint32_t sequence) {
-    credit_ = {&header_of(link_.outbox).credits[group.slot_of(sequence)], make_signal(sequence, 0)};
+    owed_.credit = {&header_of(link_.outbox).credits[group.slot_of(sequence)], make_signal(sequence, 0)};
   }
 
   TENSORFERRY_PORTABLE void free_slot(const Group& group) const {
@@ -364,8 +377,7 @@ class PeerSync {
   bool has_next_credit_ = false;
   std::byte* message_ = nullptr;
   MessageHeader header_;
-  Signal flag_;
-  Signal credit_;
+  OwedSignals owed_{};
 
   const uint64_t* word_ = nullptr;
   uint64_t expected_ = 0;

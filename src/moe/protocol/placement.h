@@ -28,6 +28,7 @@ struct SlotLookup {
   const uint32_t* table = nullptr;
   uint64_t* load = nullptr;
   UnservedExperts unserved = {};
+  uint32_t table_words = 0;
   uint32_t experts = 0;
   uint32_t top_k = 0;
   uint32_t choices = 0;

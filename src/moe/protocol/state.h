@@ -74,6 +74,7 @@ struct Control {
   uint32_t taken_shares = 0;
   std::array<uint32_t, kMaxRanks / 32> sent_shares{};
   std::array<uint32_t, kMaxRanks> send_outcomes{};
+  std::array<uint32_t, kMaxRanks> sent_parts{};  // Of each peer's message. It wraps to 0. See rank_major_call.cuh.
   // Set while a combine sends that rank rows whose signal did not come.
   std::array<uint32_t, kMaxRanks> unsignalled{};
   std::array<Exposures, kMaxRanks> exposures{};

@@ -2,17 +2,28 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from tensorferry.testing.pool import Pool
 from tensorferry.weights import Shard
 
-_STEP_ELEMENTS = 30_000
+_STEP_ELEMENTS = 1 << 20
+_ROW_STARTS = 1 << 17
+_MOST_COLUMNS = 1 << 16
+
+
+@functools.cache
+def _random_bits(item_size: int) -> NDArray[Any]:
+    """Of FP32 between 2^-7 and 2, or of the nearest BF16. Each row is a slice of these, which is quick to make."""
+    bits = np.random.default_rng(0).integers(0x3C000000, 0x40000000, _ROW_STARTS + _MOST_COLUMNS, np.uint32)
+    return bits if item_size == 4 else np.asarray((bits + 0x7FFF + (bits >> 16 & 1)) >> 16, np.uint16)
 
 
 class Block(NamedTuple):
@@ -39,14 +50,9 @@ class Block(NamedTuple):
         return tuple(slice(own.start - other.start, own.start - other.start + len(own)) for own, other in pairs)
 
     def bits(self, version: int, item_size: int) -> NDArray[Any]:
-        """Of FP32 between 2^-7 and 2, or of the nearest BF16."""
         rows = np.arange(self.rows.start, self.rows.stop, dtype=np.uint32) + np.uint32(self.number * 4099 + version * 7)
-        columns = np.arange(self.columns.start, self.columns.stop, dtype=np.uint32)
-        bits = np.add.outer(rows * np.uint32(0x9E3779B1), columns * np.uint32(0x85EBCA6B))
-        bits = bits >> 6 | 0x3C000000
-        if item_size == 4:
-            return np.asarray(bits, np.uint32)
-        return np.asarray((bits + 0x7FFF + (bits >> 16 & 1)) >> 16, np.uint16)
+        starts = rows * np.uint32(0x9E3779B1) % _ROW_STARTS + self.columns.start
+        return sliding_window_view(_random_bits(item_size), len(self.columns))[starts]
 
 
 class Model(NamedTuple):
@@ -105,7 +111,7 @@ class RankMemory:
         return shards
 
     def _values(self, version: int) -> Iterator[tuple[int, NDArray[Any]]]:
-        """Addresses and what belongs there, a few rows at a time so that the arithmetic stays in the cache."""
+        """Addresses and what belongs there, a few rows at a time so that they stay in the cache."""
         for block, address in zip(self.blocks, self.addresses, strict=True):
             rows = max(_STEP_ELEMENTS // len(block.columns), 1)
             for first in range(0, len(block.rows), rows):

@@ -43,6 +43,7 @@ SCENARIOS = (
     replace(_EIGHT, name="8 ranks, 1 token, one stream", tokens=1),
     _EIGHT,
     replace(_EIGHT, name="8 ranks, with bypass", rows_stay=True),
+    replace(_EIGHT, name="8 ranks, results in send buffers", zero_copy=True),
     replace(_EIGHT, name="8 ranks, skewed", skewed=True),
     replace(_EIGHT, name="8 ranks, cold cache", cold=True),
     replace(_EIGHT, name="8 ranks, rank-major", layout="rank_major"),
@@ -129,7 +130,7 @@ class _ZeroCopyRank(_Rank):
     def __init__(self, rank: int, model: Model, scenario: Scenario, device: Cuda, store: moe.StoreServer) -> None:
         super().__init__(rank, model, scenario, device, store)
         self._tokens, self._results = [self._inputs[0]], [self._y]
-        if self._format != "bf16":
+        if scenario.returns_fp8:
             self._tokens = [device.upload(each) for each in reference.quantize(self.batch.x, self._format)]
             with torch.cuda.stream(device.stream):
                 self._results = [torch.zeros_like(self.arrivals.rows), torch.ones_like(self.arrivals.scales)]
@@ -151,6 +152,10 @@ class _ZeroCopyRank(_Rank):
     def combine(self) -> None:
         y, keywords = self._in_send_buffer(self._results)
         self.exchange.combine(y, self.arrivals.handle, out=self._sums, **keywords)
+
+    def send_combine(self) -> moe.Pending[Any]:
+        y, keywords = self._in_send_buffer(self._results)
+        return self.exchange.send_combine(y, self.arrivals.handle, out=self._sums, **keywords)
 
 
 class _Replay:

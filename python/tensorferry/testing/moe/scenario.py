@@ -36,13 +36,17 @@ class Scenario:
     rows_stay: bool = False  # Split calls bypass the buffers for own tokens, as whole calls do.
     skewed: bool = False  # The expert of rank n in popularity is picked in proportion to 1 / n.
     cold: bool = False
-    zero_copy: bool = False  # Tokens and results are in send buffers, both in `format`.
+    zero_copy: bool = False  # Results are in send buffers. So are the tokens of whole calls, and then both are in `format`.
     has_table: bool = False  # Each dispatch first finds its slots. Expert e is in slot e, so the same rows move.
 
     @property
     def partitioned(self) -> bool:
         """Each rank has SMs of its own. These are the scenarios that FlashInfer can run too."""
         return self.calls == "streams" and self.layout == "rank_major"
+
+    @property
+    def returns_fp8(self) -> bool:
+        return self.zero_copy and self.calls != "split" and self.format != "bf16"
 
     def shape(self, model: Model) -> moe.Shape:
         if model.experts % self.ranks or model.experts < model.top_k:
@@ -112,5 +116,5 @@ def link_bytes(model: Model, scenario: Scenario) -> tuple[int, int]:
         returns += int((hosts != rank).sum()) if scenario.layout == "expert_major" else crossings
     channels = 2 * model.hidden if scenario.format == "bf16" else model.hidden + model.hidden // 32
     row = channels + 16 * model.top_k  # 16 bytes describe each choice.
-    returned_row = channels if scenario.zero_copy else 2 * model.hidden
+    returned_row = channels if scenario.returns_fp8 else 2 * model.hidden
     return tokens * row // scenario.ranks, returns * returned_row // scenario.ranks

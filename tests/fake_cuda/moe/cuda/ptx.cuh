@@ -1,6 +1,7 @@
 #pragma once
 
 // Takes the place of the kernels' own ptx.cuh, and of CUDA's built-in names.
+#include <algorithm>
 #include <bit>
 #include <cmath>
 #include <cstdlib>
@@ -49,6 +50,10 @@ inline uint32_t __ballot_sync(uint32_t /*lanes*/, bool yes) {
   uint32_t votes = 0;
   for (const uint64_t vote : fake_cuda::share_in_warp(yes ? 1 : 0)) votes = votes >> 1 | vote << 31;
   return votes;
+}
+
+inline uint32_t __reduce_max_sync(uint32_t /*lanes*/, uint32_t value) {
+  return std::ranges::max(fake_cuda::share_in_warp(value));
 }
 
 template <class Value>

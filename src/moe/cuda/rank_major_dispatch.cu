@@ -1,0 +1,258 @@
+// A whole dispatch in the rank-major layout. See rank_major_call.cuh.
+#include "moe/cuda/rank_major_call.cuh"
+#include "moe/cuda/rank_major_tokens.cuh"
+#include "moe/cuda/reclaim.cuh"
+#include "moe/cuda/segments.cuh"
+
+namespace tensorferry::detail::moe::rank_major::dispatch {
+
+// What the link warp tells the workers of the peers' messages. This rank's own counts as absent.
+struct Incoming {
+  std::array<std::byte*, kWarp> messages;
+  std::array<Source, kWarp> exposed;
+  std::array<uint32_t, kWarp + 1> firsts;  // Rows from the lower ranks.
+
+  __device__ uint32_t rows_from(uint32_t rank) const { return firsts[rank + 1] - firsts[rank]; }
+};
+
+struct Shared {
+  Tokens tokens;
+  Outgoing outgoing;
+  std::array<bool, kWarp> exposes;
+  uint32_t own_rows;
+  Incoming incoming;
+};
+
+// For all workers. Visits a share of the choices with `visit(token, k, pick, row)`, where `row` is the token's in the
+// message, or kNoRow.
+template <class Visit>
+__device__ __forceinline__ void for_each_pick(const Dispatch& phase, const Tokens& tokens, const TokensForRank& members,
+                                              Share warps, Visit visit) {
+  const uint32_t bits = phase.geometry.top_k_bits;
+#pragma unroll 1
+  for (uint32_t first = warps.index * kWarp; first < phase.tokens << bits; first += warps.count * kWarp) {
+    const uint32_t index = first + lane_index();
+    const uint32_t row = members.row_of(index >> bits);
+    const uint32_t k = index & bits_below(bits);
+    if (index >> bits < phase.tokens && k < phase.geometry.top_k) visit(index >> bits, k, tokens.picks[index], row);
+  }
+}
+
+// For all workers. Copies a share of the rows that go to one rank, each to `target_of(row)`.
+template <bool kIsOutput, class TargetOf>
+__device__ __forceinline__ void copy_tokens(const Dispatch& phase, const TokensForRank& members, Share warps,
+                                            TargetOf target_of) {
+  const uint32_t segments = CopySegment::count(phase.geometry);
+#pragma unroll 1
+  for (uint32_t unit = warps.index; unit < phase.tokens * segments; unit += warps.count) {
+    const uint32_t token = divide_small(unit, segments);
+    const uint32_t row = members.row_of(token);
+    if (row == TokensForRank::kNoRow) continue;
+    const Target target = target_of(row);
+    CopySegment::move<kIsOutput>(phase, phase.source_of(token), {&target, 1}, unit - token * segments);
+  }
+}
+
+__device__ __forceinline__ ReturnSlot& return_slot_of(const Dispatch& phase, uint32_t token, uint32_t k) {
+  return phase.routing.return_slots[token * phase.geometry.top_k + k];
+}
+
+// It also notes where the peer's results will come back.
+__device__ __forceinline__ void write_message(const Dispatch& phase, const Shared& shared, uint32_t peer,
+                                              std::byte* message, Share part) {
+  const Geometry& geometry = phase.geometry;
+  const TokensForRank members(phase, shared.tokens, peer);
+  const uint32_t warps = worker_count(phase.group) / kWarp;
+  const uint32_t warp = threadIdx.x / kWarp;
+  if (message != nullptr && !shared.exposes[peer]) {
+    copy_tokens<false>(phase, members, {(warps - 1 - warp) * part.count + part.index, warps * part.count},
+                       [&](uint32_t row) { return target_in_message(geometry, message + geometry.offset_of(row)); });
+  }
+  const auto write_choice = [&](uint32_t token, uint32_t k, Pick pick, uint32_t row) {
+    if (pick.opens_rank && pick.rank == peer) return_slot_of(phase, token, k) = ReturnSlot::at(peer, row);
+    if (row == TokensForRank::kNoRow || message == nullptr) return;
+    store_vector(choices_in(geometry, message + geometry.offset_of(row)) + k,
+                 with_bits_of<uint4>(Choice{pick.expert, 0, token, row, pick.weight}));
+  };
+  for_each_pick(phase, shared.tokens, members, {warp * part.count + part.index, warps * part.count}, write_choice);
+  if (part.index != 0 || warp != warps / 2) return;
+  if (lane_index() == 0) write_header<Device>(phase, peer, message, shared.exposes[peer], members.count(), 0);
+#pragma unroll 2
+  for (uint32_t expert = lane_index(); expert < geometry.experts_per_rank && message != nullptr; expert += kWarp) {
+    expert_counts_in(message)[expert] = shared.tokens.expert_counts[peer * geometry.experts_per_rank + expert];
+  }
+}
+
+__device__ __forceinline__ Share warp_among_choices(const Group& group) {
+  return {threadIdx.x / kWarp * gridDim.x + blockIdx.x, worker_count(group) / kWarp * gridDim.x};
+}
+
+__device__ __forceinline__ void deliver_own_tokens(const Dispatch& phase, const Shared& shared,
+                                                   const TokensForRank& members) {
+  const uint32_t rank = phase.group.rank;
+  const bool takes_part = shared.outgoing.messages[rank] != nullptr;
+  if (takes_part) {
+    copy_tokens<true>(phase, members, warp_among_rows(phase.group),
+                      [&](uint32_t row) { return target_in_output(phase, rank * phase.geometry.max_tokens + row, 0); });
+  }
+  const auto deliver_choice = [&](uint32_t token, uint32_t k, Pick pick, uint32_t row) {
+    if (!pick.opens_rank) return_slot_of(phase, token, k) = {};
+    if (pick.opens_rank && pick.rank == rank) return_slot_of(phase, token, k) = ReturnSlot::at(rank, row);
+    if (row != TokensForRank::kNoRow && takes_part) {
+      place_choice(phase, {}, rank, row, nullptr, k, {pick.expert, 0, token, row, pick.weight});
+    }
+  };
+  for_each_pick(phase, shared.tokens, members, warp_among_choices(phase.group), deliver_choice);
+}
+
+// For all workers. Visits each choice in the first `rows` of every rank's part of the output, as `visit(rank, row, k)`.
+// A choice has the same thread however many rows are visited.
+template <class Visit>
+__device__ __forceinline__ void for_each_output_choice(const Dispatch& phase, uint32_t rows, Visit visit) {
+  const uint32_t bits = phase.geometry.top_k_bits;
+  const uint32_t k = lane_index() & bits_below(bits);
+  const Share warps = warp_among_choices(phase.group);
+  const uint32_t cells = k < phase.geometry.top_k ? rows * phase.group.ranks : 0;
+#pragma unroll 1
+  for (uint32_t cell = (warps.index * kWarp + lane_index()) >> bits; cell < cells; cell += warps.count * kWarp >> bits) {
+    visit(cell % phase.group.ranks, cell / phase.group.ranks, k);
+  }
+}
+
+// The peers' counts have yet to come, so it clears all of their rows' choices.
+__device__ __forceinline__ void clear_output_choices(const Dispatch& phase, uint32_t own_rows) {
+  const Geometry& geometry = phase.geometry;
+  for_each_output_choice(phase, geometry.max_tokens, [&](uint32_t rank, uint32_t row, uint32_t k) {
+    if (rank != phase.group.rank || row >= own_rows) clear_choice(phase, (rank * geometry.max_tokens + row) * geometry.top_k + k);
+  });
+}
+
+// Each lane finds one segment, and then the warp copies them in turn. So exposed rows cost one more load for all 32.
+__device__ __forceinline__ void receive_rows(const Dispatch& phase, const Incoming& incoming) {
+  const Geometry& geometry = phase.geometry;
+  const Share warps = warp_among_rows(phase.group);
+  const uint32_t segments = CopySegment::count(geometry);
+  const uint32_t units = incoming.firsts[phase.group.ranks] * segments;
+#pragma unroll 1
+  for (uint32_t first = warps.index; first < units; first += kWarp * warps.count) {
+    const uint32_t unit = lesser(first + lane_index() * warps.count, units - 1);
+    const uint32_t item = unit / segments;
+    const uint32_t rank = rank_holding<kWarp>(incoming.firsts.data(), phase.group.ranks, item);
+    const uint32_t row = item - incoming.firsts[rank];
+    std::byte* sent = incoming.messages[rank] + geometry.offset_of(row);
+    const Source exposed = incoming.exposed[rank];
+    const Source found = exposed.channels == nullptr
+                             ? source_in_message(geometry, sent)
+                             : exposed_row(geometry, exposed, choices_in(geometry, sent)->token);
+#pragma unroll 1
+    for (uint32_t lane = 0; lane < kWarp && first + lane * warps.count < units; ++lane) {
+      const Source source{value_of_lane(found.channels, lane), value_of_lane(found.scales, lane)};
+      const Target target = target_in_output(phase, value_of_lane(rank * geometry.max_tokens + row, lane), 0);
+      CopySegment::move<true>(phase, source, {&target, 1}, value_of_lane(unit - item * segments, lane));
+    }
+  }
+}
+
+__device__ __forceinline__ void receive_choices(const Dispatch& phase, const Incoming& incoming) {
+  const Geometry& geometry = phase.geometry;
+  const uint32_t most_rows = lesser(incoming.firsts[phase.group.ranks], geometry.max_tokens);
+  for_each_output_choice(phase, most_rows, [&](uint32_t rank, uint32_t row, uint32_t k) {
+    if (row >= incoming.rows_from(rank)) return;
+    std::byte* sent = incoming.messages[rank] + geometry.offset_of(row);
+    place_choice(phase, {}, rank, row, sent, k, with_bits_of<Choice>(load_vector(choices_in(geometry, sent) + k)));
+  });
+}
+
+// For the last block, which has the least else to do.
+__device__ __forceinline__ void publish_counts(const Dispatch& phase, const Shared& shared, uint32_t own_rows) {
+  const Geometry& geometry = phase.geometry;
+  const Group& group = phase.group;
+  if (phase.out_rank_counts != nullptr && threadIdx.x < group.ranks) {
+    phase.out_rank_counts[threadIdx.x] = threadIdx.x == group.rank ? own_rows : shared.incoming.rows_from(threadIdx.x);
+  }
+  if (phase.out_expert_counts == nullptr) return;
+  for_each_in({0, 1}, group, geometry.experts_per_rank, [&](uint32_t expert) {
+    uint32_t count = own_rows == 0 ? 0 : shared.tokens.expert_counts[group.rank * geometry.experts_per_rank + expert];
+#pragma unroll 1
+    for (uint32_t first = 0; first < group.ranks; first += 8) {
+#pragma unroll
+      for (uint32_t rank = first; rank < first + 8; ++rank) count += read_count(geometry, shared.incoming.messages[rank], expert);
+    }
+    phase.out_expert_counts[expert] = static_cast<int32_t>(count);
+  });
+}
+
+__device__ __forceinline__ void work(const Dispatch& phase, Shared& shared) {
+  const Group& group = phase.group;
+  shared.outgoing.take_share(group);
+  shared.tokens.clear(phase);
+  const uint32_t parts = phase.exposure.place != 0 ? 1 : count_parts(group, phase.tokens);
+  sync_workers(group);
+  await_previous_kernel();
+  shared.tokens.read(phase);
+  barrier_sync<kSendsPlanned>(blockDim.x);
+  send_messages(group, shared.outgoing, parts,
+                [&](uint32_t peer, std::byte* message, Share part) { write_message(phase, shared, peer, message, part); });
+
+  const TokensForRank own(phase, shared.tokens, group.rank);
+  const uint32_t own_rows = shared.outgoing.messages[group.rank] == nullptr ? 0 : own.count();
+  if (threadIdx.x == 0) shared.own_rows = own_rows;
+  barrier_arrive<kShareSent>(blockDim.x);
+  deliver_own_tokens(phase, shared, own);
+  clear_output_choices(phase, own_rows);
+
+  barrier_sync<kPeersSynced>(blockDim.x);
+  receive_rows(phase, shared.incoming);
+  receive_choices(phase, shared.incoming);
+  if (blockIdx.x + 1 == gridDim.x) publish_counts(phase, shared, own_rows);
+  barrier_arrive<kRowsMoved>(blockDim.x);
+}
+
+__device__ __forceinline__ void link(const Dispatch& phase, Shared& shared) {
+  const Group& group = phase.group;
+  const uint32_t peer = lane_index();
+  PeerSync<Device> sent;
+  const std::byte* peer_buffers = nullptr;
+  if (has_peer(group)) {
+    peer_buffers = buffers_of<Device>(group, peer);
+    sent = await(group, sync_for_send<Device>(phase, peer).recorded_later());
+  }
+  shared.outgoing.plan(sent);
+  shared.exposes[peer] = exposes_to(phase, sent.link());
+  barrier_arrive<kSendsPlanned>(blockDim.x);
+
+  PeerSync<Device> sync = await_together(group, sent.for_own_receive(group));
+  const MessageHeader header = trusted_header(phase, sync);  // Empty for this rank, which has not read its own.
+  const Source exposed = shared.incoming.exposed[peer] = find_exposed(group, sync, peer_buffers);
+  shared.incoming.messages[peer] = peer == group.rank ? nullptr : sync.message();
+  shared.incoming.firsts[peer + 1] = inclusive_sum(header.rows);
+  if (peer == 0) shared.incoming.firsts[0] = 0;
+  barrier_arrive<kPeersSynced>(blockDim.x);
+
+  await_previous_kernel();
+  barrier_sync<kShareSent>(blockDim.x);
+  record_and_allow_next(group, [&] {
+    if (peer == group.rank) phase.routing.header->own_returns[peer] = shared.own_rows;
+    record_send(phase, sent);
+    record_receive(phase, sync, peer == group.rank ? shared.own_rows : header.returns);
+    reset_taken_shares(group);
+    reclaim_in_call(phase, sync);
+  });
+  // An owner that has ended the link takes no results, so wrong rows reach no sum.
+  finish_reading(group, sync, true, [&] { has_exposure_ended(group, sync, exposed); });
+}
+
+__device__ __forceinline__ void run(const Dispatch& argument) {
+  __shared__ Shared shared;
+  Dispatch phase = as_rank_major(argument);
+  phase.scale_order = ScaleOrder::Rows;
+  phase.out_row_weights = nullptr;
+  phase.counts_only = false;
+  is_worker(phase.group) ? work(phase, shared) : link(phase, shared);
+}
+
+}  // namespace tensorferry::detail::moe::rank_major::dispatch
+
+TENSORFERRY_KERNEL(tensorferry_rank_major_dispatch, tensorferry::detail::moe::Dispatch) {
+  tensorferry::detail::moe::rank_major::dispatch::run(phase);
+}
