@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import math
 import random
 import statistics
 import time
@@ -16,7 +17,8 @@ from seeded_model import VOCABULARY  # type: ignore[import-not-found]
 from servers import metric  # type: ignore[import-not-found]
 
 CLIENTS, NEW_TOKENS = 8, 32
-ROUNDS, HAND_OFFS_PER_ROUND, REQUESTS_PER_CLIENT = 3, 5, 8
+ROUNDS, HAND_OFFS_PER_ROUND, REQUESTS_PER_CLIENT = 3, 5, 6
+_SHARE_OF_PEAK = 0.7  # Of the slower pair's rate, for the load that both get.
 _seeds = itertools.count()
 
 
@@ -25,13 +27,15 @@ def new_prompt(tokens: int) -> list[int]:
     return random.Random(next(_seeds)).choices(range(3, VOCABULARY), k=tokens)
 
 
-def _under_load(pair: Pair, lengths: Sequence[int], requests: int) -> tuple[float, list[float]]:
-    """Requests a second, and the seconds between tokens. Every pair gets prompts of the same lengths."""
+def _under_load(pair: Pair, lengths: Sequence[int], requests: int, pace: float = math.inf) -> tuple[float, list[float]]:
+    """Requests a second, at most `pace`, and the seconds between tokens. Every pair gets prompts of the same lengths."""
 
     def client(seed: int) -> list[float]:
         gaps = []
-        for tokens in random.Random(seed).choices(range(min(lengths) // 2, max(lengths) // 2), k=requests):
+        sizes = random.Random(seed).choices(range(min(lengths) // 2, max(lengths) // 2), k=requests)
+        for number, tokens in enumerate(sizes):
             prompt = new_prompt(tokens)
+            time.sleep(max(start + (number * CLIENTS + seed) / pace - time.perf_counter(), 0))
             hand_off = pair.prefill_only(prompt)
             with pair.decode.request(prompt, NEW_TOKENS, hand_off, stream=True, ignore_eos=True) as reply:
                 events = [(time.perf_counter(), line) for line in reply if line.startswith(b"data: {")]
@@ -49,8 +53,8 @@ def _under_load(pair: Pair, lengths: Sequence[int], requests: int) -> tuple[floa
 
 def compare(pairs: Mapping[str, Pair], lengths: Sequence[int]) -> None:
     """The idle pairs are stopped, so that their threads take no time from the one that is timed."""
-    for pair in pairs.values():  # A fresh cache hands out adjacent blocks, which merge into a few large copies.
-        _under_load(pair, lengths, 200 // CLIENTS)
+    # A fresh cache hands out adjacent blocks, which merge into a few large copies.
+    pace = _SHARE_OF_PEAK * min(_under_load(pair, lengths, 200 // CLIENTS)[0] for pair in pairs.values())
     found: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     for name, pair in [*pairs.items()] * ROUNDS:
         with contextlib.ExitStack() as idle:
@@ -63,6 +67,9 @@ def compare(pairs: Mapping[str, Pair], lengths: Sequence[int]) -> None:
             rate, gaps = _under_load(pair, lengths, REQUESTS_PER_CLIENT)
             found[f"{CLIENTS} clients: requests a second"][name].append(rate)
             found[f"{CLIENTS} clients: gap between tokens, ms"][name] += [1e3 * gap for gap in gaps]
-    print(f"  {'Medians':42}" + "".join(f"{name:>18}" for name in pairs))
+            # The pair that serves more requests has more prefill on the same GPU, so gaps compare only at one rate.
+            _, gaps = _under_load(pair, lengths, REQUESTS_PER_CLIENT, pace)
+            found[f"{pace:.1f} requests a second: gap between tokens, ms"][name] += [1e3 * gap for gap in gaps]
+    print(f"  {'Medians':48}" + "".join(f"{name:>18}" for name in pairs))
     for figure, values in found.items():
-        print(f"  {figure:42}" + "".join(f"{statistics.median(values[name]):18.2f}" for name in pairs))
+        print(f"  {figure:48}" + "".join(f"{statistics.median(values[name]):18.2f}" for name in pairs))

@@ -106,9 +106,8 @@ class Run:
                 self._check(pair, single, f" after {role} slept")
 
     def time(self) -> None:
-        settings: dict[str, dict[str, str]] = {"TensorFerry": {}, "NIXL": {}}
-        if self._on_gpu:  # Without NVLink, NIXL otherwise reads over TCP.
-            settings["NIXL with zcopy"] = {"UCX_CUDA_IPC_ENABLE_GET_ZCOPY": "on"}
+        # Without NVLink, NIXL would otherwise read VRAM over TCP.
+        settings = {"TensorFerry": {}, "NIXL": {"UCX_CUDA_IPC_ENABLE_GET_ZCOPY": "on"}}
         with contextlib.ExitStack() as servers:
             pairs = {name: self._pair(servers, "figures", name, **more) for name, more in settings.items()}
             for pair in pairs.values():

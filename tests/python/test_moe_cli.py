@@ -190,8 +190,8 @@ def test_the_benchmark_on_a_gpu_finds_its_zero_copy_sums_right(gpu_timing, forma
 
 
 def test_the_benchmark_on_a_gpu_does_not_time_a_slow_host(gpu_timing, monkeypatch):
-    launch, delay = gpu_timing._Replay.launch, 1e-3
-    monkeypatch.setattr(gpu_timing._Replay, "launch", lambda replay: (time.sleep(delay), launch(replay)))
+    launch, delay = gpu_timing.Replay.launch, 1e-3
+    monkeypatch.setattr(gpu_timing.Replay, "launch", lambda replay: (time.sleep(delay), launch(replay)))
     timing = gpu_timing.measure(SMALL_MODEL, Scenario("test", ranks=2, tokens=1, calls="streams"))
     assert 0 < timing.dispatch < delay / 20  # A graph has ten steps, so the host's pace is a tenth of the delay.
 

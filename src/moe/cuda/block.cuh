@@ -27,7 +27,8 @@
 //    - A peer's message, after it has acquired the flag. This rank's own message may be N's work, so receive_dispatch
 //      reads it early only if sees_own_flag().
 //    - In receive_combine, the return slots and the source rows. The dispatch wrote them, and send_combine ran after
-//      that, so the dispatch has ended, by 1. A whole call reads neither early.
+//      that, so the dispatch has ended, by 1. A whole call reads only the return slots early, which a dispatch has
+//      written before it records its receive phase. A rank-major one may not have, so in that layout neither is read.
 //    The caller's arrays may be the output of N, so they are only prefetched into L2, which is coherent.
 // 4. An SM's L1 cache may still hold lines from before those writes. So the early reads of 3 use Device::load or
 //    load_uncached, which bypass it, or else follow an acquire.

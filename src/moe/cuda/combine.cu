@@ -32,7 +32,7 @@ __device__ __forceinline__ void work(const WholeCall<Combine>& call, Shared& sha
     carry_weights(phase, returns, share);
     keep_weights(phase, share);
   });
-  await_previous_kernel();
+  if (phase.geometry.layout == Layout::RankMajor) await_previous_kernel();  // For the return slots. See block.cuh.
   receive_combine::work(call.receive, shared.receive);
 }
 

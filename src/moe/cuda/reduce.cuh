@@ -42,11 +42,7 @@ __device__ __forceinline__ void add_terms(typename Encoding::Values& sums, const
       if (terms[first + k].row != nullptr) loaded[k] = Encoding::load(terms[first + k], channel);
     }
 #pragma unroll
-    for (uint32_t k = 0; k < kTermsInFlight; ++k) {
-      // With few ranks most terms are empty. Adding their +0 matters only to a sum of -0, which takes weighted rows.
-      if (geometry.layout == Layout::RankMajor && terms[first + k].weight == 0) continue;
-      add_channels<Encoding>(sums, loaded[k], terms[first + k].weight);
-    }
+    for (uint32_t k = 0; k < kTermsInFlight; ++k) add_channels<Encoding>(sums, loaded[k], terms[first + k].weight);
   }
 }
 

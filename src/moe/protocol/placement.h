@@ -62,7 +62,7 @@ TENSORFERRY_PORTABLE bool is_live(const Group& group, uint32_t rank) {
 // Of an expert's n live replicas, a token takes number (token + rank) % n. The rank is added because all ranks may
 // have a single token. `live` has a bit for each live rank.
 template <class Machine>
-TENSORFERRY_PORTABLE uint32_t slot_for(const SlotLookup& lookup, uint64_t live, uint32_t token, uint32_t expert) {
+TENSORFERRY_PORTABLE uint32_t slot_for(const SlotLookup& lookup, uint64_t live, uint32_t choice, uint32_t expert) {
   const uint32_t word = lookup.table[expert];
   const uint32_t* replicas = lookup.table + lookup.experts + high_half(word);
   uint32_t candidates = 0;
@@ -73,7 +73,7 @@ TENSORFERRY_PORTABLE uint32_t slot_for(const SlotLookup& lookup, uint64_t live, 
     Machine::store_release(lookup.unserved.any, uint64_t{1});
     return low_half(replicas[0]);  // Not -1, so that `nan_for_missing` marks the token.
   }
-  uint32_t to_skip = (token + lookup.group.rank) % candidates;
+  uint32_t to_skip = candidates == 1 ? 0 : (choice / lookup.top_k + lookup.group.rank) % candidates;
   TENSORFERRY_NO_UNROLL
   for (uint32_t i = 0; i + 1 < low_half(word); ++i) {
     if ((live >> high_half(replicas[i]) & 1) != 0 && to_skip-- == 0) return low_half(replicas[i]);
@@ -89,7 +89,7 @@ TENSORFERRY_PORTABLE void look_up(const SlotLookup& lookup, uint64_t live, uint3
   int32_t slot = -1;
   if (id >= 0 && id < lookup.experts) {
     count(&lookup.load[id]);
-    slot = static_cast<int32_t>(slot_for<Machine>(lookup, live, choice / lookup.top_k, static_cast<uint32_t>(id)));
+    slot = static_cast<int32_t>(slot_for<Machine>(lookup, live, choice, static_cast<uint32_t>(id)));
   } else if (id != -1) {
     report_fault<Machine>(lookup.group, Fault::BadExpert);
   }

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import statistics
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -19,11 +18,9 @@ from tensorferry.testing.failure import RunFailed
 from tensorferry.testing.moe import reference
 from tensorferry.testing.moe.devices import Cuda
 from tensorferry.testing.moe.partitions import CudaOnStream, partitions
+from tensorferry.testing.moe.replay import Replay
 from tensorferry.testing.moe.scenario import Model, Scenario, Timing, link_bytes
 
-_STEPS = 10
-_REPLAYS = 21
-_HEAD_START_CYCLES = 100_000_000  # About 50 ms.
 _FLUSH_BYTES = 256 << 20
 _CHECKED_TOKENS = 32
 
@@ -158,40 +155,8 @@ class _ZeroCopyRank(_Rank):
         return self.exchange.send_combine(y, self.arrivals.handle, out=self._sums, **keywords)
 
 
-class _Replay:
-    """A graph for each stream."""
-
-    def __init__(self, ranks_by_stream: Sequence[Sequence[_Rank]], step: Callable[[Sequence[_Rank]], object]) -> None:
-        def steps(stream_ranks: Sequence[_Rank]) -> None:
-            for _ in range(_STEPS):
-                step(stream_ranks)
-
-        self._graphs: list[tuple[Any, Callable[[], object]]] = []
-        for stream_ranks in ranks_by_stream:
-            device = stream_ranks[0].device
-            with torch.cuda.stream(device.stream):
-                self._graphs.append((device.stream, device.capture(functools.partial(steps, stream_ranks))))
-
-    def launch(self) -> None:
-        for stream, graph in self._graphs:
-            with torch.cuda.stream(stream):
-                graph()
-
-    def seconds(self) -> float:
-        """Of one step. The replays follow each other without a gap, so that no launch by the host is timed."""
-        marks = [torch.cuda.Event(enable_timing=True) for _ in range(_REPLAYS + 1)]
-        first, *others = (stream for stream, _ in self._graphs)
-        self.launch()
-        # Short graphs run faster than the host launches them, so the streams are held while it queues them all.
-        with torch.cuda.stream(first):
-            torch.cuda._sleep(_HEAD_START_CYCLES)
-        for stream in others:
-            stream.wait_stream(first)
-        for mark in marks:
-            self.launch()
-            mark.record(first)
-        torch.cuda.synchronize()
-        return float(statistics.median(map(torch.cuda.Event.elapsed_time, marks, marks[1:]))) / 1e3 / _STEPS
+def _replay(ranks_by_stream: Sequence[Sequence[_Rank]], step: Callable[[Sequence[_Rank]], object]) -> Replay:
+    return Replay([(ranks[0].device, functools.partial(step, ranks)) for ranks in ranks_by_stream])
 
 
 @contextlib.contextmanager
@@ -219,7 +184,7 @@ def measure(model: Model, scenario: Scenario) -> Timing:
         scratch = torch.zeros(_FLUSH_BYTES // 4 if scenario.cold else 0, device="cuda")
         flush = scratch.sum if scenario.cold else lambda: None
         flush()
-        flush_seconds = _Replay(ranks_by_stream, lambda _: flush()).seconds() if scenario.cold else 0
+        flush_seconds = _replay(ranks_by_stream, lambda _: flush()).seconds() if scenario.cold else 0
 
         def step(operations: Sequence[str], stream_ranks: Sequence[_Rank]) -> None:
             for operation in operations:
@@ -230,8 +195,8 @@ def measure(model: Model, scenario: Scenario) -> Timing:
                 else:
                     getattr(stream_ranks[0], operation)()
 
-        def replay_of(*operations: str) -> _Replay:
-            return _Replay(ranks_by_stream, functools.partial(step, operations))
+        def replay_of(*operations: str) -> Replay:
+            return _replay(ranks_by_stream, functools.partial(step, operations))
 
         def run_with_filled_buffers() -> None:
             with mock.patch.object(_ZeroCopyRank, "fills", True):
