@@ -66,12 +66,14 @@ class Rank:
         return self.results[: rows.numel() // self.shape.hidden].view(rows.shape)
 
 
-def native(rank: Rank, meeting: Any, cleanup: contextlib.ExitStack) -> Step:
+def native(rank: Rank, meeting: Any, cleanup: contextlib.ExitStack, routes_first: bool = False) -> Step:
     exchange = cleanup.enter_context(moe.Exchange(rank.number, rank.shape, store=meeting.server, sm_budget=rank.sms))
     exchange.connect()
     is_packed = rank.shape.layout == "packed"
 
     def step() -> Any:
+        if routes_first:
+            exchange.route(rank.inputs[1])
         got = exchange.dispatch(*rank.inputs, row_weights=is_packed)
         return exchange.combine(rank.results_for(got.rows), got.handle, weighted=not is_packed)
 
@@ -111,8 +113,13 @@ def nccl_ep(rank: Rank, meeting: Any, cleanup: contextlib.ExitStack) -> Step:
     cleanup.callback(handle.destroy)
 
     is_expert_major = shape.layout == "expert_major"
-    axes = [shape.max_rows] if shape.layout == "flat" else [shape.experts_per_rank if is_expert_major else shape.ranks, -1]
-    rows, sums = torch.empty_like(rank.results[: shape.max_rows]).view(*axes, shape.hidden), torch.empty_like(rank.inputs[0])
+    axes = (
+        [shape.max_rows] if shape.layout == "flat" else [shape.experts_per_rank if is_expert_major else shape.ranks, -1]
+    )
+    rows, sums = (
+        torch.empty_like(rank.results[: shape.max_rows]).view(*axes, shape.hidden),
+        torch.empty_like(rank.inputs[0]),
+    )
     fields = {"tokens": rows}
     if not is_expert_major:
         for name, dtype in (("topk_idx", torch.int32), ("topk_weights", torch.float32)):
@@ -170,12 +177,18 @@ def main() -> None:
         sys.exit(run_with_test_communicator())
     sys.path.insert(0, str(STANDINS))
     ep = importlib.import_module("nccl.ep")
-    cases = [(deep_ep_v2, "flat"), (deep_ep_v2, "packed"), *((nccl_ep, layout) for layout in ("expert_major", "rank_major", "flat"))]
+    cases = [
+        (deep_ep_v2, "flat"),
+        (deep_ep_v2, "packed"),
+        *((nccl_ep, layout) for layout in ("expert_major", "rank_major", "flat")),
+    ]
     print(f"{'128 BF16 tokens a rank':40}{'Native, µs':>14}{'Stand-in, µs':>14}{'More':>8}")
     for count in (1, 8):
         for make_step, layout in cases:
             ranks = [Rank.make(number, Scenario("", count, layout=layout)) for number in range(count)]
-            (base, expected), (seconds, found) = (measure(each, ranks, ep) for each in (native, make_step))
+            # NCCL-EP's high-throughput handles know their counts before the dispatch, which takes an exchange.
+            same_work = functools.partial(native, routes_first=(make_step, layout) == (nccl_ep, "flat"))
+            (base, expected), (seconds, found) = (measure(each, ranks, ep) for each in (same_work, make_step))
             torch.testing.assert_close(found, expected, rtol=0, atol=0)
             name = f"{make_step.__name__}, {layout}, {count} rank{'s' * (count > 1)}"
             print(f"{name:40}{base * 1e6:14.1f}{seconds * 1e6:14.1f}{seconds / base - 1:8.1%}", flush=True)

@@ -9,7 +9,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "common.h"
-#include "moe/past_dispatch.h"
+#include "moe/private_calls.h"
 #include "moe/waiting.h"
 
 namespace tensorferry::python {
@@ -283,8 +283,25 @@ void send_repeated_dispatch(Exchange& exchange, Progress& progress, const Progre
 void restore_dispatch(Exchange& exchange, Progress& progress, const Shape& shape, uint64_t routing, uint32_t tokens,
                       uint32_t capacity, bool has_weights) {
   progress.record_send(
-      detail::moe::HandleMaker::restore(exchange, {shape, at(routing), tokens, capacity, has_weights}));
+      detail::moe::PrivateCalls::restore(exchange, {shape, at(routing), tokens, capacity, has_weights}));
   progress.is_received = true;
+}
+
+// In the order of the members of an IdCopy, or of a RunningSum.
+using SummaryPart = std::array<uint64_t, 5>;
+
+void summarize(Exchange& exchange, const SummaryPart& sent_ids, const SummaryPart& received_ids,
+               const SummaryPart& ranks, const SummaryPart& experts, Stream stream) {
+  const auto to_copy = [](const SummaryPart& fields) {
+    return detail::moe::IdCopy{at(fields[0]), at(fields[1]), static_cast<uint32_t>(fields[2]), fields[3] != 0,
+                               fields[4] != 0};
+  };
+  const auto to_sum = [](const SummaryPart& fields) {
+    return detail::moe::RunningSum{at<int32_t>(fields[0]), at<int32_t>(fields[1]), static_cast<uint32_t>(fields[2]),
+                                   static_cast<uint32_t>(fields[3]), fields[4] != 0};
+  };
+  detail::moe::PrivateCalls::summarize(
+      exchange, {to_copy(sent_ids), to_copy(received_ids), to_sum(ranks), to_sum(experts)}, stream);
 }
 
 void combine(Exchange& exchange, Progress& progress, const Progress& dispatch, const ResultFields& results,
@@ -365,6 +382,7 @@ void bind_moe(nb::module_& module) {
       .def("repeat_dispatch", repeat_dispatch, ReleaseGil())
       .def("send_repeated_dispatch", send_repeated_dispatch, ReleaseGil())
       .def("restore_dispatch", restore_dispatch, ReleaseGil())
+      .def("summarize", summarize, ReleaseGil())
       .def("combine", combine, ReleaseGil())
       .def("send_combine", send_combine, ReleaseGil())
       .def("receive_combine", receive_combine, ReleaseGil());

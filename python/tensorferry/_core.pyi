@@ -249,6 +249,15 @@ class Exchange:
     def send_repeated_dispatch(
         self, progress: MoeProgress, dispatch: MoeProgress, tokens: Sequence[int], stream: int, /
     ) -> None: ...
+    def summarize(
+        self,
+        sent_ids: Sequence[int],
+        received_ids: Sequence[int],
+        ranks: Sequence[int],
+        experts: Sequence[int],
+        stream: int,
+        /,
+    ) -> None: ...
     def restore_dispatch(
         self, progress: MoeProgress, shape: MoeShape, routing: int, tokens: int, capacity: int, has_weights: bool, /
     ) -> None: ...

@@ -7,6 +7,7 @@
 #include "moe/protocol/command.h"
 #include "moe/protocol/exposure.h"
 #include "moe/protocol/placement.h"
+#include "moe/protocol/summary.h"
 #include "platform/exported_memory.h"
 #include "tensorferry/moe/exchange.h"
 
@@ -58,6 +59,7 @@ class Backend {
   virtual void run(const SlotLookup& lookup, Stream stream) = 0;
   virtual void run(const TableWrite& write, Stream stream) = 0;
   virtual void run(const LoadRead& read, Stream stream) = 0;
+  virtual void run(const Summary& summary, Stream stream) = 0;
 
   // Waits for the calls so far.
   virtual void wait() = 0;

@@ -31,11 +31,11 @@ bool overwrites_input(const detail::moe::Dispatch& phase) {
   const int64_t to_last = (phase.tokens - 1) * phase.input.scale_stride;
   const bool is_tiled = phase.scale_order == detail::moe::ScaleOrder::Tiles;
   const uint64_t tile_padding = is_tiled ? uint64_t{detail::moe::kTileRows} * geometry.experts_per_rank : 0;
-  const std::array inputs{
-      Extent{phase.input.rows, uint64_t{phase.tokens} * geometry.channel_bytes},
-      Extent{phase.input.scales + std::min<int64_t>(to_last, 0), static_cast<uint64_t>(std::abs(to_last)) + geometry.scale_bytes},
-      Extent{phase.ids, choices * (phase.wide_ids ? sizeof(int64_t) : sizeof(int32_t))},
-      Extent{phase.weights, choices * sizeof(float)}};
+  const std::array inputs{Extent{phase.input.rows, uint64_t{phase.tokens} * geometry.channel_bytes},
+                          Extent{phase.input.scales + std::min<int64_t>(to_last, 0),
+                                 static_cast<uint64_t>(std::abs(to_last)) + geometry.scale_bytes},
+                          Extent{phase.ids, choices * (phase.wide_ids ? sizeof(int64_t) : sizeof(int32_t))},
+                          Extent{phase.weights, choices * sizeof(float)}};
   const std::array outputs{Extent{phase.out_rows, capacity * geometry.channel_bytes},
                            Extent{phase.out_scales, (capacity + tile_padding) * geometry.scale_bytes},
                            Extent{phase.out_ids, capacity * geometry.top_k * sizeof(int32_t)},
@@ -207,9 +207,13 @@ void Exchange::receive_combine(const Handle& combine, const Sums& sums, Stream s
 
 namespace tensorferry::detail::moe {
 
-tensorferry::moe::Handle HandleMaker::restore(tensorferry::moe::Exchange& exchange, const PastDispatch& dispatch) {
+tensorferry::moe::Handle PrivateCalls::restore(tensorferry::moe::Exchange& exchange, const PastDispatch& dispatch) {
   return tensorferry::moe::Handle(
       exchange.rank_->exclusively([&](const Sequencer& sequencer) { return sequencer.restore(dispatch); }));
+}
+
+void PrivateCalls::summarize(tensorferry::moe::Exchange& exchange, const Summary& summary, Stream stream) {
+  exchange.rank_->summarize(summary, stream);
 }
 
 }  // namespace tensorferry::detail::moe

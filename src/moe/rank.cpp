@@ -211,6 +211,10 @@ std::shared_ptr<void> Rank::send_buffer(uint64_t bytes, Stream stream) {
   return exclusively([&](Sequencer&) { return send_buffers_.hand_out(bytes, stream); });
 }
 
+void Rank::summarize(const Summary& summary, Stream stream) {
+  exclusively([&](Sequencer&) { backend_->run(summary, stream); });
+}
+
 std::vector<RankReport> Rank::ranks() {
   require_open();
   const std::lock_guard lock(reports_mutex_);

@@ -35,6 +35,7 @@ class Rank {
   void set_timeout(Seconds timeout, Stream stream);
   void read_mask(int32_t* mask, Stream stream);
   std::shared_ptr<void> send_buffer(uint64_t bytes, Stream stream);
+  void summarize(const Summary& summary, Stream stream);
   std::vector<RankReport> ranks();
   void check();
   void close();

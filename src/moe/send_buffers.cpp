@@ -39,7 +39,8 @@ std::shared_ptr<void> SendBuffers::hand_out(uint64_t bytes, Stream stream) {
     fail(ErrorCode::Busy, "the next send buffer holds the rows of a {} that must be received first",
          operation->dispatch ? "dispatch" : "combine");
   }
-  if (!next_reclaimed_in_ || next_reclaimed_in_ != capture_of(stream)) backend_.run(Reclaim{group_, 1U << index}, stream);
+  if (!next_reclaimed_in_ || next_reclaimed_in_ != capture_of(stream))
+    backend_.run(Reclaim{group_, 1U << index}, stream);
   next_reclaimed_in_.reset();
   view = {index * stride_for(capacity_) + handed_out_++ / group_.slots % kStarts * kStartStep, bytes, true, {}};
   return {memory_, memory_->data() + view.offset};

@@ -4,7 +4,7 @@
 
 #include "moe/backend.h"
 #include "moe/geometry.h"
-#include "moe/past_dispatch.h"
+#include "moe/private_calls.h"
 #include "moe/send_buffers.h"
 
 namespace tensorferry::detail::moe {

@@ -212,8 +212,9 @@ CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) {
   return give(status, resolve(stream).capture ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE);
 }
 
-extern "C" CUresult cuStreamGetCaptureInfo_v2(CUstream stream, CUstreamCaptureStatus* status, cuuint64_t* id, CUgraph* /*graph*/,
-                                   const CUgraphNode** /*dependencies*/, size_t* /*count*/) {
+extern "C" CUresult cuStreamGetCaptureInfo_v2(CUstream stream, CUstreamCaptureStatus* status, cuuint64_t* id,
+                                              CUgraph* /*graph*/, const CUgraphNode** /*dependencies*/,
+                                              size_t* /*count*/) {
   if (const auto& capture = resolve(stream).capture) *id = capture->id;
   return cuStreamIsCapturing(stream, status);
 }

@@ -12,13 +12,14 @@ inline unsigned long long atomicAdd(unsigned long long* word, unsigned long long
 #include "moe/cuda/combine.cu"
 #include "moe/cuda/command.cu"
 #include "moe/cuda/dispatch.cu"
+#include "moe/cuda/placement.cu"
 #include "moe/cuda/rank_major_combine.cu"
 #include "moe/cuda/rank_major_dispatch.cu"
-#include "moe/cuda/placement.cu"
 #include "moe/cuda/receive_repeat.cu"
 #include "moe/cuda/reclaim.cu"
 #include "moe/cuda/send_repeat.cu"
 #include "moe/cuda/send_signalled.cu"
+#include "moe/cuda/summary.cu"
 #include "nccl_ep/touch_up.cu"
 #include "weights/cast_kernel.cu"
 
@@ -56,6 +57,7 @@ std::function<void()> bind_kernel(const char* name, const void* argument) {
   if (wanted == "tensorferry_find_slots") return bind_to(tensorferry_find_slots, argument);
   if (wanted == "tensorferry_write_table") return bind_to(tensorferry_write_table, argument);
   if (wanted == "tensorferry_read_load") return bind_to(tensorferry_read_load, argument);
+  if (wanted == "tensorferry_summarize") return bind_to(tensorferry_summarize, argument);
   if (wanted == "tensorferry_cast") return bind_to(tensorferry_cast, argument);
   if (wanted == "tensorferry_touch_up") return bind_to(tensorferry_touch_up, argument);
   if (wanted == "test_device_link") return bind_to(test_device_link, argument);

@@ -17,7 +17,7 @@
 namespace tensorferry::detail::moe {
 class Rank;
 struct Operation;
-struct HandleMaker;
+struct PrivateCalls;
 }  // namespace tensorferry::detail::moe
 
 namespace tensorferry::moe {
@@ -150,7 +150,7 @@ struct Sums {
 class Handle {
  private:
   friend class Exchange;
-  friend struct detail::moe::HandleMaker;
+  friend struct detail::moe::PrivateCalls;
   explicit Handle(std::shared_ptr<detail::moe::Operation> operation) : operation_(std::move(operation)) {}
   std::shared_ptr<detail::moe::Operation> operation_;
 };
@@ -243,7 +243,7 @@ class TENSORFERRY_API Exchange {
   void close();
 
  private:
-  friend struct detail::moe::HandleMaker;
+  friend struct detail::moe::PrivateCalls;
   std::unique_ptr<detail::moe::Rank> rank_;
 };
 

@@ -76,6 +76,16 @@ class CpuBackend final : public Backend {
   void run(const LoadRead& read, Stream /*stream*/) override {
     for (uint32_t index = 0; index < read.count; ++index) copy_load(read, index);
   }
+  void run(const Summary& summary, Stream /*stream*/) override {
+    for (const IdCopy& copy : {summary.sent_ids, summary.received_ids}) {
+      for (uint32_t index = 0; index < copy.count; ++index) copy_id(copy, index);
+    }
+    for (const RunningSum& sum : {summary.ranks, summary.experts}) {
+      for (uint32_t group = 0, first = 0; group < sum.groups; first += padded(sum, sum.counts[group++])) {
+        write_end(sum, group, first, sum.counts[group]);
+      }
+    }
+  }
   void wait() override {}
   void drain(Stream /*stream*/) override {}
 

@@ -61,8 +61,8 @@ inline constexpr uint32_t kPeersSynced = 1;  // The link threads have told the w
 inline constexpr uint32_t kRowsMoved = 2;    // The workers have finished with the messages.
 inline constexpr uint32_t kRowsPlaced = 3;   // The workers of receive_dispatch know whether the output has room.
 inline constexpr uint32_t kAmongLinks = 4;
-inline constexpr uint32_t kShareTaken = 5;  // In a whole call, the workers have a share to send, or know of none.
-inline constexpr uint32_t kShareSent = 6;   // They have finished with it.
+inline constexpr uint32_t kShareTaken = 5;    // In a whole call, the workers have a share to send, or know of none.
+inline constexpr uint32_t kShareSent = 6;     // They have finished with it.
 inline constexpr uint32_t kSendsPlanned = 7;  // As kPeersSynced, for the send phase of a whole rank-major call.
 
 __device__ __forceinline__ void sync_workers(const Group& group) { barrier_sync<kAmongWorkers>(worker_count(group)); }

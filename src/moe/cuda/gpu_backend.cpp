@@ -8,9 +8,9 @@
 
 // Embedded by the build.
 extern "C" const unsigned char tensorferry_dispatch_image[], tensorferry_combine_image[],
-    tensorferry_rank_major_dispatch_image[], tensorferry_rank_major_combine_image[],
-    tensorferry_send_signalled_image[], tensorferry_send_repeat_image[], tensorferry_receive_repeat_image[],
-    tensorferry_reclaim_image[], tensorferry_command_image[], tensorferry_placement_image[];
+    tensorferry_rank_major_dispatch_image[], tensorferry_rank_major_combine_image[], tensorferry_send_signalled_image[],
+    tensorferry_send_repeat_image[], tensorferry_receive_repeat_image[], tensorferry_reclaim_image[],
+    tensorferry_command_image[], tensorferry_placement_image[], tensorferry_summary_image[];
 
 namespace tensorferry::detail::moe {
 namespace {
@@ -22,8 +22,6 @@ constexpr uint64_t kBlocksOfSum = 4;  // Each then sums its channels of a BF16 r
 constexpr uint32_t kFewTokens = 4;
 // Each further block slows the signalling, and these still fill NVLink if the peers have many tokens.
 constexpr unsigned kMostBlocksForFewTokens = 32;
-// Small enough to share an SM with the phases before and after.
-constexpr unsigned kPlacementThreads = 256;
 
 // With `bypass`, no output overlaps an input, and the rows travel as they are.
 bool is_plain_rank_major(const Phase& phase) {
@@ -138,15 +136,20 @@ class GpuBackend final : public Backend {
   }
 
   void run(const SlotLookup& lookup, Stream stream) override {
-    launch(find_slots_, grid_for_table(lookup.choices), &lookup, stream);
+    launch(find_slots_, grid_for_items(lookup.choices), &lookup, stream);
   }
 
   void run(const TableWrite& write, Stream stream) override {
-    launch(write_table_, grid_for_table(write.count), &write, stream);
+    launch(write_table_, grid_for_items(write.count), &write, stream);
   }
 
   void run(const LoadRead& read, Stream stream) override {
-    launch(read_load_, grid_for_table(read.count), &read, stream);
+    launch(read_load_, grid_for_items(read.count), &read, stream);
+  }
+
+  void run(const Summary& summary, Stream stream) override {
+    const Grid for_ids = grid_for_items(std::max(summary.sent_ids.count, summary.received_ids.count));
+    launch(summarize_, Grid{2 + 2 * for_ids.blocks, for_ids.threads}, &summary, stream);
   }
 
   void wait() override { launcher_->wait(); }
@@ -193,8 +196,8 @@ class GpuBackend final : public Backend {
     return {blocks, shares_sms ? kBlockThreads / 2 : kBlockThreads};
   }
 
-  Grid grid_for_table(uint32_t items) const {
-    return {grid_for(divide_up(items, kPlacementThreads), Phase{}).blocks, kPlacementThreads};
+  Grid grid_for_items(uint32_t items) const {
+    return {grid_for(divide_up(items, kSmallBlockThreads), Phase{}).blocks, kSmallBlockThreads};
   }
 
   void launch(GpuKernel kernel, Grid grid, const void* argument, Stream stream) {
@@ -235,6 +238,7 @@ class GpuBackend final : public Backend {
   GpuKernel find_slots_ = load(tensorferry_placement_image, "tensorferry_find_slots");
   GpuKernel write_table_ = load(tensorferry_placement_image, "tensorferry_write_table");
   GpuKernel read_load_ = load(tensorferry_placement_image, "tensorferry_read_load");
+  GpuKernel summarize_ = load(tensorferry_summary_image, "tensorferry_summarize");
 };
 
 }  // namespace

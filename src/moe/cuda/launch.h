@@ -6,6 +6,8 @@ namespace tensorferry::detail::moe {
 
 // Such a block fills an SM. The kernels also work with fewer threads, down to kChunkChoices + kMaxRanks.
 inline constexpr uint32_t kBlockThreads = 1024;
+// For the kernels between two phases. Such a block shares an SM with those before and after.
+inline constexpr uint32_t kSmallBlockThreads = 256;
 
 // A block works through its share in chunks: one worker routes each choice, then all of them move the rows.
 inline constexpr uint32_t kChunkChoices = 256;

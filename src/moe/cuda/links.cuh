@@ -18,7 +18,8 @@ __device__ __forceinline__ PeerSync<Device> await(const Group& group, PeerSync<D
 // so they stay together for as long as flags usually take.
 __device__ __forceinline__ PeerSync<Device> await_together(const Group& group, PeerSync<Device> sync) {
 #pragma unroll 1
-  for (uint32_t reads = 0; reads < Device::kReadsPerPoll && __ballot_sync(kAllLanes, !sync.look()) != 0; ++reads) spin();
+  for (uint32_t reads = 0; reads < Device::kReadsPerPoll && __ballot_sync(kAllLanes, !sync.look()) != 0; ++reads)
+    spin();
   sync = await(group, sync);
   __syncwarp();
   return sync;

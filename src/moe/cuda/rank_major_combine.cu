@@ -32,8 +32,9 @@ __device__ __forceinline__ void work(const Combine& phase, Shared& shared) {
   shared.outgoing.take_share(phase.group);
   barrier_sync<kSendsPlanned>(blockDim.x);
   await_previous_kernel();
-  send_messages(phase.group, shared.outgoing, shared.parts,
-                [&](uint32_t peer, std::byte* message, Share part) { write_message(phase, shared, peer, message, part); });
+  send_messages(phase.group, shared.outgoing, shared.parts, [&](uint32_t peer, std::byte* message, Share part) {
+    write_message(phase, shared, peer, message, part);
+  });
   barrier_arrive<kShareSent>(blockDim.x);
   receive_combine::work(phase, shared.receive);
 }

@@ -114,7 +114,8 @@ __device__ __forceinline__ void for_each_output_choice(const Dispatch& phase, ui
   const Share warps = warp_among_choices(phase.group);
   const uint32_t cells = k < phase.geometry.top_k ? rows * phase.group.ranks : 0;
 #pragma unroll 1
-  for (uint32_t cell = (warps.index * kWarp + lane_index()) >> bits; cell < cells; cell += warps.count * kWarp >> bits) {
+  for (uint32_t cell = (warps.index * kWarp + lane_index()) >> bits; cell < cells;
+       cell += warps.count * kWarp >> bits) {
     visit(cell % phase.group.ranks, cell / phase.group.ranks, k);
   }
 }
@@ -123,7 +124,8 @@ __device__ __forceinline__ void for_each_output_choice(const Dispatch& phase, ui
 __device__ __forceinline__ void clear_output_choices(const Dispatch& phase, uint32_t own_rows) {
   const Geometry& geometry = phase.geometry;
   for_each_output_choice(phase, geometry.max_tokens, [&](uint32_t rank, uint32_t row, uint32_t k) {
-    if (rank != phase.group.rank || row >= own_rows) clear_choice(phase, (rank * geometry.max_tokens + row) * geometry.top_k + k);
+    if (rank != phase.group.rank || row >= own_rows)
+      clear_choice(phase, (rank * geometry.max_tokens + row) * geometry.top_k + k);
   });
 }
 
@@ -176,7 +178,8 @@ __device__ __forceinline__ void publish_counts(const Dispatch& phase, const Shar
 #pragma unroll 1
     for (uint32_t first = 0; first < group.ranks; first += 8) {
 #pragma unroll
-      for (uint32_t rank = first; rank < first + 8; ++rank) count += read_count(geometry, shared.incoming.messages[rank], expert);
+      for (uint32_t rank = first; rank < first + 8; ++rank)
+        count += read_count(geometry, shared.incoming.messages[rank], expert);
     }
     phase.out_expert_counts[expert] = static_cast<int32_t>(count);
   });
@@ -191,8 +194,9 @@ __device__ __forceinline__ void work(const Dispatch& phase, Shared& shared) {
   await_previous_kernel();
   shared.tokens.read(phase);
   barrier_sync<kSendsPlanned>(blockDim.x);
-  send_messages(group, shared.outgoing, parts,
-                [&](uint32_t peer, std::byte* message, Share part) { write_message(phase, shared, peer, message, part); });
+  send_messages(group, shared.outgoing, parts, [&](uint32_t peer, std::byte* message, Share part) {
+    write_message(phase, shared, peer, message, part);
+  });
 
   const TokensForRank own(phase, shared.tokens, group.rank);
   const uint32_t own_rows = shared.outgoing.messages[group.rank] == nullptr ? 0 : own.count();

@@ -16,7 +16,7 @@ struct alignas(8) Pick {
 
 struct Tokens {
   std::array<uint32_t, kMostRankMajorExperts> expert_counts;
-  std::array<Pick, kMostRankMajorChoices> picks;          // 1 << top_k_bits for each token.
+  std::array<Pick, kMostRankMajorChoices> picks;        // 1 << top_k_bits for each token.
   std::array<uint32_t, kMostRankMajorTokens> ranks_of;  // A bit for each rank.
 
   // These two are for all workers, with a barrier after each.
@@ -78,7 +78,8 @@ class TokensForRank {
   __device__ TokensForRank(const Dispatch& phase, const Tokens& tokens, uint32_t rank) {
 #pragma unroll 1
     for (uint32_t token = lane_index(); token - lane_index() < phase.tokens; token += kWarp) {
-      const uint32_t members = __ballot_sync(kAllLanes, token < phase.tokens && (tokens.ranks_of[token] >> rank & 1) != 0);
+      const uint32_t members =
+          __ballot_sync(kAllLanes, token < phase.tokens && (tokens.ranks_of[token] >> rank & 1) != 0);
       if (token / kWarp == lane_index()) {
         members_ = members;
         first_row_ = count_;
@@ -91,7 +92,8 @@ class TokensForRank {
 
   __device__ uint32_t row_of(uint32_t token) const {
     const uint32_t members = __shfl_sync(kAllLanes, members_, token / kWarp);
-    const uint32_t row = __shfl_sync(kAllLanes, first_row_, token / kWarp) + __popc(members & bits_below(token % kWarp));
+    const uint32_t row =
+        __shfl_sync(kAllLanes, first_row_, token / kWarp) + __popc(members & bits_below(token % kWarp));
     return (members >> token % kWarp & 1) != 0 ? row : kNoRow;
   }
 

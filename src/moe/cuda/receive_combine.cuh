@@ -92,7 +92,7 @@ __device__ __forceinline__ void finish(const Combine& phase, const Shared& share
   const auto record_all = [&] {
     record_first();
     sync.record_receive(phase.group);
-    reclaim_in_call(phase, sync);
+    if constexpr (!std::is_same_v<Record, Nothing>) reclaim_in_call(phase, sync);
   };
   record_and_allow_next(phase.group, record_all);
   finish_reading(phase.group, sync, true, check);

@@ -161,7 +161,8 @@ __device__ __forceinline__ void write_headers(const Dispatch& phase, const Share
         rank < geometry.ranks ? shared.expert_rows[expert] : 0;
   }
   if (index >= phase.group.ranks) return;
-  write_header<Device>(phase, index, shared.messages[index], shared.exposes[index], shared.rank_tokens[index], shared.rank_rows[index]);
+  write_header<Device>(phase, index, shared.messages[index], shared.exposes[index], shared.rank_tokens[index],
+                       shared.rank_rows[index]);
 }
 
 // For all workers. A block's first share also waits for its link threads.

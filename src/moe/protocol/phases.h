@@ -96,8 +96,8 @@ struct alignas(16) Term {
 
 // Where a send phase's input lies in the send buffers. See exposure.h.
 struct Exposure {
-  uint32_t buffer = 0;  // A bit for it, or 0 if the input lies elsewhere.
-  uint64_t place = 0;   // For the messages' headers. 0 if the rows must be copied all the same.
+  uint32_t buffer = 0;    // A bit for it, or 0 if the input lies elsewhere.
+  uint64_t place = 0;     // For the messages' headers. 0 if the rows must be copied all the same.
   uint32_t reclaims = 0;  // In a whole call: a bit for another buffer, which the call reclaims as it ends.
 };
 

@@ -50,8 +50,8 @@ struct alignas(16) LinkState {
   uint32_t sequence = 0;        // Of the next message. It advances only while the peer is active.
   uint32_t outcome = 0;         // The RankState that ended the running phase's wait, or 0. See PeerSync::poll().
   RankState state = RankState::Unconnected;
-  uint8_t unreceived = 0;  // A bit for each buffer slot whose operation has sent but not yet received.
-  bool has_credit = false;  // A receive phase has acquired the credit that the next message needs.
+  uint8_t unreceived = 0;            // A bit for each buffer slot whose operation has sent but not yet received.
+  bool has_credit = false;           // A receive phase has acquired the credit that the next message needs.
   bool shares_send_buffers = false;  // Each of the two ranks maps the other's.
 };
 

@@ -95,8 +95,9 @@ class CudaLauncher final : public GpuLauncher {
     const ContextScope scope(context_);
     CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
     cuuint64_t id = 0;
-    check_cuda(cuda().cuStreamGetCaptureInfo_v2(reinterpret_cast<CUstream>(stream), &status, &id, nullptr, nullptr, nullptr),
-               "inspect the stream");
+    check_cuda(
+        cuda().cuStreamGetCaptureInfo_v2(reinterpret_cast<CUstream>(stream), &status, &id, nullptr, nullptr, nullptr),
+        "inspect the stream");
     return status == CU_STREAM_CAPTURE_STATUS_NONE ? std::nullopt : std::optional<uint64_t>(id);
   }
 

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import torch
 
 from _tensorferry_ep import buffer
-from _tensorferry_ep.elastic_handle import EPHandle
+from _tensorferry_ep.elastic_handle import EPHandle, summarize
 from _tensorferry_ep.events import EventHandle, EventOverlap
 from _tensorferry_ep.low_latency import add_to_totals, require_matrix, require_totals
 from _tensorferry_ep.owner import ExchangeOwner
@@ -19,6 +19,7 @@ from tensorferry.moe._combine import biases_of
 from tensorferry.moe._shape import shape_of
 
 _COLUMN_ALIGNMENT = 4
+_MOST_ALIGNMENT = 4096
 
 
 def refusing(name: str) -> Callable[..., NoReturn]:
@@ -116,8 +117,8 @@ class ElasticCalls(ExchangeOwner):
         require_matrix("topk_idx", ids)
         if experts is None or not (tokens or self.num_max_tokens_per_rank):
             raise invalid("a dispatch without a handle needs num_experts and num_max_tokens_per_rank")
-        if alignment < 1:
-            raise invalid(f"expert_alignment is {alignment}; it must be at least 1")
+        if not 1 <= alignment <= _MOST_ALIGNMENT:
+            raise invalid(f"expert_alignment is {alignment}; it must be at least 1 and at most {_MOST_ALIGNMENT}")
         return shape_of(
             ranks=self.num_ranks,
             experts_per_rank=buffer.experts_per_rank(experts, self.num_ranks),
@@ -174,11 +175,11 @@ class ElasticCalls(ExchangeOwner):
                 got = routed = self._exchange.dispatch(
                     x, topk_idx, weights, rows=rows, shape=shape, row_weights=wants_row_weights, **options
                 )
-                handle = EPHandle(
-                    got, topk_idx.clone() if copies_ids else topk_idx, alignment or 1, sm_budget, is_exact
-                )
+                summary = summarize(self._exchange, got, topk_idx, copies_ids, alignment or 1)
+                handle, local_ids = EPHandle(got, summary, alignment or 1, sm_budget, is_exact), summary.received_ids
             else:
                 got = routed = self._exchange.dispatch(x, handle._routing, **options)
+                local_ids = None if expands else handle._local_ids.to(handle.topk_idx.dtype, copy=True)
                 if topk_weights is not None:
                     rows = got.rows.shape[0]
                     routed = self._exchange.route(
@@ -186,8 +187,6 @@ class ElasticCalls(ExchangeOwner):
                     )
             if totals is not None:
                 add_to_totals(totals, handle.num_unaligned_recv_tokens_per_expert)
-            # A copy, since vLLM overwrites it.
-            local_ids = None if expands else handle._local_ids.to(handle.topk_idx.dtype, copy=True)
             their_scales = _in_aligned_columns(got.scales) if scales is not None and aligns_scales else got.scales
             used += [getattr(each, name) for each in (got, routed) for name in ARRAYS]
             used += [local_ids, their_scales, *handle._tensors()]

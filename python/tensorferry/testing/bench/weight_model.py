@@ -20,9 +20,10 @@ _MOST_COLUMNS = 1 << 16
 
 
 @functools.cache
-def _random_bits(item_size: int) -> NDArray[Any]:
+def _random_bits(item_size: int, sign: int) -> NDArray[Any]:
     """Of FP32 between 2^-7 and 2, or of the nearest BF16. Each row is a slice of these, which is quick to make."""
     bits = np.random.default_rng(0).integers(0x3C000000, 0x40000000, _ROW_STARTS + _MOST_COLUMNS, np.uint32)
+    bits |= np.uint32(sign << 31)
     return bits if item_size == 4 else np.asarray((bits + 0x7FFF + (bits >> 16 & 1)) >> 16, np.uint16)
 
 
@@ -50,9 +51,10 @@ class Block(NamedTuple):
         return tuple(slice(own.start - other.start, own.start - other.start + len(own)) for own, other in pairs)
 
     def bits(self, version: int, item_size: int) -> NDArray[Any]:
+        """The sign alternates, so that every value differs from the previous version's."""
         rows = np.arange(self.rows.start, self.rows.stop, dtype=np.uint32) + np.uint32(self.number * 4099 + version * 7)
         starts = rows * np.uint32(0x9E3779B1) % _ROW_STARTS + self.columns.start
-        return sliding_window_view(_random_bits(item_size), len(self.columns))[starts]
+        return sliding_window_view(_random_bits(item_size, version % 2), len(self.columns))[starts]
 
 
 class Model(NamedTuple):

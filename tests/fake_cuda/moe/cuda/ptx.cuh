@@ -5,6 +5,7 @@
 #include <bit>
 #include <cmath>
 #include <cstdlib>
+#include <numeric>
 #include <utility>
 
 #include "moe/cpu/host.h"
@@ -50,6 +51,11 @@ inline uint32_t __ballot_sync(uint32_t /*lanes*/, bool yes) {
   uint32_t votes = 0;
   for (const uint64_t vote : fake_cuda::share_in_warp(yes ? 1 : 0)) votes = votes >> 1 | vote << 31;
   return votes;
+}
+
+inline uint32_t __reduce_add_sync(uint32_t /*lanes*/, uint32_t value) {
+  const auto& values = fake_cuda::share_in_warp(value);
+  return std::reduce(values.begin(), values.end());
 }
 
 inline uint32_t __reduce_max_sync(uint32_t /*lanes*/, uint32_t value) {

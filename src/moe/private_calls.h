@@ -1,5 +1,6 @@
 #pragma once
 
+#include "moe/protocol/summary.h"
 #include "tensorferry/moe/exchange.h"
 
 namespace tensorferry::detail::moe {
@@ -13,9 +14,12 @@ struct PastDispatch {
   bool has_weights = false;
 };
 
-// For PyTorch's operators, whose arguments can be tensors and numbers but no Handle.
-struct HandleMaker {
+// What the Python package needs beyond the public calls.
+struct PrivateCalls {
+  // For PyTorch's operators, whose arguments can be tensors and numbers but no Handle.
   static tensorferry::moe::Handle restore(tensorferry::moe::Exchange& exchange, const PastDispatch& dispatch);
+  // Its arrays are not checked.
+  static void summarize(tensorferry::moe::Exchange& exchange, const Summary& summary, tensorferry::moe::Stream stream);
 };
 
 }  // namespace tensorferry::detail::moe
