@@ -50,7 +50,7 @@ class Rank:
     number: int
     shape: moe.Shape
     sms: int
-    device: Cuda
+    device: Any
     inputs: list[Any]
     results: Any
 

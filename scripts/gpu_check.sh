@@ -47,7 +47,7 @@ step_sanitize() {
     # The library asks for fabric memory first, which the driver refuses where there is no IMEX channel.
     PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool "$tool" --error-exitcode 1 --kernel-name kns=tensorferry \
       --report-api-errors no \
-      python3 -m pytest -q --tb=short -k "${tests[$tool]}" tests/python/test_moe_{layouts,bad_input,payloads,sums,routing,whole_calls,placement}.py \
+      python3 -m pytest -q --tb=short -k "${tests[$tool]}" tests/python/test_moe_{layouts,bad_input,payloads,sums,routing,whole_calls,placement,summary}.py \
       >"$results/$tool.txt" 2>&1 &
     running+=($!)
   done

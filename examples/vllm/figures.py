@@ -28,7 +28,7 @@ def new_prompt(tokens: int) -> list[int]:
 
 
 def _under_load(pair: Pair, lengths: Sequence[int], requests: int, pace: float = math.inf) -> tuple[float, list[float]]:
-    """Requests a second, at most `pace`, and the seconds between tokens. Every pair gets prompts of the same lengths."""
+    """Requests a second, at most `pace`, and the seconds between tokens. All pairs get equally long prompts."""
 
     def client(seed: int) -> list[float]:
         gaps = []

@@ -94,8 +94,6 @@ class Run:
     def check(self, case: str) -> None:
         with contextlib.ExitStack() as servers:
             single = servers.enter_context(self._server(case, "single", None))
-            if case == "compiled":  # The others then find its kernels in the cache, and tune none differently.
-                single.wait_until_ready()
             pair = self._pair(servers, case, "TensorFerry")
             for server in (single, *pair):
                 server.wait_until_ready()

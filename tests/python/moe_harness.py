@@ -140,13 +140,13 @@ def at_once(*actions):
 class Lockstep:
     """Ranks on one thread and one stream: all send, then all receive."""
 
-    def __init__(self, cleanup, device, shape, *, connect=True, **options):
+    def __init__(self, cleanup, device, shape, *, connect=True, members=None, **options):
         self.device, self.shape, self._cleanup = device, shape, cleanup
         self.store = cleanup.enter_context(moe.StoreServer())
         self._kept = []  # NumPy frees memory at once, whatever the fake driver's stream still has to do.
         cleanup.callback(self._kept.clear)
         self._seed = 0
-        self.ranks = [self.new_rank(rank, **options) for rank in range(shape.ranks)]
+        self.ranks = [self.new_rank(rank, **options) for rank in members or range(shape.ranks)]
         if connect:
             at_once(*(rank.connect for rank in self.ranks))
 

@@ -64,17 +64,18 @@ def latest_kernel():
 
 
 @pytest.mark.parametrize(
-    ("layout", "tokens", "exposes", "last_kernels"),
+    ("layout", "tokens", "exposes", "last_kernel"),
     [
-        ("rank_major", 4, False, ["rank_major", "rank_major"]),
-        ("rank_major", 5, False, ["receive", "receive"]),
-        ("rank_major", 256, True, ["rank_major", "rank_major"]),
-        ("rank_major", 257, True, ["whole", "rank_major"]),
-        ("flat", 4, False, ["whole", "whole"]),
-        ("flat", 40, True, ["whole", "whole"]),
+        ("rank_major", 256, False, "rank_major"),
+        ("rank_major", 256, True, "rank_major"),
+        ("rank_major", 257, False, "receive"),
+        ("rank_major", 257, True, "whole"),
+        ("flat", 4, False, "whole"),
+        ("flat", 5, False, "receive"),
+        ("flat", 40, True, "whole"),
     ],
 )
-def test_few_tokens_or_exposed_rows_take_one_kernel(lockstep, layout, tokens, exposes, last_kernels):
+def test_few_tokens_or_exposed_rows_take_one_kernel(lockstep, layout, tokens, exposes, last_kernel):
     require_fake_driver()
     group = lockstep(small_shape(layout, ranks=1, hidden=8, max_tokens=257), moe_send_buffer_mib=1)
     (rank,), (x, *routes) = group.ranks, group.upload(batches_of(group, [tokens])[0])
@@ -83,9 +84,9 @@ def test_few_tokens_or_exposed_rows_take_one_kernel(lockstep, layout, tokens, ex
         return rank.send_buffer(rows.shape, rows.dtype) if exposes else rows
 
     arrivals = group.keep(rank.dispatch(to_send(x), *routes))
-    assert latest_kernel() == f"{last_kernels[0]}_dispatch"
+    assert latest_kernel() == f"{last_kernel}_dispatch"
     group.keep(rank.combine(to_send(arrivals.rows), arrivals.handle))
-    assert latest_kernel() == f"{last_kernels[1]}_combine"
+    assert latest_kernel() == f"{last_kernel}_combine"
     group.device.synchronize()
 
 
@@ -98,7 +99,7 @@ def test_rank_major_calls_of_random_shapes(lockstep, blocks, seed):
     group = lockstep(shape, in_flight=1 + seed % 2, sm_budget=int(random.integers(1, 9)), moe_send_buffer_mib=2)
     for exposes in (False, True):
         batches, whole = group.new_batches(batch_sizes=(0, 1, 33, shape.max_tokens), ragged=True), seed % ranks
-        if not exposes:
+        if not exposes and seed % 3 == 0:
             batches[whole] = reference.Batch(*(each[: 1 + seed % 4] for each in batches[whole]))
         run_round(group, whole, batches, exposes=exposes)
 
@@ -210,8 +211,7 @@ def test_any_few_tokens_beside_peers_with_few_or_many(lockstep, blocks, layout):
 @pytest.mark.parametrize(("layout", "last"), [("expert_major", 33), ("rank_major", 31), ("rank_major", 32)])
 def test_groups_around_one_warp_of_link_threads(lockstep, blocks, layout, last):
     shape = small_shape(layout, ranks=last + 1, experts_per_rank=1, hidden=8, top_k=8, max_tokens=4)
-    group = lockstep(shape, connect=False)
-    del group.ranks[2:last]  # They never join, which saves time. Their experts are not picked.
+    group = lockstep(shape, connect=False, members=[0, 1, last])  # The other ranks' experts are not picked.
     at_once(*(lambda rank=rank: rank.connect([0, 1, last]) for rank in group.ranks))
     random = np.random.default_rng(0)
     for whole, tokens in enumerate((4, 1, 3)):

@@ -26,14 +26,14 @@ constexpr unsigned kMostBlocksForFewTokens = 32;
 // With `bypass`, no output overlaps an input, and the rows travel as they are.
 bool is_plain_rank_major(const Phase& phase) {
   return phase.geometry.layout == Layout::RankMajor && phase.bypass && phase.geometry.ranks == phase.group.ranks &&
-         phase.group.ranks <= kMostRankMajorRanks;
+         phase.group.ranks <= kMostRankMajorRanks && phase.tokens <= kMostRankMajorTokens;
 }
 
 bool suits_rank_major_kernel(const Combine& phase) { return is_plain_rank_major(phase); }
 
 bool suits_rank_major_kernel(const Dispatch& phase) {
   return is_plain_rank_major(phase) && phase.scale_order == ScaleOrder::Rows && phase.out_ranges == nullptr &&
-         phase.geometry.experts() <= kMostRankMajorExperts && phase.tokens <= kMostRankMajorTokens &&
+         phase.geometry.experts() <= kMostRankMajorExperts &&
          phase.tokens << phase.geometry.top_k_bits <= kMostRankMajorChoices;
 }
 
@@ -113,18 +113,12 @@ class GpuBackend final : public Backend {
   }
 
   bool run_as_one(const WholeCall<Dispatch>& call, Stream stream) override {
-    const Dispatch& phase = call.receive;
-    const uint64_t rows = most_arrivals(phase);
-    return suits_rank_major_kernel(phase) ? launch_whole(rank_major_dispatch_, rows, phase, &phase, stream)
-                                          : launch_whole(whole_dispatch_, rows, phase, &call, stream);
+    return launch_whole(rank_major_dispatch_, whole_dispatch_, most_arrivals(call.receive), call, stream);
   }
 
   bool run_as_one(const WholeCall<Combine>& call, Stream stream) override {
-    const Combine& phase = call.receive;
-    if (call.send.signals.words != nullptr) return false;
-    const uint64_t rows = std::max<uint64_t>(rows_to_return(call.send), parts_of_sums(phase));
-    return suits_rank_major_kernel(phase) ? launch_whole(rank_major_combine_, rows, phase, &phase, stream)
-                                          : launch_whole(whole_combine_, rows, phase, &call, stream);
+    const uint64_t rows = std::max<uint64_t>(rows_to_return(call.send), parts_of_sums(call.receive));
+    return call.send.signals.words == nullptr && launch_whole(rank_major_combine_, whole_combine_, rows, call, stream);
   }
 
   void run(const Command& command, Stream stream) override {
@@ -209,11 +203,18 @@ class GpuBackend final : public Backend {
     launch(kernel, grid_for(rows, phase), &phase, stream);
   }
 
-  bool launch_whole(GpuKernel kernel, uint64_t rows, const Phase& phase, const void* argument, Stream stream) {
-    if (phase.tokens > kFewTokens && phase.exposure.place == 0) return false;
+  template <class Kind>
+  bool launch_whole(GpuKernel rank_major, GpuKernel general, uint64_t rows, const WholeCall<Kind>& call,
+                    Stream stream) {
+    const Kind& phase = call.receive;
     Grid grid = grid_for(rows, phase);
     if (phase.tokens <= kFewTokens) grid = {std::min(grid.blocks, kMostBlocksForFewTokens), kBlockThreads / 2};
-    launch(kernel, grid, argument, stream);
+    if (suits_rank_major_kernel(phase)) {
+      launch(rank_major, grid, &phase, stream);
+      return true;
+    }
+    if (phase.tokens > kFewTokens && phase.exposure.place == 0) return false;
+    launch(general, grid, &call, stream);
     return true;
   }
 

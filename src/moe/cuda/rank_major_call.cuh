@@ -37,13 +37,24 @@ __device__ __forceinline__ Kind as_rank_major(Kind phase) {
   return phase;
 }
 
+// Into how many parts to cut messages of up to so many rows. One block writes two sooner than two can agree that they
+// have.
+__device__ __forceinline__ uint32_t count_parts(const Group& group, uint32_t rows) {
+  if (rows <= 2) return 1;
+  return lesser(divide_up(rows, 2U), greater(divide_small(gridDim.x, greater(group.ranks - 1, 1U)), 1U));
+}
+
 // What the link warp tells the workers before they send.
 struct Outgoing {
   std::array<std::byte*, kWarp> messages;
   std::array<OwedSignals, kWarp> signals;
+  uint32_t parts;  // Of every message.
   uint32_t taken_share;
 
-  __device__ void plan(const PeerSync<Device>& sync) {
+  // For the whole link warp, with the most rows that each lane's peer may get.
+  __device__ void plan(const Group& group, const PeerSync<Device>& sync, uint32_t rows) {
+    const uint32_t most_rows = __reduce_max_sync(kAllLanes, rows);
+    if (lane_index() == 0) parts = count_parts(group, most_rows);
     messages[lane_index()] = sync.message();
     signals[lane_index()] = sync.owed();
   }
@@ -54,17 +65,11 @@ struct Outgoing {
   }
 };
 
-// Into how many parts to cut messages of up to so many rows. One block writes two sooner than two can agree that they
-// have.
-__device__ __forceinline__ uint32_t count_parts(const Group& group, uint32_t rows) {
-  if (rows <= 2) return 1;
-  return lesser(divide_up(rows, 2U), greater(divide_small(gridDim.x, greater(group.ranks - 1, 1U)), 1U));
-}
-
 // For all workers. Calls `write(peer, message, part)` for each share that the block gets, and signals that peer.
 // `message` is null for a peer that has no part in the call.
 template <class Write>
-__device__ __forceinline__ void send_messages(const Group& group, Outgoing& outgoing, uint32_t parts, Write write) {
+__device__ __forceinline__ void send_messages(const Group& group, Outgoing& outgoing, Write write) {
+  const uint32_t parts = outgoing.parts;
   const uint32_t peers = group.ranks - 1;
 #pragma unroll 1
   for (uint32_t share = outgoing.taken_share; share < peers * parts; share = outgoing.taken_share) {

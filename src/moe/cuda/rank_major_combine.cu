@@ -9,7 +9,6 @@ struct Shared {
   Outgoing outgoing;
   std::array<MessageHeader, kWarp> headers;
   std::array<uint32_t, kWarp> rows_to_write;
-  uint32_t parts;
   receive_combine::Shared receive;
 };
 
@@ -32,7 +31,7 @@ __device__ __forceinline__ void work(const Combine& phase, Shared& shared) {
   shared.outgoing.take_share(phase.group);
   barrier_sync<kSendsPlanned>(blockDim.x);
   await_previous_kernel();
-  send_messages(phase.group, shared.outgoing, shared.parts, [&](uint32_t peer, std::byte* message, Share part) {
+  send_messages(phase.group, shared.outgoing, [&](uint32_t peer, std::byte* message, Share part) {
     write_message(phase, shared, peer, message, part);
   });
   barrier_arrive<kShareSent>(blockDim.x);
@@ -47,11 +46,9 @@ __device__ __forceinline__ void link(const Combine& phase, Shared& shared) {
     dispatch = dispatch_record_for<Device>(phase, lane_index());
     sent = await(group, sync_for_send<Device>(phase, lane_index(), dispatch).recorded_later());
   }
-  shared.outgoing.plan(sent);
   shared.headers[lane_index()] = combine_header(phase, sent, dispatch);
   const uint32_t rows = shared.rows_to_write[lane_index()] = rows_to_write(phase, sent, dispatch);
-  const uint32_t parts = count_parts(group, __reduce_max_sync(kAllLanes, rows));
-  if (lane_index() == 0) shared.parts = parts;
+  shared.outgoing.plan(group, sent, rows);
   barrier_arrive<kSendsPlanned>(blockDim.x);
 
   PeerSync<Device> sync = sent.for_own_receive(group);

@@ -189,12 +189,11 @@ __device__ __forceinline__ void work(const Dispatch& phase, Shared& shared) {
   const Group& group = phase.group;
   shared.outgoing.take_share(group);
   shared.tokens.clear(phase);
-  const uint32_t parts = phase.exposure.place != 0 ? 1 : count_parts(group, phase.tokens);
   sync_workers(group);
   await_previous_kernel();
   shared.tokens.read(phase);
   barrier_sync<kSendsPlanned>(blockDim.x);
-  send_messages(group, shared.outgoing, parts, [&](uint32_t peer, std::byte* message, Share part) {
+  send_messages(group, shared.outgoing, [&](uint32_t peer, std::byte* message, Share part) {
     write_message(phase, shared, peer, message, part);
   });
 
@@ -221,8 +220,8 @@ __device__ __forceinline__ void link(const Dispatch& phase, Shared& shared) {
     peer_buffers = buffers_of<Device>(group, peer);
     sent = await(group, sync_for_send<Device>(phase, peer).recorded_later());
   }
-  shared.outgoing.plan(sent);
-  shared.exposes[peer] = exposes_to(phase, sent.link());
+  const bool exposes = shared.exposes[peer] = exposes_to(phase, sent.link());
+  shared.outgoing.plan(group, sent, sent.message() == nullptr || exposes || peer == group.rank ? 0 : phase.tokens);
   barrier_arrive<kSendsPlanned>(blockDim.x);
 
   PeerSync<Device> sync = await_together(group, sent.for_own_receive(group));

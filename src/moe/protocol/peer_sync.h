@@ -8,10 +8,10 @@
 //   Send phase:     wait for credit n - slots -> write the message -> store flag n
 //   Receive phase:  wait for flag n           -> read the message  -> store credit n
 //
-// Flags and credits are stored with release and loaded with acquire semantics, at system scope. So a receiver that sees
-// flag n sees all of message n, and a sender that sees credit n overwrites nothing that is still being read. A flag
-// also carries a tag, which is a hash of the kind of call and its shape. The right number with the wrong tag means that
-// the two ranks made different calls.
+// A flag is stored with release semantics, and a credit once all loads of the message are complete. Both are loaded
+// with acquire semantics, at system scope. So a receiver that sees flag n sees all of message n, and a sender that sees
+// credit n overwrites nothing that is still being read. A flag also carries a tag, which is a hash of the kind of call
+// and its shape. The right number with the wrong tag means that the two ranks made different calls.
 //
 // `Machine` is Device or Host. It supplies the system-scope load, load_acquire, store and store_release; fence and
 // publish, which together make one release for several stores; acquire_fence, which orders later accesses after earlier
@@ -106,7 +106,7 @@ struct OwedSignals {
 //        TimedOut    neither the signal nor a heartbeat came within the timeout
 //      Only with Active is there a message() to write or read. The phase goes on with the other peers in any case.
 //   3. record_send() or record_receive() updates the LinkState, and ends the link unless the outcome was Active.
-//   4. signal() stores the flag and the credit.
+//   4. signal() stores the flag and any credit, or return_credit() the credit alone.
 //
 // On a GPU every block runs steps 1 and 2 on a PeerSync of its own. Step 3 runs in the block that is last to finish
 // step 2, so all blocks have copied the same LinkState. Step 4 runs in the block that is last to have moved its rows.

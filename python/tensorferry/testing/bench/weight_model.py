@@ -54,7 +54,7 @@ class Block(NamedTuple):
         """The sign alternates, so that every value differs from the previous version's."""
         rows = np.arange(self.rows.start, self.rows.stop, dtype=np.uint32) + np.uint32(self.number * 4099 + version * 7)
         starts = rows * np.uint32(0x9E3779B1) % _ROW_STARTS + self.columns.start
-        return sliding_window_view(_random_bits(item_size, version % 2), len(self.columns))[starts]
+        return np.asarray(sliding_window_view(_random_bits(item_size, version % 2), len(self.columns))[starts])
 
 
 class Model(NamedTuple):
