@@ -40,7 +40,6 @@ __device__ __forceinline__ void link(const WholeCall<Combine>& call, Shared& sha
   const Combine& phase = call.send;
   const CombineLink sent(phase, shared.send.returns, true);
   PeerSync<Device> receive_sync = sent.sync.for_own_receive(phase.group);
-  sync_links(phase.group);  // The first link warp has summed the counts.
   complete_send_phase(phase.group, shared.taken, count_shares(phase, shared.send.returns), sent.sync,
                       [&] { sent.write_header(phase); });
   receive_combine::await_replies(call.receive, shared.receive, receive_sync, sent.dispatch);

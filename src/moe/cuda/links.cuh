@@ -29,6 +29,12 @@ __device__ __forceinline__ void sync_links(const Group& group) {
   group.ranks > kWarp ? barrier_sync<kAmongLinks>(2 * kWarp) : __syncwarp();
 }
 
+// Lets the workers go on. The link warps meet first, since racecheck follows only one warp that arrives at a barrier.
+__device__ __forceinline__ void tell_workers(const Group& group) {
+  sync_links(group);
+  barrier_arrive<kPeersSynced>(blockDim.x);
+}
+
 // Turns the counts that the link threads have written, one each, into what exclusive_sum makes of them.
 __device__ __forceinline__ void sum_over_links(const Group& group, uint32_t* counts) {
   sync_links(group);

@@ -19,9 +19,13 @@ struct Shared {
   Tokens tokens;
   Outgoing outgoing;
   std::array<bool, kWarp> exposes;
-  uint32_t own_rows;
   Incoming incoming;
 };
+
+// This rank has no part in its own call if too many operations are in flight.
+__device__ __forceinline__ uint32_t own_rows_of(const Group& group, const Shared& shared) {
+  return shared.outgoing.messages[group.rank] == nullptr ? 0 : shared.tokens.own_count;
+}
 
 // For all workers. Visits a share of the choices with `visit(token, k, pick, row)`, where `row` is the token's in the
 // message, or kNoRow.
@@ -87,9 +91,9 @@ __device__ __forceinline__ Share warp_among_choices(const Group& group) {
   return {threadIdx.x / kWarp * gridDim.x + blockIdx.x, worker_count(group) / kWarp * gridDim.x};
 }
 
-__device__ __forceinline__ void deliver_own_tokens(const Dispatch& phase, const Shared& shared,
-                                                   const TokensForRank& members) {
+__device__ __forceinline__ void deliver_own_tokens(const Dispatch& phase, const Shared& shared) {
   const uint32_t rank = phase.group.rank;
+  const TokensForRank members(phase, shared.tokens, rank);
   const bool takes_part = shared.outgoing.messages[rank] != nullptr;
   if (takes_part) {
     copy_tokens<true>(phase, members, warp_among_rows(phase.group),
@@ -197,17 +201,14 @@ __device__ __forceinline__ void work(const Dispatch& phase, Shared& shared) {
     write_message(phase, shared, peer, message, part);
   });
 
-  const TokensForRank own(phase, shared.tokens, group.rank);
-  const uint32_t own_rows = shared.outgoing.messages[group.rank] == nullptr ? 0 : own.count();
-  if (threadIdx.x == 0) shared.own_rows = own_rows;
   barrier_arrive<kShareSent>(blockDim.x);
-  deliver_own_tokens(phase, shared, own);
-  clear_output_choices(phase, own_rows);
+  deliver_own_tokens(phase, shared);
+  clear_output_choices(phase, own_rows_of(group, shared));
 
   barrier_sync<kPeersSynced>(blockDim.x);
   receive_rows(phase, shared.incoming);
   receive_choices(phase, shared.incoming);
-  if (blockIdx.x + 1 == gridDim.x) publish_counts(phase, shared, own_rows);
+  if (blockIdx.x + 1 == gridDim.x) publish_counts(phase, shared, own_rows_of(group, shared));
   barrier_arrive<kRowsMoved>(blockDim.x);
 }
 
@@ -230,14 +231,14 @@ __device__ __forceinline__ void link(const Dispatch& phase, Shared& shared) {
   shared.incoming.messages[peer] = peer == group.rank ? nullptr : sync.message();
   shared.incoming.firsts[peer + 1] = inclusive_sum(header.rows);
   if (peer == 0) shared.incoming.firsts[0] = 0;
-  barrier_arrive<kPeersSynced>(blockDim.x);
+  tell_workers(group);
 
   await_previous_kernel();
   barrier_sync<kShareSent>(blockDim.x);
   record_and_allow_next(group, [&] {
-    if (peer == group.rank) phase.routing.header->own_returns[peer] = shared.own_rows;
+    if (peer == group.rank) phase.routing.header->own_returns[peer] = own_rows_of(group, shared);
     record_send(phase, sent);
-    record_receive(phase, sync, peer == group.rank ? shared.own_rows : header.returns);
+    record_receive(phase, sync, peer == group.rank ? own_rows_of(group, shared) : header.returns);
     reset_taken_shares(group);
     reclaim_in_call(phase, sync);
   });

@@ -18,9 +18,11 @@ struct Tokens {
   std::array<uint32_t, kMostRankMajorExperts> expert_counts;
   std::array<Pick, kMostRankMajorChoices> picks;        // 1 << top_k_bits for each token.
   std::array<uint32_t, kMostRankMajorTokens> ranks_of;  // A bit for each rank.
+  uint32_t own_count;                                   // Of the tokens that stay on this rank.
 
   // These two are for all workers, with a barrier after each.
   __device__ void clear(const Dispatch& phase) {
+    if (threadIdx.x == 0) own_count = 0;
     for_each_in({0, 1}, phase.group, phase.geometry.experts(), [&](uint32_t expert) { expert_counts[expert] = 0; });
   }
 
@@ -63,8 +65,10 @@ struct Tokens {
       if (chunk.k() >= distance) earlier |= lower;
     }
     if (token >= phase.tokens) return;
-    picks[(token << chunk.bits) + chunk.k()] = {static_cast<int16_t>(expert), static_cast<uint8_t>(rank),
-                                                (own & ~earlier) != 0, weight};
+    const bool opens_rank = (own & ~earlier) != 0;
+    if (opens_rank && rank == phase.group.rank) atomicAdd(&own_count, 1U);
+    picks[(token << chunk.bits) + chunk.k()] = {static_cast<int16_t>(expert), static_cast<uint8_t>(rank), opens_rank,
+                                                weight};
     if (chunk.k() == bits_below(chunk.bits)) ranks_of[token] = earlier | own;
   }
 };

@@ -75,7 +75,7 @@ __device__ __forceinline__ void await_replies(const Combine& phase, Shared& shar
     shared.replies.messages[peer] = with_expected_rows(phase, sync, record);
     shared.replies.exposed[peer] = find_exposed_results(phase, sync, peer_buffers);
   }
-  barrier_arrive<kPeersSynced>(blockDim.x);
+  tell_workers(phase.group);
   await_previous_kernel();
 }
 

@@ -188,7 +188,7 @@ __device__ __forceinline__ void link(const Dispatch& phase, Shared& shared, Peer
   const uint32_t peer = peer_of_thread(phase.group);
   const uint32_t returns = await_message<kIsWholeCall>(phase, shared, sync).returns;
   sum_over_links(phase.group, shared.rank_firsts.data());
-  barrier_arrive<kPeersSynced>(blockDim.x);
+  tell_workers(phase.group);
   await_previous_kernel();
   if (may_overflow(phase.geometry)) barrier_sync<kRowsPlaced>(blockDim.x);
   const auto record = [&] {

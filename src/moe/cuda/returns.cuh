@@ -23,7 +23,7 @@ struct Returns {
   // For the link threads, when they have filled it in.
   __device__ void publish(const Group& group) {
     sum_over_links(group, rank_firsts.data());
-    barrier_arrive<kPeersSynced>(blockDim.x);
+    tell_workers(group);
   }
 
   // For all workers. Waits for that, and gives the total.

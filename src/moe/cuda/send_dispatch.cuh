@@ -210,7 +210,7 @@ __device__ __forceinline__ void await_credit(const Dispatch& phase, Shared& shar
     sync = await(phase.group, sync);
     shared.messages[peer] = sync.message();
   }
-  barrier_arrive<kPeersSynced>(blockDim.x);
+  tell_workers(phase.group);
   await_previous_kernel();
 }
 

@@ -39,7 +39,7 @@ __device__ __forceinline__ void link(const Dispatch& phase, Shared& shared) {
     sync = await(phase.group, sync_for_send<Device>(phase, peer, record));
     shared.messages[peer] = routed_message(sync, record);
   }
-  barrier_arrive<kPeersSynced>(blockDim.x);
+  tell_workers(phase.group);
   await_previous_kernel();
   record_and_signal(phase.group, sync, [&] {
     write_repeat_header(phase, sync, record);
