@@ -24,12 +24,12 @@ LAYERS = (
 )
 RANKS = {folder: rank for rank, layer in enumerate(LAYERS) for folder in layer.split()}
 # What the folders outside src/ may include, besides the public headers. waiting.h lets Ctrl-C end a MoE wait, and
-# past_dispatch.h serves PyTorch's operators.
+# private_calls.h serves PyTorch's operators.
 BINDINGS_MAY_USE = (
     "python/bindings/",
     "src/base/",
     "src/diagnostics/diagnostics.h",
-    "src/moe/past_dispatch.h",
+    "src/moe/private_calls.h",
     "src/moe/waiting.h",
 )
 NIXL_BINDINGS_MAY_USE = (*BINDINGS_MAY_USE, "compat/include/", "compat/src/embedding.h")
