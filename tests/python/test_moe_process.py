@@ -274,7 +274,7 @@ def test_a_forked_child_gets_errors_and_harms_nothing(cleanup, link):
     with ThreadPoolExecutor(1) as thread:
         received = thread.submit(sent.receive)  # It holds the exchange's lock through the fork.
         time.sleep(0.05)
-        assert sockets() > others
+        assert sockets() - others  # Those of earlier tests may have closed meanwhile.
         status = fork_and_run(in_child)
         second.dispatch(*ones(second, [0]))
         assert (status, received.result().expert_counts.tolist()) == (0, [1])
