@@ -148,6 +148,26 @@ def test_tensors_that_change_in_the_middle_of_a_read_are_not_taken(cleanup, pool
     assert (found == 3).all()
 
 
+def test_a_relay_that_lets_go_after_it_has_answered_every_request_is_not_believed(cleanup, pool):
+    """The cast tensor is one step, so only the check that follows the read can notice."""
+    source, relayed, found = (np.zeros(1 << 19, dtype) for dtype in (np.float32, np.float16, np.float16))
+    publisher = cleanup.enter_context(Publisher({"w": source}))
+    relay, receiver = (cleanup.enter_context(Receiver({"w": w}, publisher.metadata())) for w in (relayed, found))
+    for version in range(1, 101):
+        source[:] = version
+        publisher.publish(version)
+        relay.pull(version)
+        pull = pool.submit(receiver.pull, version)
+        while found[0] != version and not pull.done():
+            pass
+        relay.withdraw()
+        relayed[-1] = -1
+        pull.result()  # The publisher still has it.
+        assert (found == version).all()
+        receiver.withdraw()
+        publisher.withdraw()
+
+
 @both_types
 @pytest.mark.parametrize("path", ["shm", "tcp"])
 def test_the_publisher_sends_the_model_once(trainer, new_server, pool, dtype, path):
