@@ -1,5 +1,7 @@
 """DeepEP V2, called as the engines call it. test_ep_standins.py runs each scenario in its ranks' processes."""
 
+from unittest import mock
+
 from harness import raises
 
 RANKS, LOCAL, HIDDEN, TOP_K, TOKENS = 3, 4, 512, 4, 16
@@ -188,10 +190,31 @@ def mistakes_are_named_and_the_next_call_works(me):
     buffer.destroy()
 
 
+def one_kernel_makes_a_handle_as_pytorchs_operations_would(me):
+    import torch
+
+    buffer, module = me.elastic_buffer(), "_tensorferry_ep.elastic_handle"
+    x, ids, weights = me.batch(30)
+
+    def handed_out(expands):
+        options = {"num_experts": EXPERTS, "expert_alignment": 8, "do_expand": expands}
+        _, local_ids, _, handle, _ = buffer.dispatch(x, ids, weights, **options)
+        sums = handle.psum_num_recv_tokens_per_scaleup_rank, handle.psum_num_recv_tokens_per_expert
+        return local_ids, handle.topk_idx, *sums
+
+    for expands in (False, True):
+        with mock.patch(f"{module}._summarize_with_torch", side_effect=AssertionError("took several kernels")):
+            fused = handed_out(expands)
+        with mock.patch(f"{module}.is_compiling", return_value=True):
+            torch.testing.assert_close(fused, handed_out(expands))
+    buffer.destroy()
+
+
 ALL = (
     vllm_with_two_live_handles_and_a_changing_capacity,
     sglang_with_expanded_rows_and_aligned_scales,
     megatron_forward_and_backward_with_cached_handles,
     a_deferred_epilogue_of_ep_buffer,
     mistakes_are_named_and_the_next_call_works,
+    one_kernel_makes_a_handle_as_pytorchs_operations_would,
 )
