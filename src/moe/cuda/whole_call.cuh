@@ -6,6 +6,7 @@
 // One kernel runs both phases, and records both at once. If the rows to send are few, one block sends them all and
 // signals at once, with no count of finished blocks. The messages, flags and credits are those of peer_sync.h, so each
 // rank chooses for itself, and a peer cannot tell. A call that exposes its rows has as little to send, and runs so too.
+// Most rank-major calls take the kernels of rank_major_call.cuh instead.
 //
 // Each block first sends shares of the rows, and then takes part in the receive phase. The receive phase waits for
 // peers, which wait for this rank's flag. So no share may belong to a block that has yet to start: blocks take shares

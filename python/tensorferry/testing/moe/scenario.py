@@ -36,9 +36,8 @@ class Scenario:
     rows_stay: bool = False  # Split calls bypass the buffers for own tokens, as whole calls do.
     skewed: bool = False  # The expert of rank n in popularity is picked in proportion to 1 / n.
     cold: bool = False
-    zero_copy: bool = (
-        False  # Results are in send buffers. So are the tokens of whole calls, and then both are in `format`.
-    )
+    # Results are in send buffers. So are the tokens of whole calls, and then both are in `format`.
+    zero_copy: bool = False
     has_table: bool = False  # Each dispatch first finds its slots. Expert e is in slot e, so the same rows move.
 
     @property
