@@ -67,6 +67,12 @@ def fabric():
     assert made is None or made.misuses == 0, "UCX or libfabric was misused; see the standard error"
 
 
+@pytest.fixture(autouse=True)
+def own_module_path(monkeypatch):
+    """A benchmark that runs in this process takes the stand-ins off the path, which later tests' workers inherit."""
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+
+
 @pytest.fixture
 def cleanup():
     with contextlib.ExitStack() as stack:
