@@ -72,6 +72,9 @@ EVERY_ROUTE = [
 ]
 REORDERING_ROUTES = [Route("ucx", kind, kind, "reordering") for kind in ("dram", "vram")]
 EFA_ROUTES = [Route("libfabric", kind, kind, "fake_efa") for kind in ("dram", "vram")]
+# This provider holds a lock in shared memory, on which its peer spins for ever if the holder is killed or frozen. So it
+# is not among the ROUTES, whose tests do that.
+LIBFABRIC_SHM = Route("libfabric", "dram", "dram", "fi_shm")
 # One for each mechanism.
 ROUTES = [
     Route(*text.split())
@@ -87,7 +90,6 @@ ROUTES = [
         "shm vram vram",
         "nvlink_fabric vram fabric",
         "libfabric dram dram fi_tcp",
-        "libfabric dram dram fi_shm",
         "ucx dram dram",
         "ucx dram dram tcp",
         "ucx vram vram",
@@ -280,6 +282,8 @@ class Link:
         cleanup.callback(self.near.close)
         self.local_region = self.near.add(route.local, length)
         self.start_far()
+        if route.variant == LIBFABRIC_SHM.variant:
+            cleanup.callback(self.agent.close, PATIENCE)  # Before the far node is killed.
         if route.path == "tcp" and route.variant == "threads" and length >= 2 * MIB:
             eventually(lambda: sockets_used_by(self.transfer("read", length)) == DATA_SOCKETS)
             self.near.fill(None)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from buffers import KIB, MIB, noise
-from harness import EVERY_ROUTE, ROUTES, on
+from harness import EVERY_ROUTE, LIBFABRIC_SHM, ROUTES, on
 
 pytestmark = pytest.mark.usefixtures("forked_peers")
 
@@ -60,7 +60,7 @@ def test_pieces_of_any_size_and_alignment(connect, route):
     check_both_directions(link, "mixed", lengths, lay_out(random, lengths), lay_out(random, lengths))
 
 
-@on(ROUTES)
+@on([*ROUTES, LIBFABRIC_SHM])
 def test_each_size_class(connect, route):
     link = connect(route, LENGTH)
     random = np.random.default_rng(2)
@@ -68,7 +68,7 @@ def test_each_size_class(connect, route):
         check_both_directions(link, shape, lengths, lay_out(random, lengths), lay_out(random, lengths))
 
 
-@on(ROUTES)
+@on([*ROUTES, LIBFABRIC_SHM])
 @pytest.mark.parametrize("block", [16, 48, 512, 72 * KIB])
 def test_shuffled_blocks(connect, route, block):
     count = min(LENGTH // block, 100_000)
@@ -81,7 +81,7 @@ def test_shuffled_blocks(connect, route, block):
     assert np.array_equal(link.near.contents().reshape(count, block)[mine], expected)
 
 
-@on(ROUTES)
+@on([*ROUTES, LIBFABRIC_SHM])
 def test_one_transfer_spans_regions_of_different_kinds(connect, route):
     link = connect(route, MIB, paths=route.path if route.path in ("tcp", "unix") else "all")
     kinds = ["dram", route.remote, "shared", route.local]
@@ -99,7 +99,7 @@ def test_one_transfer_spans_regions_of_different_kinds(connect, route):
         assert np.array_equal(link.near.contents(seed + 1), noise(seed, MIB))
 
 
-@on(ROUTES)
+@on([*ROUTES, LIBFABRIC_SHM])
 def test_many_transfers_run_at_once_in_both_directions(connect, route):
     link = connect(route, LENGTH)
     link.near.fill(2)

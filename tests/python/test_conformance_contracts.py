@@ -12,7 +12,19 @@ import numpy as np
 import pytest
 
 from buffers import KIB, MIB, noise
-from harness import PATIENCE, REMOTE_ROUTES, ROUTES, Route, ending, eventually, frozen, on, open_descriptors, raises
+from harness import (
+    LIBFABRIC_SHM,
+    PATIENCE,
+    REMOTE_ROUTES,
+    ROUTES,
+    Route,
+    ending,
+    eventually,
+    frozen,
+    on,
+    open_descriptors,
+    raises,
+)
 
 pytestmark = pytest.mark.usefixtures("forked_peers")
 
@@ -256,7 +268,7 @@ class TestStaleIsAnError:
 ALLOWED_PATHS = {
     **{route: "all" for route in ROUTES if route.path in ("local", "cuda_ipc", "shm")},
     Route("shm", "vram", "vram"): "tcp,ucx,shm",
-    Route("libfabric", "dram", "dram", "fi_shm"): "tcp,ucx,libfabric",
+    LIBFABRIC_SHM: "tcp,ucx,libfabric",
     Route("ucx", "dram", "dram"): "tcp,ucx",
     Route("ucx", "vram", "vram"): "tcp,ucx",
     Route("tcp", "dram", "dram"): "tcp,cuda_ipc,local",

@@ -8,7 +8,7 @@ import pytest
 
 from buffers import KIB, MIB
 from doctor_harness import NO_GPU, doctor, doctor_on
-from harness import EFA_ROUTES, Node, Route, eventually, on, raises, require_libfabric
+from harness import EFA_ROUTES, LIBFABRIC_SHM, Node, Route, eventually, on, raises, require_libfabric
 from hosts import start_isolated
 from kv_moves import both_directions, move, staged
 from tensorferry import Reason, _core
@@ -18,7 +18,7 @@ from test_doctor_machine import Machine
 from test_forked_paths import in_child, read, read_with_a_new_agent
 from test_ucx import hooks, read_from
 
-OVER_TCP, SHARED_MEMORY = (Route("libfabric", "dram", "dram", variant) for variant in ("fi_tcp", "fi_shm"))
+OVER_TCP = Route("libfabric", "dram", "dram", "fi_tcp")
 EFA_DRAM, EFA_VRAM = EFA_ROUTES
 
 
@@ -90,7 +90,7 @@ def test_providers_without_rdma_stage_vram_in_host_memory(connect, route, direct
     assert staged(move(link, direction, MIB)) == (0, link.length)
 
 
-@on([OVER_TCP, SHARED_MEMORY, EFA_DRAM])
+@on([OVER_TCP, LIBFABRIC_SHM, EFA_DRAM])
 def test_links_that_are_given_up_at_any_stage_of_connecting_harm_no_other(connect, route):
     link = connect(route, 256 * KIB, log="error", far_options={"log": "error"})
     metadata = link.far.call("metadata")
