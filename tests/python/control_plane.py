@@ -108,9 +108,14 @@ class ControlPlane:
 
     def define(self, definition):
         """Adds a kind of custom resource."""
-        self.call("POST", "/apis/apiextensions.k8s.io/v1/customresourcedefinitions", definition)
-        result = self.kubectl("wait", "--for=condition=Established", f"crd/{definition['metadata']['name']}")
-        assert result.returncode == 0, result.stderr
+        definitions = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions"
+        self.call("POST", definitions, definition)
+
+        def is_established():  # `kubectl wait` fails if it comes before the first condition.
+            conditions = self.call("GET", f"{definitions}/{definition['metadata']['name']}")["status"]["conditions"]
+            return any((each["type"], each["status"]) == ("Established", "True") for each in conditions or ())
+
+        self.wait_for(is_established)
 
     def _is_ready(self):
         with contextlib.suppress(OSError, AssertionError):
