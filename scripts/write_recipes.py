@@ -24,6 +24,8 @@ OVERLAYS = {
     "gke-a4-dranet-spread": "--provider gke-a4-dranet --placement spread",
     "gke-a4-dranet-dynamo": "--provider gke-a4-dranet --form dynamo",
     "gke-a4-dranet-sglang": "--provider gke-a4-dranet --engine sglang",
+    "gke-a4-dranet-wide": "--provider gke-a4-dranet --nodes-per-worker 2 --model deepseek-ai/DeepSeek-V3 "
+    "--disk-per-pod 700",
     "gke-a4-colocated": "--provider gke-a4-dranet --placement colocated",
     "gb200-dynamo": "--provider gb200 --form dynamo",
 }
@@ -79,7 +81,7 @@ def _overlay_files(name: str, arguments: str) -> Iterator[File]:
     notes = (f"The same as: tensorferry recipe {arguments}", *warnings(plan))
     comment = "".join(f"# {note}\n" for note in notes)
     # The base is vLLM's, and Kustomize cannot merge the lists of a custom resource without its schema.
-    if plan.engine != "vllm" or plan.form == "dynamo":
+    if plan.engine != "vllm" or plan.form == "dynamo" or plan.nodes:
         yield f"{folder}/resources.yaml", dump(render.manifests(plan))
         yield _kustomization(folder, comment, resources=["resources.yaml"])
         return

@@ -63,10 +63,12 @@ def role_of(manifest):
 
 
 def pod_templates(manifests):
-    """By role, in either form."""
+    """By role, in any form."""
     templates = {role_of(each): each["spec"]["template"] for each in manifests if each["kind"] == "Deployment"}
     for graph in (each for each in manifests if each["kind"] == "DynamoGraphDeployment"):
         templates |= {component["type"]: component["podTemplate"] for component in graph["spec"]["components"]}
+    for groups in (each for each in manifests if each["kind"] == "LeaderWorkerSet"):
+        templates[role_of(groups)] = groups["spec"]["leaderWorkerTemplate"]["workerTemplate"]
     return templates
 
 

@@ -13,6 +13,7 @@ import pytest
 import yaml
 
 import gb200
+import leader_worker_sets
 from control_plane import Cluster, ControlPlane
 from ports import free_port
 from recipes import (
@@ -46,6 +47,7 @@ NICS = {
 def plane(tmp_path_factory):
     with ControlPlane(tmp_path_factory.mktemp("kubernetes")) as started:
         started.define(gb200.compute_domain_definition())
+        started.define(leader_worker_sets.definition())
         yield started
 
 
@@ -95,7 +97,7 @@ def dynamo_pods(options):
     ]
 
 
-@pytest.mark.parametrize("overlay", [name for name in OVERLAYS if "dynamo" not in name])
+@pytest.mark.parametrize("overlay", [name for name in OVERLAYS if "dynamo" not in name and "wide" not in name])
 def test_each_overlay_is_accepted_and_its_pods_find_nodes(cluster, overlay):
     for _ in range(2):
         if overlay.startswith("gke-a4"):
@@ -289,6 +291,17 @@ def test_the_pods_of_the_dynamo_form_are_accepted_and_get_their_nics(cluster, op
         for name, _ in cluster.devices_of(pod)
     ]
     assert sum(name.startswith("rdma") for name in requests) == 8
+
+
+@pytest.mark.parametrize("options", [A4, f"{A4} --engine sglang", "--provider gb200"])
+def test_the_pods_of_wide_workers_are_accepted_and_each_gets_a_whole_node(cluster, options):
+    for _ in range(5):
+        gb200.add_node(cluster, "rack-1") if "gb200" in options else add_a4(cluster)
+    manifests = recipe(f"{options} {leader_worker_sets.DEEPSEEK} --prefill-nodes 2 --decode-nodes 3")
+    created = cluster.apply(yaml.safe_dump_all([*manifests, *leader_worker_sets.pods_of_groups(manifests)]))
+    assert created.count("leaderworkerset.leaderworkerset.x-k8s.io/llm-") == 2
+    gb200.act_as_driver(cluster)
+    assert len(nodes_of(pod for pod in cluster.scheduled() if role_of(pod) != "router")) == 5
 
 
 @pytest.mark.skipif("TEST_DYNAMO_CRD" not in os.environ, reason="needs TEST_DYNAMO_CRD, the path of Dynamo's CRD")

@@ -15,6 +15,7 @@ import pytest
 from buffers import MIB, noise, require_gpu
 from doctor_harness import NO_GPU
 from harness import Node, ending, require_ucx
+from leader_worker_sets import pods_of_groups
 from ports import free_port
 from recipes import (
     A4,
@@ -167,16 +168,19 @@ def read_all(node, metadata):
 def test_the_programs_own_parsers_take_every_command(tmp_path, engine, setting):
     python, wanted, programs = engine_python(engine), {}, tmp_path / "programs"
     programs.mkdir()
-    for overlay in (name for name in OVERLAYS if ("sglang" in name) == (engine == "sglang")):
-        # A folder for a model, so that nothing is looked up.
-        for container in containers(recipe(options_of(overlay), "--model", str(tmp_path), "--decode-gpus", "2")):
-            command, _ = after_the_shell(container, programs, "fd09::1")
-            if "--tensor-parallel-size" in command:
-                gpus = int(flag(container, "--tensor-parallel-size"))
-                meaning = [str(tmp_path), gpus, "kv_consumer" if gpus == 2 else "kv_producer", setting]
-            else:
-                meaning = [8000, True]
-            wanted |= {tuple(command): meaning, (*command, "--no-such-flag"): "refused"}
+    model = "--model", str(tmp_path)  # A folder, so that nothing is looked up.
+    overlays = [name for name in OVERLAYS if ("sglang" in name) == (engine == "sglang") and "wide" not in name]
+    wide = recipe(f"{A4} --engine {engine} --nodes-per-worker 2", *model)
+    found = [*(pod["spec"]["containers"][0] for pod in pods_of_groups(wide)), *filter(is_router, containers(wide))]
+    found += [each for name in overlays for each in containers(recipe(options_of(name), *model, "--decode-gpus", "2"))]
+    for container in found:
+        command, _ = after_the_shell(container, programs, "fd09::1")
+        if "--tensor-parallel-size" in command:
+            role = "kv_consumer" if "decode" in command or "kv_consumer" in " ".join(command) else "kv_producer"
+            meaning = [str(tmp_path), int(flag(container, "--tensor-parallel-size")), role, setting]
+        else:
+            meaning = [8000, True]
+        wanted |= {tuple(command): meaning, (*command, "--no-such-flag"): "refused"}
     quiet = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "HF_HUB_OFFLINE": "1", "HOME": str(tmp_path)}
     result = subprocess.run(
         [python, Path(__file__).with_name("parse_command.py")],

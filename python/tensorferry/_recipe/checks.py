@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import NoReturn
 
+from tensorferry import Error, moe
 from tensorferry._recipe.compute_domain import FABRIC_MEMORY_FLAG, MOST_NODES
 from tensorferry._recipe.engine_arguments import flags, sglang_flags
 from tensorferry._recipe.placement import COLOCATED
@@ -33,6 +34,13 @@ _OUR_ENGINE_FLAGS = {
         "--disaggregation-transfer-backend": "only nixl runs on TensorFerry",
         "--disaggregation-bootstrap-port": "the router relies on it",
     },
+}
+_WIDE_FLAGS = {
+    "vllm": (
+        *("--data-parallel-size", "-dp", "--data-parallel-size-local", "-dpl", "--data-parallel-start-rank", "-dpr"),
+        *("--data-parallel-address", "-dpa", "--data-parallel-rank", "-dpn", "--nnodes", "-n", "--headless"),
+    ),
+    "sglang": ("--nnodes", "--node-rank", "--dist-init-addr"),
 }
 # A worker takes GPUs for the product of these and its tensor-parallel size. Each has a long and a short name.
 _GPU_MULTIPLIERS = {
@@ -87,6 +95,8 @@ def drain_seconds(words: Sequence[str]) -> int:
 
 def _check_engine_arguments(plan: Plan) -> None:
     engine, ours, multipliers = ENGINES[plan.engine], _OUR_ENGINE_FLAGS[plan.engine], _GPU_MULTIPLIERS[plan.engine]
+    if plan.nodes:
+        ours = ours | dict.fromkeys(_WIDE_FLAGS[plan.engine], "use --nodes-per-worker")
     words, is_vllm = plan.engine_arguments, plan.engine == "vllm"
     given = flags(words) if is_vllm else sglang_flags(words, [*ours, *multipliers])
     example = "--max-model-len" if is_vllm else "--context-length"
@@ -100,7 +110,8 @@ def _check_engine_arguments(plan: Plan) -> None:
         if flag in multipliers and not re.fullmatch(r" *\+?0*1 *", value):
             _refuse(
                 f"{engine}'s {flag} multiplies the GPUs that a worker needs, but its pod asks only for the "
-                "tensor-parallel size; use --gpus-per-worker for larger workers, and --replicas for more of them"
+                "tensor-parallel size; use --gpus-per-worker or --nodes-per-worker for larger workers, "
+                "and --replicas for more of them"
             )
 
 
@@ -131,16 +142,34 @@ def _check_sizes(plan: Plan) -> None:
         )
 
 
+def _check_wide(plan: Plan) -> None:
+    if not PROVIDERS[plan.provider].devices:
+        _refuse(f"a worker of several nodes needs RDMA or NVLink between its nodes, which {plan.provider} lacks")
+    if plan.form == "dynamo" or plan.placement == COLOCATED:
+        _refuse("--nodes-per-worker has only --form deployments with --placement separate or spread")
+    if plan.model == DEFAULT_MODEL:
+        _refuse(f"{DEFAULT_MODEL} has no experts; give --model, such as deepseek-ai/DeepSeek-V3")
+    for role, nodes in plan.nodes.items():
+        if plan.gpus[role] != plan.gpus_per_node:
+            _refuse("with --nodes-per-worker a worker takes whole nodes; give their size with --gpus-per-node")
+        try:
+            moe.Shape(ranks=plan.ranks(role), experts_per_rank=1, hidden=8, top_k=1, max_tokens=1)
+        except Error as error:
+            _refuse(f"a {role} worker of {nodes} nodes has {plan.ranks(role)} ranks, too many for an exchange: {error}")
+
+
 def _check_whole_nodes(plan: Plan) -> None:
     if takes_whole_nodes(plan.provider, plan.placement) and plan.gpus_per_node not in (4, 8):
         _refuse(f"{_GKE_RULE}; choose --gpus-per-node 8 for A3 Ultra and A4, or 4 for A4X")
 
 
 def _check_rack(plan: Plan) -> None:
-    if _has_compute_domain(plan) and (workers := sum(plan.replicas.values())) > MOST_NODES:
+    nodes = sum(plan.replicas[role] * plan.nodes.get(role, 1) for role in ROLES)
+    if _has_compute_domain(plan) and nodes > MOST_NODES:
         _refuse(
-            f"{workers} workers do not fit one NVLink domain, which has at most {MOST_NODES} nodes with one worker "
-            "each; choose fewer --replicas, and deploy the rest under another --name"
+            f"{nodes} {'nodes' if plan.nodes else 'workers'} do not fit one NVLink domain, which has at most "
+            f"{MOST_NODES} nodes with one worker each; choose fewer --replicas, and deploy the rest under "
+            "another --name"
         )
 
 
@@ -172,6 +201,8 @@ def warnings(plan: Plan) -> list[str]:
 
 
 def check(plan: Plan) -> None:
+    if plan.nodes:
+        _check_wide(plan)
     _check_choices(plan)
     _check_engine_arguments(plan)
     _check_whole_nodes(plan)

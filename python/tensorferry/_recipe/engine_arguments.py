@@ -12,6 +12,8 @@ _ABBREVIATIONS = {
     "--pi": "--pipeline-parallel-size",
     "--prefill-c": "--prefill-context-parallel-size",
     "--data-parallel-size-": "--data-parallel-size-local",
+    "--data-parallel-st": "--data-parallel-start-rank",
+    "--data-parallel-a": "--data-parallel-address",
     "--kv-t": "--kv-transfer-config",
     "--no-enable-cum": "--no-enable-cumem-allocator",
     "--shu": "--shutdown-timeout",

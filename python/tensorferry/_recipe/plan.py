@@ -20,13 +20,17 @@ class Plan:
     namespace: str | None
     model: str
     image: str
-    gpus: dict[str, int]  # Of one worker, by role.
+    gpus: dict[str, int]  # Of one worker's pod, by role.
+    nodes: dict[str, int]  # Of one worker. Empty unless the experts are spread over its GPUs.
     replicas: dict[str, int]
     gpus_per_node: int
     disk_gib: int | None  # Of one pod. None if nobody knows the model's size.
     drain_seconds: int
     pair_nics: bool
     engine_arguments: Sequence[str]
+
+    def ranks(self, role: str) -> int:
+        return self.gpus[role] * self.nodes.get(role, 1)
 
     @property
     def colocated_pods(self) -> int:

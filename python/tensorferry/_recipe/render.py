@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tensorferry._recipe import dynamo, placement, sglang
+from tensorferry._recipe import dynamo, placement, sglang, wide
 from tensorferry._recipe.base import base
 from tensorferry._recipe.components import Component, Manifest, compose, merge
 from tensorferry._recipe.plan import Plan
@@ -25,6 +25,8 @@ def manifests(plan: Plan) -> list[Manifest]:
     result = compose(base(plan), components(plan))
     if plan.engine == "sglang":
         result = sglang.in_place_of_vllm(plan, result)
+    if plan.nodes:
+        result = wide.as_groups(plan, result)
     if plan.form == "dynamo":
         result = dynamo.as_graph(plan, result)
     if plan.namespace:

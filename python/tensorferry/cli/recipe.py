@@ -63,6 +63,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     for role in ROLES:
         add(f"--{role}-gpus", type=gpus, metavar="N", help=f"the same for {role} alone")
+    add(
+        "--nodes-per-worker",
+        type=count(1, 9999),
+        metavar="N",
+        help="spread a MoE model's experts over all GPUs of so many nodes, in place of tensor parallelism",
+    )
+    for role in ROLES:
+        add(f"--{role}-nodes", type=count(1, 9999), metavar="N", help=f"the same for {role} alone")
     add("--replicas", type=replicas, default=1, metavar="N", help="workers of each role (default: 1)")
     for role in ROLES:
         add(f"--{role}-replicas", type=replicas, metavar="N", help=f"the same for {role} alone")
@@ -97,7 +105,9 @@ def plan_from(options: argparse.Namespace) -> Plan:
     engine = "dynamo" if options.form == "dynamo" else options.engine
     placement = options.placement or (COLOCATED if options.provider == "nvlink" else "separate")
     node = options.gpus_per_node or min(_USUAL_GPUS_PER_NODE, PROVIDERS[options.provider].most_gpus)
-    usual = node if takes_whole_nodes(options.provider, placement) else _USUAL_GPUS_PER_WORKER
+    nodes = {role: getattr(options, f"{role}_nodes") or options.nodes_per_worker for role in ROLES}
+    is_wide = any(nodes.values())
+    usual = node if is_wide or takes_whole_nodes(options.provider, placement) else _USUAL_GPUS_PER_WORKER
     plan = Plan(
         provider=options.provider,
         engine=options.engine,
@@ -108,6 +118,7 @@ def plan_from(options: argparse.Namespace) -> Plan:
         model=options.model,
         image=options.image or f"tensorferry-{engine}:{tensorferry.__version__}",
         gpus={role: getattr(options, f"{role}_gpus") or options.gpus_per_worker or usual for role in ROLES},
+        nodes={role: given or 1 for role, given in nodes.items() if is_wide},
         replicas={role: getattr(options, f"{role}_replicas") or options.replicas for role in ROLES},
         gpus_per_node=node,
         disk_gib=_disk_gib(options),
