@@ -5,6 +5,9 @@
 
 #include "base/limits.h"
 #include "base/settings.h"
+#include "moe/cpu/host.h"
+#include "moe/metrics.h"
+#include "moe/protocol/peer_step.h"
 #include "net/metrics_endpoint.h"
 #include "platform/gpu.h"
 
@@ -14,7 +17,8 @@ namespace {
 using tensorferry::moe::kCpu;
 
 constexpr uint64_t kMostMessageBytes = uint64_t{1} << 37;
-constexpr uint64_t kControlBytes = round_up(sizeof(Control), alignof(InboxHeader));
+constexpr uint64_t kControlBytes =
+    round_up(WaitResults<Host>::kOffset + sizeof(WaitResults<Host>), alignof(InboxHeader));
 
 uint64_t timeout_in_ns(Seconds timeout) {
   if (!(timeout.count() > 0)) fail(ErrorCode::InvalidArgument, "a timeout of {} s is not above 0", timeout.count());
@@ -52,14 +56,16 @@ Group group_for(const ExchangeOptions& options) {
           .ranks = options.shape.ranks,
           .slots = options.in_flight,
           .has_send_buffers = options.config.moe_send_buffer_mib != 0,
+          .has_metrics = options.config.metrics_port.has_value(),
           .missing_weight = options.nan_for_missing ? std::numeric_limits<float>::quiet_NaN() : 0};
 }
 
 uint64_t buffer_bytes(const ExchangeOptions& options) {
   const Group group = group_for(options);
-  const uint64_t device_inboxes = options.link == Link::Proxy ? 0 : group.ranks - 1;
+  const uint64_t links = options.link == Link::Proxy ? 0 : group.ranks - 1;
+  const uint64_t boxes_of_link = options.link == Link::Network ? 2 : 1;
   return round_up(kControlBytes + group.inbox_bytes(), kChunkGranularity) +
-         device_inboxes * round_up(group.inbox_bytes(), kChunkGranularity) +
+         links * round_up(boxes_of_link * group.inbox_bytes(), kChunkGranularity) +
          SendBuffers::total_bytes(group, options.config);
 }
 
@@ -80,10 +86,13 @@ Rank::Rank(const ExchangeOptions& options)
   std::byte* own_inbox = own_memory_->data() + kControlBytes;
   Control control{.timeout_ns = timeout_in_ns(options.timeout)};
   control.links[group_.rank] = {own_inbox, own_inbox, generations_, kFirstSequence, 0, RankState::Active};
-  backend_->initialize(own_memory_->data(), &control, sizeof control);
+  backend_->copy(own_memory_->data(), &control, sizeof control);
   reserve_inboxes();
   const std::string labels = spell_labels({{"exchange", options.name}, {"rank", std::to_string(options.rank)}});
-  metrics_ = serve_metrics(options.config, [this, labels](Samples& samples) { reporter_.report(samples, labels); });
+  metrics_ = serve_metrics(options.config, [this, labels](Samples& samples) {
+    reporter_.report(samples, labels);
+    report_counters(*backend_, group_, samples, labels);
+  });
 }
 
 Rank::~Rank() {
@@ -112,13 +121,13 @@ void Rank::require_open() const {
   if (closed_) fail(ErrorCode::Released, "the exchange is closed");
 }
 
-uint64_t Rank::peers_among(std::span<const uint32_t> ranks) const {
-  uint64_t peers = 0;
+RankSet Rank::peers_among(std::span<const uint32_t> ranks) const {
+  RankSet peers{};
   for (const uint32_t rank : ranks) {
     if (rank >= group_.ranks) fail(ErrorCode::InvalidArgument, "there is no rank {} among {}", rank, group_.ranks);
-    peers |= bit(rank);
+    peers = peers.with(rank);
   }
-  return peers & ~bit(group_.rank);
+  return peers.without(group_.rank);
 }
 
 void Rank::require_eager(Stream stream, const char* call) const {
@@ -183,7 +192,7 @@ bool Rank::run_as_one(const std::shared_ptr<Operation>& operation, const Combine
 }
 
 void Rank::set_masked(std::span<const uint32_t> ranks, bool masked, Stream stream) {
-  const uint64_t peers = peers_among(ranks);
+  const RankSet peers = peers_among(ranks);
   const std::vector<RankReport> reports = this->ranks();
   for (const uint32_t rank : ranks) {
     const RankState state = reports[rank].state;

@@ -13,8 +13,6 @@ namespace tensorferry::detail::moe {
 
 using tensorferry::moe::RankReport;
 
-inline uint64_t bit(uint32_t rank) { return uint64_t{1} << rank; }
-
 // Checks the options, and gives the Group that they describe, without its pointers.
 Group group_for(const ExchangeOptions& options);
 uint64_t buffer_bytes(const ExchangeOptions& options);
@@ -79,7 +77,7 @@ class Rank {
   };
 
   void require_open() const;
-  uint64_t peers_among(std::span<const uint32_t> ranks) const;
+  RankSet peers_among(std::span<const uint32_t> ranks) const;
   void require_eager(Stream stream, const char* call) const;
   void run(const Command& command, Stream stream);
   template <class Kind>
@@ -91,9 +89,9 @@ class Rank {
   Network& network();
   Proxy& proxy();
   void install(uint32_t peer, LinkMemory memory, bool active, Stream stream);
-  MaybeError run_handshakes(uint64_t peers, Stream stream, bool active, TimePoint deadline);
-  void remove(uint64_t peers, Stream stream);
-  void end_links(uint64_t peers, Stream stream);
+  MaybeError run_handshakes(const RankSet& peers, Stream stream, bool active, TimePoint deadline);
+  void remove(const RankSet& peers, Stream stream);
+  void end_links(const RankSet& peers, Stream stream);
   void release_ended_links(TimePoint deadline = TimePoint::max());
   void reserve_inboxes();
 

@@ -252,5 +252,5 @@ def test_buffers_grow_with_ranks_and_top_k_but_not_with_experts():
     assert dataclasses.replace(decode, experts_per_rank=1024).buffer_bytes() == 240 * MIB
     assert dataclasses.replace(decode, layout="rank_major").buffer_bytes() == 32 * MIB
     assert moe.Shape(ranks=8, experts_per_rank=56, hidden=5120, top_k=8, max_tokens=2048).buffer_bytes() < 2600 * MIB
-    with raises("LIMIT_EXCEEDED", "ranks is 65"):
-        dataclasses.replace(decode, ranks=65)
+    with raises("LIMIT_EXCEEDED", "ranks is 257"):
+        dataclasses.replace(decode, ranks=257)

@@ -6,7 +6,7 @@
 
 namespace tensorferry::moe {
 
-inline constexpr uint32_t kMaxRanks = 64;
+inline constexpr uint32_t kMaxRanks = 256;
 inline constexpr uint32_t kMaxTopK = 32;
 inline constexpr uint32_t kMaxHidden = 16384;
 inline constexpr uint32_t kMaxTokens = 65536;

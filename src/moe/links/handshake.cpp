@@ -10,7 +10,7 @@ namespace tensorferry::detail::moe {
 namespace {
 
 // Covers the offer, the states, the inbox and the messages together.
-constexpr uint32_t kProtocolVersion = 5;
+constexpr uint32_t kProtocolVersion = 6;
 constexpr size_t kMostTextBytes = 1024;
 constexpr uint8_t kAnyLink = 0xff;
 
