@@ -142,7 +142,8 @@ void Rank::install(uint32_t peer, LinkMemory memory, bool active, Stream stream)
                           .action = Command::Action::Install,
                           .peers = RankSet::only(peer),
                           .link = link,
-                          .peer_buffers = peer_buffers},
+                          .peer_buffers = peer_buffers,
+                          .staging_buffer = memory.staging_buffer ? memory.staging_buffer->data() : nullptr},
                   stream);
     reporter_.forget(peer);
     if (memory.kind != Link::Proxy) monitor_->watch(peer, std::move(memory.liveness));

@@ -8,6 +8,7 @@
 #include "moe/cpu/host.h"
 #include "moe/metrics.h"
 #include "moe/protocol/peer_step.h"
+#include "moe/rounds.h"
 #include "net/metrics_endpoint.h"
 #include "platform/gpu.h"
 
@@ -62,10 +63,10 @@ Group group_for(const ExchangeOptions& options) {
 
 uint64_t buffer_bytes(const ExchangeOptions& options) {
   const Group group = group_for(options);
-  const uint64_t links = options.link == Link::Proxy ? 0 : group.ranks - 1;
-  const uint64_t boxes_of_link = options.link == Link::Network ? 2 : 1;
-  return round_up(kControlBytes + group.inbox_bytes(), kChunkGranularity) +
-         links * round_up(boxes_of_link * group.inbox_bytes(), kChunkGranularity) +
+  const uint64_t boxes = options.link == Link::Network ? 2 * group.inbox_bytes() : group.inbox_bytes();
+  const uint64_t staging_buffer = options.device == kCpu ? 0 : group.message_bytes;
+  const uint64_t each_link = round_up(options.link == Link::Proxy ? staging_buffer : boxes, kChunkGranularity);
+  return round_up(kControlBytes + group.inbox_bytes(), kChunkGranularity) + (group.ranks - 1) * each_link +
          SendBuffers::total_bytes(group, options.config);
 }
 
@@ -147,27 +148,44 @@ void Rank::wake_forwarders() {
 }
 
 void Rank::send(const std::shared_ptr<Operation>& operation, Stream stream) {
-  if (operation->dispatch) backend_->send(*operation->dispatch, stream);
-  if (operation->combine) backend_->send(*operation->combine, stream);
+  if (operation->dispatch) backend_->send(phase_for_message(*operation->dispatch, operation->shape, 0), stream);
+  if (operation->combine) backend_->send(phase_for_message(*operation->combine, operation->shape, 0), stream);
+  operation->sent_messages = 1;
   sequencer_.record_send(operation);
   wake_forwarders();
 }
 
+// It keeps every buffer slot in use, so that one round travels while another is written or read. After an interrupt it
+// goes on where it stopped.
+template <class Kind>
+void Rank::finish(Operation& operation, const Kind& send_phase, const Kind& receive_phase, Stream stream) {
+  const uint32_t messages = count_messages(send_phase, operation.shape);
+  for (uint32_t& received = operation.received_messages; received < messages; ++received) {
+    for (uint32_t& sent = operation.sent_messages; sent < std::min(messages, received + group_.slots); ++sent) {
+      backend_->send(phase_for_message(send_phase, operation.shape, sent), stream);
+    }
+    backend_->receive(phase_for_message(receive_phase, operation.shape, received), stream);
+    wake_forwarders();
+  }
+  operation.received = true;
+}
+
 void Rank::receive(Operation& operation, const Dispatch& phase, Stream stream) {
-  backend_->receive(phase, stream);
-  operation.received = !phase.counts_only;
+  if (phase.counts_only) {
+    backend_->receive(phase_for_message(phase, operation.shape, 0), stream);
+    return wake_forwarders();
+  }
+  finish(operation, *operation.dispatch, phase, stream);
   operation.dispatch->capacity = phase.capacity;
-  wake_forwarders();
 }
 
 void Rank::receive(Operation& operation, const Combine& phase, Stream stream) {
-  backend_->receive(phase, stream);
-  operation.received = true;
-  wake_forwarders();
+  finish(operation, *operation.combine, phase, stream);
 }
 
 template <class Kind>
-bool Rank::run_whole(WholeCall<Kind> call, Stream stream) {
+bool Rank::run_whole(const Operation& operation, WholeCall<Kind> call, Stream stream) {
+  if (count_rounds(operation.shape) > 1) return false;
   return send_buffers_.run_reclaiming_next(call.send.exposure, stream, [&](uint32_t reclaims) {
     call.send.exposure.reclaims = call.receive.exposure.reclaims = reclaims;
     return backend_->run_as_one(call, stream);
@@ -175,7 +193,7 @@ bool Rank::run_whole(WholeCall<Kind> call, Stream stream) {
 }
 
 bool Rank::run_as_one(const std::shared_ptr<Operation>& operation, const Dispatch& receive_phase, Stream stream) {
-  if (!run_whole(WholeCall<Dispatch>{*operation->dispatch, receive_phase}, stream)) return false;
+  if (!run_whole(*operation, WholeCall<Dispatch>{*operation->dispatch, receive_phase}, stream)) return false;
   sequencer_.record_send(operation);
   operation->received = true;
   operation->dispatch->capacity = receive_phase.capacity;
@@ -184,7 +202,7 @@ bool Rank::run_as_one(const std::shared_ptr<Operation>& operation, const Dispatc
 }
 
 bool Rank::run_as_one(const std::shared_ptr<Operation>& operation, const Combine& receive_phase, Stream stream) {
-  if (!run_whole(WholeCall<Combine>{*operation->combine, receive_phase}, stream)) return false;
+  if (!run_whole(*operation, WholeCall<Combine>{*operation->combine, receive_phase}, stream)) return false;
   sequencer_.record_send(operation);
   operation->received = true;
   wake_forwarders();

@@ -46,7 +46,7 @@ class Rank {
     return action(sequencer_);
   }
 
-  // These are for such an action.
+  // These are for such an action. With rounds, send() sends the first message and receive() does all the rest.
   ExpertPlacement& placement() { return placement_; }
   void send(const std::shared_ptr<Operation>& operation, Stream stream);
   void receive(Operation& operation, const Dispatch& phase, Stream stream);
@@ -81,7 +81,9 @@ class Rank {
   void require_eager(Stream stream, const char* call) const;
   void run(const Command& command, Stream stream);
   template <class Kind>
-  bool run_whole(WholeCall<Kind> call, Stream stream);
+  void finish(Operation& operation, const Kind& send_phase, const Kind& receive_phase, Stream stream);
+  template <class Kind>
+  bool run_whole(const Operation& operation, WholeCall<Kind> call, Stream stream);
   void wake_forwarders();
 
   std::unique_ptr<ShareableBuffer> new_inbox();

@@ -11,6 +11,7 @@
 #include "moe/cuda/reclaim.cu"
 #include "moe/cuda/send_repeat.cu"
 #include "moe/cuda/send_signalled.cu"
+#include "moe/cuda/send_staged.cu"
 #include "moe/cuda/summary.cu"
 #include "moe/cuda/wait.cu"
 #include "nccl_ep/touch_up.cu"
@@ -49,6 +50,7 @@ std::function<void()> bind_kernel(const char* name, const void* argument) {
   if (wanted == "tensorferry_wait_to_receive_dispatch") return bind_to(tensorferry_wait_to_receive_dispatch, argument);
   if (wanted == "tensorferry_wait_to_send_combine") return bind_to(tensorferry_wait_to_send_combine, argument);
   if (wanted == "tensorferry_wait_to_receive_combine") return bind_to(tensorferry_wait_to_receive_combine, argument);
+  if (wanted == "tensorferry_send_staged") return bind_to(tensorferry_send_staged, argument);
   if (wanted == "tensorferry_reclaim") return bind_to(tensorferry_reclaim, argument);
   if (wanted == "tensorferry_command") return bind_to(tensorferry_command, argument);
   if (wanted == "tensorferry_find_slots") return bind_to(tensorferry_find_slots, argument);

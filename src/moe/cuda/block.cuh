@@ -38,8 +38,9 @@
 // 6. N + 1 cannot keep N from signalling by spinning on its SMs, because every block of N has already started.
 //
 // The `moe_early_start` setting turns this off.
-#define TENSORFERRY_KERNEL(name, Arguments)                                                \
-  extern "C" __global__ void __launch_bounds__(tensorferry::detail::moe::kBlockThreads, 1) \
+#define TENSORFERRY_KERNEL(name, Arguments) TENSORFERRY_KERNEL_WITH(kBlockThreads, name, Arguments)
+#define TENSORFERRY_KERNEL_WITH(threads, name, Arguments)                            \
+  extern "C" __global__ void __launch_bounds__(tensorferry::detail::moe::threads, 1) \
       name(const __grid_constant__ Arguments phase)
 
 namespace tensorferry::detail::moe {

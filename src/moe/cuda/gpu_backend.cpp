@@ -11,7 +11,8 @@
 extern "C" const unsigned char tensorferry_dispatch_image[], tensorferry_combine_image[],
     tensorferry_rank_major_dispatch_image[], tensorferry_rank_major_combine_image[], tensorferry_send_signalled_image[],
     tensorferry_send_repeat_image[], tensorferry_receive_repeat_image[], tensorferry_reclaim_image[],
-    tensorferry_command_image[], tensorferry_placement_image[], tensorferry_summary_image[], tensorferry_wait_image[];
+    tensorferry_command_image[], tensorferry_placement_image[], tensorferry_summary_image[], tensorferry_wait_image[],
+    tensorferry_send_staged_image[];
 
 namespace tensorferry::detail::moe {
 namespace {
@@ -23,6 +24,9 @@ constexpr uint64_t kBlocksOfSum = 4;  // Each then sums its channels of a BF16 r
 constexpr uint32_t kFewTokens = 4;
 // Each further block slows the signalling, and these still fill NVLink if the peers have many tokens.
 constexpr unsigned kMostBlocksForFewTokens = 32;
+
+// So many fill PCIe. With no more of the proxy's peers than these blocks, all messages would leave at once anyway.
+constexpr unsigned kStagingBlocks = 4;
 
 // With `bypass`, no output overlaps an input, and the rows travel as they are.
 bool is_plain_rank_major(const Phase& phase) {
@@ -99,6 +103,7 @@ class GpuBackend final : public Backend {
   void send(const Dispatch& phase, Stream stream) override {
     launch_phase(wait_to_send_dispatch_, phase.repeats ? send_repeat_ : send_dispatch_,
                  phase.totals_only ? 1 : phase.tokens, phase, stream);
+    send_staged(phase.group, stream);
   }
 
   void receive(const Dispatch& phase, Stream stream) override {
@@ -109,6 +114,7 @@ class GpuBackend final : public Backend {
   void send(const Combine& phase, Stream stream) override {
     launch_phase(wait_to_send_combine_, phase.signals.words != nullptr ? send_signalled_ : send_combine_,
                  rows_to_return(phase), phase, stream);
+    send_staged(phase.group, stream);
   }
 
   void receive(const Combine& phase, Stream stream) override {
@@ -129,7 +135,9 @@ class GpuBackend final : public Backend {
     if (command.action != Command::Action::Install && command.action != Command::Action::Remove) return;
     const bool is_channel = command.link.kind == LinkKind::Network || command.link.kind == LinkKind::Proxy;
     for (uint32_t peer = 0; peer < command.group.ranks; ++peer) {
-      if (command.peers.has(peer)) channels_[peer] = is_channel;
+      if (!command.peers.has(peer)) continue;
+      channels_[peer] = is_channel;
+      staged_peers_[peer] = command.staging_buffer != nullptr;
     }
   }
 
@@ -209,11 +217,19 @@ class GpuBackend final : public Backend {
   // A graph keeps the choice that was made at its capture, which is right for any links.
   bool needs_wait_kernel(const Group& group) const { return group.ranks > kMostRanksOfLinkWarp || channels_.any(); }
 
+  bool stages() const { return staged_peers_.count() > kStagingBlocks; }
+
   template <class Kind>
   void launch_phase(GpuKernel wait_kernel, GpuKernel kernel, uint64_t rows, Kind phase, Stream stream) {
     phase.has_wait_kernel = needs_wait_kernel(phase.group);
-    if (phase.has_wait_kernel) launch(wait_kernel, {1, round_up(phase.group.ranks + 1, kWarpThreads)}, &phase, stream);
+    phase.stages = stages();
+    const unsigned wait_threads = phase.stages ? kMostWaitThreads : round_up(phase.group.ranks + 1, kWarpThreads);
+    if (phase.has_wait_kernel) launch(wait_kernel, {1, wait_threads}, &phase, stream);
     launch(kernel, grid_for(rows, phase), &phase, stream);
+  }
+
+  void send_staged(const Group& group, Stream stream) {
+    if (stages()) launch(send_staged_, {kStagingBlocks, kBlockThreads}, &group, stream);
   }
 
   template <class Kind>
@@ -237,6 +253,7 @@ class GpuBackend final : public Backend {
   unsigned sm_budget_;
   bool early_start_;
   std::bitset<kMaxRanks> channels_;  // The peers on network links and the proxy.
+  std::bitset<kMaxRanks> staged_peers_;
   std::unique_ptr<GpuLauncher> launcher_ = gpu_.make_launcher();
   GpuKernel send_dispatch_ = load(tensorferry_dispatch_image, "tensorferry_send_dispatch");
   GpuKernel receive_dispatch_ = load(tensorferry_dispatch_image, "tensorferry_receive_dispatch");
@@ -253,6 +270,7 @@ class GpuBackend final : public Backend {
   GpuKernel wait_to_receive_dispatch_ = load(tensorferry_wait_image, "tensorferry_wait_to_receive_dispatch");
   GpuKernel wait_to_send_combine_ = load(tensorferry_wait_image, "tensorferry_wait_to_send_combine");
   GpuKernel wait_to_receive_combine_ = load(tensorferry_wait_image, "tensorferry_wait_to_receive_combine");
+  GpuKernel send_staged_ = load(tensorferry_send_staged_image, "tensorferry_send_staged");
   GpuKernel reclaim_ = load(tensorferry_reclaim_image, "tensorferry_reclaim");
   GpuKernel command_ = load(tensorferry_command_image, "tensorferry_command");
   GpuKernel find_slots_ = load(tensorferry_placement_image, "tensorferry_find_slots");

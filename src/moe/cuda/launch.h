@@ -6,6 +6,8 @@ namespace tensorferry::detail::moe {
 
 // Such a block fills an SM. The kernels also work with fewer threads, down to kChunkChoices and a warp.
 inline constexpr uint32_t kBlockThreads = 1024;
+// A wait kernel with no more than these has the registers to poll and to copy.
+inline constexpr uint32_t kMostWaitThreads = 512;
 // For the kernels between two phases. Such a block shares an SM with those before and after.
 inline constexpr uint32_t kSmallBlockThreads = 256;
 

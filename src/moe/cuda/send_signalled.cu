@@ -72,7 +72,7 @@ __device__ __forceinline__ void run(const Combine& phase) {
   const auto finish = [&](const PeerStep<Device>& step, const PeerRows* /*peers*/) {
     record_combine_send(phase, step);
     tell_of_unsignalled(phase, step.sync);
-    step.sync.signal();
+    if (step.staged_for == nullptr) step.sync.signal();
   };
   run_phase(
       phase, [&](const PeerRows* peers) { work(phase, peers); }, [&](BlockPeers& peers) { link(phase, peers); },

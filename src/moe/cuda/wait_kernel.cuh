@@ -1,6 +1,6 @@
 #pragma once
 
-#include "moe/cuda/links.cuh"
+#include "moe/cuda/staging.cuh"
 
 // A phase may have a wait kernel ahead of it: one block with a thread for each rank, which does the waiting for all the
 // phase's blocks. That is how a group can have more ranks than a link warp has lanes, without work for each rank in
@@ -27,7 +27,12 @@ __device__ __forceinline__ void wait_for_all(const Kind& phase) {
   await_previous_kernel();
   allow_next_kernel();
   PeerStep<Device> step = peer < group.ranks ? Waits::template begin<Device>(phase, peer) : PeerStep<Device>{};
-  step.sync = await_together(group, step.sync);
+  if (!Waits::kSends && phase.stages) {
+    await_and_stage_incoming(phase, step.sync);
+  } else {
+    step.sync = await_together(group, step.sync);
+  }
+  if (Waits::kSends) stage_outgoing(phase, step);
   PeerRows rows{};
   if (peer < group.ranks) {
     if (peer == group.rank) step.sync.read_header();
@@ -82,7 +87,7 @@ __device__ __forceinline__ void run_send_phase(const Kind& phase, Work work, Rec
   };
   run_phase(phase, work, link, [&](const PeerStep<Device>& step, const PeerRows* /*peers*/) {
     record(step);
-    step.sync.signal();
+    if (step.staged_for == nullptr) step.sync.signal();
   });
 }
 

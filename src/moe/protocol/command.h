@@ -15,6 +15,7 @@ struct Command {
   RankSet peers = {};
   LinkState link = {};
   const std::byte* peer_buffers = nullptr;
+  std::byte* staging_buffer = nullptr;
   uint64_t timeout_ns = 0;
   int32_t* mask = nullptr;
 };
@@ -37,6 +38,7 @@ TENSORFERRY_PORTABLE void apply(const Command& command, uint32_t peer) {
     if (healthy) end_link<Machine>(group, peer, RankState::Gone);
     link = command.link;
     group.control->exposures[peer] = {command.peer_buffers};
+    group.control->staging_buffers[peer] = command.staging_buffer;
     Machine::store(&group.report->left_out[peer], 0U);
     set_state<Machine>(group, peer, link.state);
   } else if (healthy && command.action != Action::Unmask) {

@@ -7,6 +7,7 @@
 namespace tensorferry::detail::moe {
 
 struct DispatchSend {
+  static constexpr bool kSends = true;
   static constexpr bool kCountsRows = false;
 
   template <class Machine>
@@ -85,6 +86,7 @@ TENSORFERRY_PORTABLE MessageHeader trusted_header(const Dispatch& phase, const P
 
 // This rank's own header must have been read before describe().
 struct DispatchReceive {
+  static constexpr bool kSends = false;
   static constexpr bool kCountsRows = true;
 
   template <class Machine>

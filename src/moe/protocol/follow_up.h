@@ -19,6 +19,8 @@ TENSORFERRY_PORTABLE uint32_t follow_up_tag(const Phase& phase, const LinkState&
 }
 
 struct FollowUpSend {
+  static constexpr bool kSends = true;
+
   template <class Machine>
   TENSORFERRY_PORTABLE static PeerStep<Machine> begin(const Phase& phase, uint32_t peer) {
     const DispatchRecord record = dispatch_record_for<Machine>(phase, peer);
@@ -28,6 +30,8 @@ struct FollowUpSend {
 };
 
 struct FollowUpReceive {
+  static constexpr bool kSends = false;
+
   template <class Machine>
   TENSORFERRY_PORTABLE static PeerStep<Machine> begin(const Phase& phase, uint32_t peer) {
     const DispatchRecord record = dispatch_record_for<Machine>(phase, peer);

@@ -6,6 +6,7 @@
 //
 //   begin(phase, peer)      gives a PeerStep whose sync is ready to be polled
 //   describe(phase, step)   gives the peer's PeerRows, once the wait is over
+//   kSends                  says whether it is a send phase
 //   kCountsRows             says whether their `first` is used
 namespace tensorferry::detail::moe {
 
@@ -21,6 +22,7 @@ struct PeerStep {
   PeerSync<Machine> sync;
   DispatchRecord dispatch = {};             // In a follow-up.
   const std::byte* peer_buffers = nullptr;  // In a receive phase that may find exposed rows.
+  std::byte* staged_for = nullptr;          // In a send phase that writes a copy of the message: where that is to go.
 };
 
 // What a wait kernel leaves for the kernel that moves the rows. It lies behind the control block.

@@ -239,6 +239,9 @@ class PeerSync {
     return &group.control->counters.began_ns[group.slot_of(sequence_)];
   }
 
+  // The phase is to use this copy of the message.
+  TENSORFERRY_PORTABLE void use_copy(std::byte* copy) { message_ = copy; }
+
   // For a receive phase whose peer needs the credit before its next message.
   TENSORFERRY_PORTABLE void credit_at_once(const Group& group) { owe_credit(group, sequence_); }
 

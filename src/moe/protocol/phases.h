@@ -126,6 +126,7 @@ struct Phase {
   // The receive phase takes this rank's own rows straight from the input.
   bool bypass = false;
   bool has_wait_kernel = false;  // See wait_kernel.cuh.
+  bool stages = false;           // See staging.cuh.
   uint32_t sm_budget = 0;
   Input input = {};
   ScaleCopy scale_copy = {};

@@ -110,6 +110,7 @@ struct Control {
   // Set while a combine sends that rank rows whose signal did not come.
   std::array<uint32_t, kMaxRanks> unsignalled{};
   std::array<Exposures, kMaxRanks> exposures{};
+  std::array<std::byte*, kMaxRanks> staging_buffers{};  // One message each, for the proxy's peers. See staging.cuh.
   uint32_t reclaimed_buffers = 0;  // A bit for each send buffer that has been reclaimed since it was last sent.
   Counters counters = {};
 };
