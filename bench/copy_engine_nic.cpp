@@ -126,7 +126,7 @@ class CopyContext final : public rdma::Context {
     const GpuScope scope;
     if (!vram) check(cuMemHostRegister(address, length, 0), "pin memory");
     return {new rdma::RegisteredMemory{address, "", true}, [vram](const rdma::RegisteredMemory* memory) {
-              const GpuScope scope;
+              const GpuScope at_release;
               if (!vram) cuMemHostUnregister(memory->handle);
               delete memory;
             }};
