@@ -345,7 +345,8 @@ def test_a_real_prometheus_scrapes_any_name_and_raises_an_alert(new_node, cleanu
 
 def test_each_query_of_the_dashboard_finds_series_in_a_real_prometheus(new_node, owner, cleanup, tmp_path, monkeypatch):
     monkeypatch.setenv("TENSORFERRY_METRICS_PORT", str(port := free_port()))
-    Lockstep(cleanup, Cpu(), small_shape())
+    group = Lockstep(cleanup, Cpu(), small_shape())
+    group.run_rounds(group.new_batches())
     node = new_node("reader", paths="tcp,file", log="error")
     region, empty = node.add("dram", KIB), node.agent.register_file(tmp_path / "kv", create=True)
     assert ending(whole(node.agent, "read", region, empty)) == "NOT_FOUND"
