@@ -60,8 +60,9 @@ class NormalBuffer(buffer.BufferBase):
         if self._prefill is None:
             if self._device != "cpu" and torch.cuda.is_current_stream_capturing():
                 raise invalid("the first high-throughput dispatch connects the ranks, so it cannot be captured")
-            options = {"timeout": self._normal_timeout, "nan_for_missing": True, "moe_send_buffer_mib": 0}
-            new_exchange = functools.partial(self._unowned_exchange, **options)
+            new_exchange = functools.partial(
+                self._unowned_exchange, timeout=self._normal_timeout, nan_for_missing=True, moe_send_buffer_mib=0
+            )
             hops = connect_hops(
                 new_exchange, self.rank, self.group_size, self._members(), self._has_internode_handles()
             )
