@@ -159,16 +159,7 @@ class Agent:
 
 class MoeShape:
     def __init__(
-        self,
-        ranks: int,
-        experts: int,
-        hidden: int,
-        top_k: int,
-        max_tokens: int,
-        layout: int,
-        alignment: int,
-        tokens_per_round: int,
-        /,
+        self, ranks: int, experts: int, hidden: int, top_k: int, max_tokens: int, layout: int, alignment: int, /
     ) -> None: ...
     def max_rows(self) -> int: ...
     def routing_bytes(self) -> int: ...
