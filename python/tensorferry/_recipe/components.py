@@ -36,6 +36,11 @@ def role_of(manifest: Manifest) -> str:
     return str(manifest["metadata"]["labels"].get(ROLE_LABEL, ""))
 
 
+def with_container(template: Manifest, container: Manifest) -> Manifest:
+    """Unlike a merge, this keeps nothing of the pod template's own container."""
+    return {**template, "spec": {**template["spec"], "containers": [container]}}
+
+
 def pod_patch(roles: Sequence[str], *, annotations: dict[str, str] | None = None, **spec: Any) -> Patch:
     metadata = {"metadata": {"annotations": annotations}} if annotations else {}
     return Patch("Deployment", roles, {"spec": {"template": {**metadata, "spec": spec}}})

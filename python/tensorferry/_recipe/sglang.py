@@ -6,7 +6,7 @@ They use IPv4 alone: on :: a worker takes no IPv4, and the router finds no worke
 from __future__ import annotations
 
 from tensorferry._recipe import containers, listening
-from tensorferry._recipe.components import Component, Manifest, Patch, compose, merge, role_of
+from tensorferry._recipe.components import Component, Manifest, Patch, compose, merge, role_of, with_container
 from tensorferry._recipe.plan import Plan
 from tensorferry._recipe.yaml_text import argument
 
@@ -42,7 +42,7 @@ def _deployment(plan: Plan, deployment: Manifest) -> Manifest:
     (container,) = template["spec"]["containers"]
     container = _router(container) if role == "router" else _worker(plan, role, container)
     container["env"] = [each for each in container["env"] if each["name"] not in _UNUSED_VARIABLES]
-    template = {**template, "spec": {**template["spec"], "containers": [container]}}
+    template = with_container(template, container)
     if role == "prefill":  # The router tells decode where to ask for the KV cache.
         template = merge(template, {"metadata": {"annotations": {"sglang.ai/bootstrap-port": str(_BOOTSTRAP_PORT)}}})
     return {**deployment, "spec": {**deployment["spec"], "template": template}}

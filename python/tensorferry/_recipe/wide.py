@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from tensorferry._recipe import containers
 from tensorferry._recipe.base import manifest
-from tensorferry._recipe.components import Manifest, role_of
+from tensorferry._recipe.components import Manifest, role_of, with_container
 from tensorferry._recipe.plan import ROLES, Plan
 
 KIND = "LeaderWorkerSet"
@@ -56,10 +56,6 @@ def _sglang(plan: Plan, role: str, worker: Manifest) -> Manifest:
     return {**worker, "args": _with_parallelism(worker["args"], ranks, flags)}
 
 
-def _with_container(template: Manifest, container: Manifest) -> Manifest:
-    return {**template, "spec": {**template["spec"], "containers": [container]}}
-
-
 def _groups(plan: Plan, deployment: Manifest) -> Manifest:
     role, spec = role_of(deployment), deployment["spec"]
     (worker,) = spec["template"]["spec"]["containers"]
@@ -69,7 +65,7 @@ def _groups(plan: Plan, deployment: Manifest) -> Manifest:
     group = {
         "size": plan.nodes[role],
         "restartPolicy": "RecreateGroupOnPodRestart",  # The engines' own process groups do not survive a lost rank.
-        "workerTemplate": _with_container(spec["template"], worker),
+        "workerTemplate": with_container(spec["template"], worker),
     }
     groups = {
         "replicas": spec["replicas"],
@@ -88,7 +84,7 @@ def _routing_to_leaders(router: Manifest) -> Manifest:
     arguments = [each for word in container["args"] for each in ([word, _IS_LEADER] if word in selectors else [word])]
     return {
         **router,
-        "spec": {**router["spec"], "template": _with_container(template, {**container, "args": arguments})},
+        "spec": {**router["spec"], "template": with_container(template, {**container, "args": arguments})},
     }
 
 
