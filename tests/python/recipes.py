@@ -45,6 +45,14 @@ def recipe(options, *more):
     return list(yaml.safe_load_all(recipe_text(options, *more)))
 
 
+def refusal(options, *more):
+    """What the command says as it refuses bad input."""
+    with contextlib.redirect_stderr(io.StringIO()) as said, pytest.raises(SystemExit) as ending:
+        recipe_text(options, *more)
+    assert ending.value.code == 2
+    return said.getvalue()
+
+
 def overlay_text(name):
     command = [program("kustomize"), "build", ROOT / "deploy/overlays" / name]
     result = subprocess.run(command, capture_output=True, text=True, check=False)

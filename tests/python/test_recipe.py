@@ -24,6 +24,7 @@ from recipes import (
     pod_templates,
     recipe,
     recipe_text,
+    refusal,
     role_of,
     workers,
 )
@@ -362,11 +363,8 @@ def test_any_model_name_and_engine_flag_stays_one_quoted_value(model, form):
         ("-- --enforce-eager --port 1", "the recipe sets vLLM's --port itself"),
     ],
 )
-def test_bad_input_is_refused_with_the_reason_and_the_choices(arguments, reason, capsys):
-    with pytest.raises(SystemExit) as ending:
-        recipe_text(A4, *arguments.split(" "))
-    assert ending.value.code == 2
-    assert reason in capsys.readouterr().err
+def test_bad_input_is_refused_with_the_reason_and_the_choices(arguments, reason):
+    assert reason in refusal(A4, *arguments.split(" "))
 
 
 @pytest.mark.parametrize(

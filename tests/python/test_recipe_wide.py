@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 from leader_worker_sets import DEEPSEEK, pods_of_groups
-from recipes import A4, after_the_shell, flag, is_router, pod_templates, recipe, recipe_text, role_of
+from recipes import A4, after_the_shell, flag, is_router, pod_templates, recipe, refusal, role_of
 
 
 def last_values(words):
@@ -85,8 +85,5 @@ def test_on_gb200_both_roles_take_a_back_end_that_maps_other_nodes():
         ("--engine sglang -- --nnodes 2", "the recipe sets SGLang's --nnodes itself"),
     ],
 )
-def test_bad_input_is_refused_with_the_reason(arguments, reason, capsys):
-    with pytest.raises(SystemExit) as ending:
-        recipe_text(f"{A4} {DEEPSEEK} --nodes-per-worker 2 {arguments}")
-    assert ending.value.code == 2
-    assert reason in capsys.readouterr().err
+def test_bad_input_is_refused_with_the_reason(arguments, reason):
+    assert reason in refusal(f"{A4} {DEEPSEEK} --nodes-per-worker 2 {arguments}")
