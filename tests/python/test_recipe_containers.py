@@ -30,6 +30,7 @@ from recipes import (
     options_of,
     pod_templates,
     recipe,
+    role_of,
     workers,
 )
 from tensorferry.cli.run import STANDINS
@@ -171,13 +172,15 @@ def test_the_programs_own_parsers_take_every_command(tmp_path, engine, setting):
     model = "--model", str(tmp_path)  # A folder, so that nothing is looked up.
     overlays = [name for name in OVERLAYS if ("sglang" in name) == (engine == "sglang") and "wide" not in name]
     wide = recipe(f"{A4} --engine {engine} --nodes-per-worker 2", *model)
-    found = [*(pod["spec"]["containers"][0] for pod in pods_of_groups(wide)), *filter(is_router, containers(wide))]
-    found += [each for name in overlays for each in containers(recipe(options_of(name), *model, "--decode-gpus", "2"))]
-    for container in found:
+    templates = [(role_of(pod), pod) for pod in pods_of_groups(wide)] + [("router", pod_templates(wide)["router"])]
+    for name in overlays:
+        templates += pod_templates(recipe(options_of(name), *model, "--decode-gpus", "2")).items()
+    for role, container in ((role, each) for role, template in templates for each in template["spec"]["containers"]):
         command, _ = after_the_shell(container, programs, "fd09::1")
         if "--tensor-parallel-size" in command:
-            role = "kv_consumer" if "decode" in command or "kv_consumer" in " ".join(command) else "kv_producer"
-            meaning = [str(tmp_path), int(flag(container, "--tensor-parallel-size")), role, setting]
+            gpus = int(flag(container, "--tensor-parallel-size"))
+            is_decode = role == "decode" or gpus == 2  # A colocated pod has both roles.
+            meaning = [str(tmp_path), gpus, "kv_consumer" if is_decode else "kv_producer", setting]
         else:
             meaning = [8000, True]
         wanted |= {tuple(command): meaning, (*command, "--no-such-flag"): "refused"}
