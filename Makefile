@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 SOURCES := pyproject.toml CMakeLists.txt NOTICE $(shell find cmake compat include plugins src python -type f -not -path '*/__pycache__/*')
-CXX_FILES := $(filter-out tests/released/%,$(shell find cmake compat examples include plugins src python tests \
+CXX_FILES := $(filter-out tests/released/%,$(shell find bench cmake compat examples include plugins src python tests \
   -name '*.c' -o -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh'))
 CONFIGURE := cmake -S . -G Ninja -DTENSORFERRY_TESTS=ON -DTENSORFERRY_CUDA_ARCHITECTURES= --log-level=WARNING \
   -DPython_EXECUTABLE="$(CURDIR)/$(BIN)/python"
@@ -108,7 +108,7 @@ lint-sources: .venv/installed-dev lint-packages
 	$(BIN)/python scripts/check_layers.py
 
 tidy: build/check/build.ninja lint-packages
-	run-clang-tidy -quiet -p build/check '^$(CURDIR)/(compat|examples|plugins|src|python|tests|build/check/.*Unity)/' \
+	run-clang-tidy -quiet -p build/check '^$(CURDIR)/(bench|compat|examples|plugins|src|python|tests|build/check/.*Unity)/' \
 	  >build/check/tidy.log 2>&1 || { grep -A2 'error: ' build/check/tidy.log; exit 1; }
 
 format: .venv/installed-dev lint-packages

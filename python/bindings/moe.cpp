@@ -180,8 +180,9 @@ struct Progress {
 };
 
 void construct_shape(Shape* storage, uint32_t ranks, uint32_t experts_per_rank, uint32_t hidden, uint32_t top_k,
-                     uint32_t max_tokens, uint8_t layout, uint32_t alignment) {
-  new (storage) Shape{ranks, experts_per_rank, hidden, top_k, max_tokens, static_cast<moe::Layout>(layout), alignment};
+                     uint32_t max_tokens, uint8_t layout, uint32_t alignment, uint32_t tokens_per_round) {
+  new (storage) Shape{ranks,     experts_per_rank, hidden, top_k, max_tokens, static_cast<moe::Layout>(layout),
+                      alignment, tokens_per_round};
 }
 
 uint64_t buffer_bytes(const Shape& shape, unsigned in_flight, uint64_t message_bytes) {

@@ -159,7 +159,16 @@ class Agent:
 
 class MoeShape:
     def __init__(
-        self, ranks: int, experts: int, hidden: int, top_k: int, max_tokens: int, layout: int, alignment: int, /
+        self,
+        ranks: int,
+        experts: int,
+        hidden: int,
+        top_k: int,
+        max_tokens: int,
+        layout: int,
+        alignment: int,
+        tokens_per_round: int,
+        /,
     ) -> None: ...
     def max_rows(self) -> int: ...
     def routing_bytes(self) -> int: ...

@@ -19,6 +19,9 @@ class Histogram {
  public:
   // The bounds rise, and must outlive it.
   explicit Histogram(std::span<const double> bounds) : bounds_(bounds), counts_(bounds.size() + 1) {}
+  // With a count for each bound's own bucket, and one for the rest.
+  Histogram(std::span<const double> bounds, std::span<const uint64_t> counts, double sum)
+      : bounds_(bounds), counts_(counts.begin(), counts.end()), sum_(sum) {}
 
   void observe(double value);
 

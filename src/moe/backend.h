@@ -37,8 +37,8 @@ class Backend {
   virtual std::unique_ptr<Buffer> allocate_for_nic(uint64_t bytes) { return allocate(bytes); }
   // Memory that the host can touch too.
   virtual std::unique_ptr<Buffer> allocate_on_host(uint64_t bytes) = 0;
-  // Into a buffer that no phase uses yet.
-  virtual void initialize(std::byte* destination, const void* source, size_t bytes) = 0;
+  // Between a buffer and the host's memory, at once and in no stream's order.
+  virtual void copy(void* destination, const void* source, size_t bytes) = 0;
 
   virtual bool reaches(const void* address) const = 0;
   // Names the graph capture that the stream is in, if any.

@@ -1,7 +1,6 @@
 #include "tensorferry/moe/exchange.h"
 
-#include <algorithm>
-
+#include "moe/overlap.h"
 #include "moe/rank.h"
 #include "platform/trace.h"
 
@@ -11,41 +10,10 @@ using detail::moe::Sequencer;
 
 namespace {
 
-struct Extent {
-  const void* start;
-  uint64_t bytes;
-};
-
-bool overlap(Extent input, Extent output) {
-  const auto read = reinterpret_cast<uintptr_t>(input.start);
-  const auto written = reinterpret_cast<uintptr_t>(output.start);
-  return read != 0 && written != 0 && read < written + output.bytes && written < read + input.bytes;
-}
-
-// Inputs cannot be read in place while they are overwritten.
-bool overwrites_input(const detail::moe::Dispatch& phase) {
-  const detail::moe::Geometry& geometry = phase.geometry;
-  if (phase.tokens == 0) return false;
-  const uint64_t capacity = phase.capacity;
-  const uint64_t choices = uint64_t{phase.tokens} * geometry.top_k;
-  const int64_t to_last = (phase.tokens - 1) * phase.input.scale_stride;
-  const bool is_tiled = phase.scale_order == detail::moe::ScaleOrder::Tiles;
-  const uint64_t tile_padding = is_tiled ? uint64_t{detail::moe::kTileRows} * geometry.experts_per_rank : 0;
-  const std::array inputs{Extent{phase.input.rows, uint64_t{phase.tokens} * geometry.channel_bytes},
-                          Extent{phase.input.scales + std::min<int64_t>(to_last, 0),
-                                 static_cast<uint64_t>(std::abs(to_last)) + geometry.scale_bytes},
-                          Extent{phase.ids, choices * (phase.wide_ids ? sizeof(int64_t) : sizeof(int32_t))},
-                          Extent{phase.weights, choices * sizeof(float)}};
-  const std::array outputs{Extent{phase.out_rows, capacity * geometry.channel_bytes},
-                           Extent{phase.out_scales, (capacity + tile_padding) * geometry.scale_bytes},
-                           Extent{phase.out_ids, capacity * geometry.top_k * sizeof(int32_t)},
-                           Extent{phase.out_weights, capacity * geometry.top_k * sizeof(float)},
-                           Extent{phase.out_source_tokens, capacity * sizeof(int32_t)},
-                           Extent{phase.out_expert_counts, geometry.experts_per_rank * sizeof(int32_t)},
-                           Extent{phase.out_rank_counts, geometry.ranks * sizeof(int32_t)}};
-  return std::ranges::any_of(inputs, [&](Extent input) {
-    return std::ranges::any_of(outputs, [&](Extent output) { return overlap(input, output); });
-  });
+// Later rounds would read the input after the send phase has ended.
+void require_one_round(const Shape& shape, const char* call) {
+  if (detail::moe::count_rounds(shape) == 1) return;
+  detail::fail(ErrorCode::InvalidArgument, "{} takes no shape with several rounds; use the whole call", call);
 }
 
 // An interrupted caller needs the handle, since the peers have its message already.
@@ -128,9 +96,7 @@ void Exchange::combine(const Handle& dispatch, const Results& results, const Sum
   rank_->exclusively([&](const Sequencer& sequencer) {
     const auto operation = sequencer.plan_combine(*dispatch.operation_, results, true);
     auto receive_phase = sequencer.plan_receive(*operation, sums);
-    const uint64_t capacity = dispatch.operation_->dispatch->capacity;
-    const uint64_t row_bytes = receive_phase.geometry.sum_bytes();
-    if (overlap({results.rows, capacity * row_bytes}, {sums.rows, receive_phase.tokens * row_bytes})) {
+    if (overwrites_input(receive_phase, operation->result_rows)) {
       operation->combine->bypass = receive_phase.bypass = false;
     }
     if (rank_->run_as_one(operation, receive_phase, stream)) return;
@@ -153,6 +119,7 @@ Handle Exchange::send_repeated_dispatch(const Handle& dispatch, const Tokens& to
   const detail::TraceScope trace("send_repeated_dispatch");
   return rank_->exclusively([&](const Sequencer& sequencer) {
     auto operation = sequencer.plan_repeat(*dispatch.operation_, tokens);
+    require_one_round(operation->shape, "send_repeated_dispatch");
     rank_->send(operation, stream);
     return Handle(std::move(operation));
   });
@@ -162,6 +129,7 @@ Handle Exchange::send_dispatch(const Shape& shape, const Tokens& tokens, void* r
   const detail::TraceScope trace("send_dispatch");
   return rank_->exclusively([&](const Sequencer& sequencer) {
     auto operation = sequencer.plan_dispatch(shape, tokens, routing, rows_stay);
+    if (!rows_stay) require_one_round(shape, "send_dispatch");
     rank_->send(operation, stream);
     return Handle(std::move(operation));
   });
@@ -191,6 +159,7 @@ Handle Exchange::send_combine(const Handle& dispatch, const Results& results, St
   const detail::TraceScope trace("send_combine");
   return rank_->exclusively([&](const Sequencer& sequencer) {
     auto operation = sequencer.plan_combine(*dispatch.operation_, results, rows_stay, weights);
+    require_one_round(operation->shape, "send_combine");
     rank_->send(operation, stream);
     return Handle(std::move(operation));
   });

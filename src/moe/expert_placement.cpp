@@ -61,7 +61,7 @@ void ExpertPlacement::allocate(const PlacementTable& table, size_t words, Stream
   const size_t report_bytes = sizeof(uint64_t) + no_load.size() * sizeof(uint32_t);
   auto memory = backend_.allocate(round_up<uint64_t>(load_bytes + words * sizeof(uint32_t), kChunkGranularity));
   auto report = backend_.allocate_on_host(report_bytes);
-  backend_.initialize(memory->data(), no_load.data(), load_bytes);
+  backend_.copy(memory->data(), no_load.data(), load_bytes);
   std::memset(report->data(), 0, report_bytes);
 
   auto* any = reinterpret_cast<uint64_t*>(backend_.keep(std::move(report)));

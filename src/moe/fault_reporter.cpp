@@ -60,9 +60,9 @@ void FaultReporter::poll() {
         Host::load(&group_.report->masked_by_caller[peer]) == 0) {
       note_loss(peer, RankState::Unconnected);
     }
-    if (!is_dropped(state) || (noted_peers_ >> peer & 1) != 0) continue;
+    if (!is_dropped(state) || is_noted_[peer]) continue;
     note_loss(peer, state);
-    noted_peers_ |= uint64_t{1} << peer;
+    is_noted_[peer] = true;
     ++masks_;
     if (state == RankState::TimedOut) ++timeouts_;
   }
@@ -163,7 +163,7 @@ void FaultReporter::report(Samples& samples, const std::string& labels) {
 
 void FaultReporter::unlink(uint32_t peer, bool was_active) {
   const std::lock_guard lock(mutex_);
-  noted_peers_ &= ~(uint64_t{1} << peer);
+  is_noted_[peer] = false;
   if (was_active && !missed_[peer]) missed_[peer] = RankState::Unconnected;
 }
 

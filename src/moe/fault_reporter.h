@@ -46,7 +46,7 @@ class FaultReporter {
   const Group& group_;
   const Log& log_;
   std::mutex mutex_;
-  uint64_t noted_peers_ = 0;
+  std::array<bool, kMaxRanks> is_noted_{};
   std::array<bool, kMaxRanks> is_expected_{};
   // For each rank that operations leave out although the caller expects it: the state in which it was lost.
   std::array<std::optional<RankState>, kMaxRanks> missed_;

@@ -27,8 +27,13 @@ uint32_t hash(std::initializer_list<uint32_t> values) {
   return static_cast<uint32_t>(state);
 }
 
+uint32_t tokens_in_round(const Shape& shape) {
+  return shape.tokens_per_round == 0 ? shape.max_tokens : std::min(shape.max_tokens, shape.tokens_per_round);
+}
+
 Geometry common_geometry(const Shape& shape, Format format) {
   validate(shape);
+  const uint32_t tokens = tokens_in_round(shape);
   const uint32_t returns_per_token =
       shape.layout == Layout::ExpertMajor ? std::min(shape.top_k, shape.experts_per_rank) : 1;
   return {
@@ -38,11 +43,11 @@ Geometry common_geometry(const Shape& shape, Format format) {
       .experts_per_rank = shape.experts_per_rank,
       .hidden = shape.hidden,
       .top_k = shape.top_k,
-      .max_tokens = shape.max_tokens,
+      .max_tokens = tokens,
       .alignment = shape.alignment,
       .top_k_bits = static_cast<uint32_t>(std::bit_width(shape.top_k - 1)),
       .reciprocal = divide_up(1U << Geometry::kReciprocalBits, shape.experts_per_rank),
-      .max_returns = shape.max_tokens * returns_per_token,
+      .max_returns = tokens * returns_per_token,
   };
 }
 
@@ -130,12 +135,20 @@ uint64_t source_rows_offset(const Geometry& geometry) {
 }  // namespace
 
 void validate(const Shape& shape) {
+  using tensorferry::moe::kMaxTokens;
+  using tensorferry::moe::kMaxTokensInRounds;
   require_within("ranks", shape.ranks, kMaxRanks);
   require_within("experts_per_rank", shape.experts_per_rank, kMaxExpertsPerRank);
   require_within("ranks * experts_per_rank", shape.ranks * shape.experts_per_rank, kMaxExperts);
   require_within("hidden", shape.hidden, tensorferry::moe::kMaxHidden);
   require_within("top_k", shape.top_k, kMaxTopK);
-  require_within("max_tokens", shape.max_tokens, tensorferry::moe::kMaxTokens);
+  const bool has_rounds = shape.tokens_per_round != 0;
+  require_within("max_tokens", shape.max_tokens, has_rounds ? kMaxTokensInRounds : kMaxTokens);
+  if (has_rounds) require_within("tokens_per_round", shape.tokens_per_round, kMaxTokens);
+  if (has_rounds && shape.layout != Layout::Flat) {
+    fail(ErrorCode::InvalidArgument, "tokens_per_round is {}, but only the flat layout has rounds",
+         shape.tokens_per_round);
+  }
   require_within("alignment", shape.alignment, kMaxAlignment);
   if (shape.hidden % kChannelStep != 0) {
     fail(ErrorCode::InvalidArgument, "hidden is {}, which is not a multiple of {}", shape.hidden, kChannelStep);
@@ -149,13 +162,23 @@ void validate(const Shape& shape) {
 std::string to_string(const Shape& shape) {
   static constexpr std::array kLayouts{"expert_major", "rank_major", "flat", "packed"};
   const auto layout = static_cast<size_t>(shape.layout);
-  return fmt::format("ranks={}, experts_per_rank={}, hidden={}, top_k={}, max_tokens={}, layout={}, alignment={}",
+  return fmt::format("ranks={}, experts_per_rank={}, hidden={}, top_k={}, max_tokens={}, layout={}, alignment={}{}",
                      shape.ranks, shape.experts_per_rank, shape.hidden, shape.top_k, shape.max_tokens,
-                     layout < kLayouts.size() ? kLayouts[layout] : "unknown", shape.alignment);
+                     layout < kLayouts.size() ? kLayouts[layout] : "unknown", shape.alignment,
+                     shape.tokens_per_round == 0 ? "" : fmt::format(", tokens_per_round={}", shape.tokens_per_round));
 }
 
 Geometry dispatch_geometry(const Shape& shape, const Tokens& tokens) {
   return with_message_layout(token_geometry(shape, tokens), Call::Dispatch);
+}
+
+uint32_t count_rounds(const Shape& shape) { return divide_up(shape.max_tokens, tokens_in_round(shape)); }
+
+Geometry totals_geometry(Geometry geometry, const Shape& shape) {
+  geometry.max_tokens = geometry.max_returns = shape.max_tokens;
+  geometry.row_stride = 0;
+  geometry.tag = hash({geometry.tag, shape.max_tokens});
+  return geometry;
 }
 
 Geometry repeat_geometry(const Shape& shape, const Tokens& tokens) {
@@ -182,6 +205,11 @@ Geometry combine_geometry(const Shape& shape, const Results& results) {
 uint64_t most_dispatch_bytes(const Geometry& geometry) { return geometry.offset_of(geometry.max_tokens); }
 
 uint64_t most_follow_up_bytes(const Geometry& geometry) { return geometry.offset_of(geometry.max_returns); }
+
+uint64_t routing_bytes_of_round(const Geometry& geometry) {
+  const uint64_t source_rows = uint64_t{geometry.ranks} * geometry.max_returns * source_rows_per_return(geometry);
+  return source_rows_offset(geometry) + sizeof(SourceRow) * source_rows;
+}
 
 Routing routing_in(void* memory, const Geometry& geometry) {
   auto* bytes = static_cast<std::byte*>(memory);
@@ -212,9 +240,9 @@ uint64_t Shape::max_rows() const {
 }
 
 uint64_t Shape::routing_bytes() const {
-  const internal::Geometry geometry = internal::combine_geometry(*this, {});
-  return internal::source_rows_offset(geometry) +
-         sizeof(internal::SourceRow) * ranks * geometry.max_returns * internal::source_rows_per_return(geometry);
+  const uint64_t each = internal::routing_bytes_of_round(internal::combine_geometry(*this, {}));
+  const uint32_t rounds = internal::count_rounds(*this);
+  return rounds == 1 ? each : sizeof(internal::RoutingHeader) + rounds * each;
 }
 
 uint64_t Shape::message_bytes() const {

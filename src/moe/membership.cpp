@@ -13,12 +13,17 @@ constexpr auto kTimeToAnswer = 1s;
 // A connect polls once more after its deadline, and the store gets this long for that.
 constexpr auto kTimeForLastPoll = 1s;
 
+LinkKind kind_for_phases(const LinkMemory& memory) {
+  if (memory.kind == Link::Mapped) return memory.peer_buffers ? LinkKind::MappedWithSendBuffers : LinkKind::Mapped;
+  return memory.kind == Link::Network ? LinkKind::Network : LinkKind::Proxy;
+}
+
 }  // namespace
 
 std::unique_ptr<ShareableBuffer> Rank::new_inbox() {
   auto inbox = backend_->allocate(round_up(group_.inbox_bytes(), kChunkGranularity));
   const InboxHeader header = initial_inbox_header(group_);
-  backend_->initialize(inbox->data(), &header, sizeof header);
+  backend_->copy(inbox->data(), &header, sizeof header);
   return inbox;
 }
 
@@ -47,9 +52,9 @@ Proxy& Rank::proxy() {
 
 void Rank::connect(std::span<const uint32_t> ranks, Stream stream, bool active, Seconds timeout) {
   const Call call(*this, membership_mutex_);
-  const uint64_t peers = peers_among(ranks);
+  const RankSet peers = peers_among(ranks);
   const TimePoint deadline = time_after(timeout);
-  if (peers == 0) return;
+  if (peers.is_empty()) return;
   if (!options_.store) fail(ErrorCode::InvalidArgument, "the exchange needs a store to connect to other ranks");
   require_eager(stream, "connect");
   if (!monitor_ && options_.link != Link::Proxy) monitor_ = std::make_unique<PeerMonitor>(*group_.report, heartbeat_);
@@ -63,13 +68,13 @@ void Rank::connect(std::span<const uint32_t> ranks, Stream stream, bool active, 
     if (failure) throw Error(*failure);
   } catch (...) {
     for (uint32_t peer = 0; peer < group_.ranks && active && !is_forked(); ++peer) {
-      if ((peers & bit(peer)) != 0 && !links_[peer]) reporter_.expect(peer);
+      if (peers.has(peer) && !links_[peer]) reporter_.expect(peer);
     }
     throw;
   }
 }
 
-MaybeError Rank::run_handshakes(uint64_t peers, Stream stream, bool active, TimePoint deadline) {
+MaybeError Rank::run_handshakes(const RankSet& peers, Stream stream, bool active, TimePoint deadline) {
   const StoreDeadline store_deadline(deadline + kTimeForLastPoll);
   const bool on_gpu = device_ != tensorferry::moe::kCpu;
   const auto allows = [this](Link kind) { return options_.link.value_or(kind) == kind; };
@@ -88,7 +93,7 @@ MaybeError Rank::run_handshakes(uint64_t peers, Stream stream, bool active, Time
       [this]() -> Proxy& { return proxy(); }};
   std::list<Handshake> handshakes;
   for (uint32_t peer = 0; peer < group_.ranks; ++peer) {
-    if ((peers & bit(peer)) != 0) handshakes.emplace_back(maker, peer);
+    if (peers.has(peer)) handshakes.emplace_back(maker, peer);
   }
   MaybeError failure;
   const auto note_failure = [&](uint32_t peer, ErrorCode code, const std::string& cause) {
@@ -125,19 +130,20 @@ void Rank::install(uint32_t peer, LinkMemory memory, bool active, Stream stream)
     if (options_.config.strict) fail(ErrorCode::SlowPath, "{}", fallback);
     log_(LogLevel::Warning, "rank {}: {}", peer, fallback);
   }
-  const LinkState link{memory.channel ? memory.channel->inbox() : memory.inbox->data(),
-                       memory.channel ? memory.channel->outbox() : memory.outbox->data(),
-                       ++generations_,
-                       kFirstSequence,
-                       0,
-                       active ? RankState::Active : RankState::Masked};
+  const LinkState link{.inbox = memory.channel ? memory.channel->inbox() : memory.inbox->data(),
+                       .outbox = memory.channel ? memory.channel->outbox() : memory.outbox->data(),
+                       .generation = ++generations_,
+                       .sequence = kFirstSequence,
+                       .state = active ? RankState::Active : RankState::Masked,
+                       .kind = kind_for_phases(memory)};
   const std::byte* peer_buffers = memory.peer_buffers ? memory.peer_buffers->data() : nullptr;
   exclusively([&](Sequencer&) {
     backend_->run(Command{.group = group_,
                           .action = Command::Action::Install,
-                          .peers = bit(peer),
+                          .peers = RankSet::only(peer),
                           .link = link,
-                          .peer_buffers = peer_buffers},
+                          .peer_buffers = peer_buffers,
+                          .staging_buffer = memory.staging_buffer ? memory.staging_buffer->data() : nullptr},
                   stream);
     reporter_.forget(peer);
     if (memory.kind != Link::Proxy) monitor_->watch(peer, std::move(memory.liveness));
@@ -149,17 +155,17 @@ void Rank::install(uint32_t peer, LinkMemory memory, bool active, Stream stream)
 void Rank::disconnect(std::span<const uint32_t> ranks, Stream stream) {
   const Call call(*this, membership_mutex_);
   require_eager(stream, "disconnect");
-  const uint64_t peers = peers_among(ranks);
+  const RankSet peers = peers_among(ranks);
   remove(peers, stream);
   for (uint32_t peer = 0; peer < group_.ranks; ++peer) {
-    if ((peers & bit(peer)) != 0) reporter_.forget(peer);
+    if (peers.has(peer)) reporter_.forget(peer);
   }
   const HostHeartbeat::Scope heartbeats(heartbeat_, time_after(timeout_) + kTimeToAnswer);
   release_ended_links();
   ignore_error([this] { reserve_inboxes(); });  // A frozen peer may still hold the old one; connect then tries again.
 }
 
-void Rank::remove(uint64_t peers, Stream stream) {
+void Rank::remove(const RankSet& peers, Stream stream) {
   exclusively([&](Sequencer&) {
     // The long wait comes before any change, so that an interrupt makes none. A command for no rank puts the stream
     // behind the calls on other streams.
@@ -170,7 +176,7 @@ void Rank::remove(uint64_t peers, Stream stream) {
   });
 }
 
-void Rank::end_links(uint64_t peers, Stream stream) {
+void Rank::end_links(const RankSet& peers, Stream stream) {
   std::array<RankState, kMaxRanks> states{};
   for (uint32_t peer = 0; peer < group_.ranks; ++peer) states[peer] = reporter_.state_of(peer);
   if (!closed_) {
@@ -185,7 +191,7 @@ void Rank::end_links(uint64_t peers, Stream stream) {
   const std::lock_guard lock(reports_mutex_);
   for (uint32_t peer = 0; peer < group_.ranks; ++peer) {
     std::optional<LinkMemory>& link = links_[peer];
-    if ((peers & bit(peer)) == 0 || !link) continue;
+    if (!peers.has(peer) || !link) continue;
     reporter_.unlink(peer, states[peer] == RankState::Active);
     if (monitor_) monitor_->watch(peer, {});
     // A rank that has timed out is not waited for again.
@@ -232,14 +238,14 @@ void Rank::close() {
     // Before any change, so that the call can be repeated after an interrupt. A failure shows again below.
     ignore_error([this] {
       if (group_.has_send_buffers) backend_->wait();
-      send_buffers_.await_readers(~uint64_t{0}, backend_->own_stream());
+      send_buffers_.await_readers(RankSet::all(), backend_->own_stream());
     });
   }
   if (!std::exchange(has_left_, true)) {
     metrics_.reset();
     failure_to_leave_ = error_from([this] {
       backend_->wait();  // First, so that the library's stream never queues behind a phase that waits.
-      end_links(~bit(group_.rank), backend_->own_stream());
+      end_links(RankSet::all().without(group_.rank), backend_->own_stream());
     });
   }
   release_ended_links();

@@ -1,4 +1,5 @@
 // How a Sequencer turns the arguments of a combine into its phases.
+#include "moe/overlap.h"
 #include "moe/sequencer.h"
 
 namespace tensorferry::detail::moe {
@@ -51,8 +52,11 @@ std::shared_ptr<Operation> Sequencer::plan_combine(Operation& dispatch, const Re
   phase.weights = weights;
   phase.carried_weights = results.carried_weights;
   const float* kept = weights == nullptr ? dispatch.kept_weights : phase.routing.combine_weights;
-  auto combine =
-      std::make_shared<Operation>(Operation{.owner = id_, .shape = shape, .combine = phase, .kept_weights = kept});
+  auto combine = std::make_shared<Operation>(Operation{.owner = id_,
+                                                       .shape = shape,
+                                                       .combine = phase,
+                                                       .kept_weights = kept,
+                                                       .result_rows = dispatch.dispatch->capacity});
   dispatch.last_follow_up = combine;
   return combine;
 }
@@ -81,6 +85,7 @@ Combine Sequencer::plan_receive(const Operation& combine, const Sums& sums) cons
   if (phase.signals.words != nullptr) phase.sm_budget = 0;  // The kernel that needed the other SMs has ended.
   phase.out_rows = static_cast<std::byte*>(sums.rows);
   phase.out_carried_weights = carries_weights ? sums.carried_weights : nullptr;
+  check_rounds(combine.shape, phase.exposure, overwrites_input(phase, combine.result_rows));
   return phase;
 }
 

@@ -1,4 +1,5 @@
 // How a Sequencer turns the arguments of a dispatch into its phases.
+#include "moe/overlap.h"
 #include "moe/sequencer.h"
 
 namespace tensorferry::detail::moe {
@@ -96,6 +97,7 @@ std::shared_ptr<Operation> Sequencer::plan_dispatch(const Shape& shape, const To
   phase.ids = tokens.ids;
   phase.wide_ids = tokens.wide_ids;
   phase.exposure = send_buffers_.exposure_for(phase, tokens.count, true);
+  check_rounds(shape, phase.exposure, false);
   rows_stay |= phase.exposure.place != 0;
   // The receive phase reads every row alike. Quantising there would also hold up the few blocks that get own rows.
   const uint32_t scale_size = scale_size_of(tokens);
@@ -203,6 +205,7 @@ Dispatch Sequencer::plan_receive(const Operation& dispatch, const Arrivals& arri
   phase.out_ids = arrivals.ids;
   phase.out_weights = arrivals.weights;
   phase.out_row_weights = arrivals.row_weights;
+  check_rounds(dispatch.shape, phase.exposure, count_rounds(dispatch.shape) > 1 && overwrites_input(phase));
   return phase;
 }
 

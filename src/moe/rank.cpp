@@ -5,6 +5,10 @@
 
 #include "base/limits.h"
 #include "base/settings.h"
+#include "moe/cpu/host.h"
+#include "moe/metrics.h"
+#include "moe/protocol/peer_step.h"
+#include "moe/rounds.h"
 #include "net/metrics_endpoint.h"
 #include "platform/gpu.h"
 
@@ -14,7 +18,8 @@ namespace {
 using tensorferry::moe::kCpu;
 
 constexpr uint64_t kMostMessageBytes = uint64_t{1} << 37;
-constexpr uint64_t kControlBytes = round_up(sizeof(Control), alignof(InboxHeader));
+constexpr uint64_t kControlBytes =
+    round_up(WaitResults<Host>::kOffset + sizeof(WaitResults<Host>), alignof(InboxHeader));
 
 uint64_t timeout_in_ns(Seconds timeout) {
   if (!(timeout.count() > 0)) fail(ErrorCode::InvalidArgument, "a timeout of {} s is not above 0", timeout.count());
@@ -52,14 +57,16 @@ Group group_for(const ExchangeOptions& options) {
           .ranks = options.shape.ranks,
           .slots = options.in_flight,
           .has_send_buffers = options.config.moe_send_buffer_mib != 0,
+          .has_metrics = options.config.metrics_port.has_value(),
           .missing_weight = options.nan_for_missing ? std::numeric_limits<float>::quiet_NaN() : 0};
 }
 
 uint64_t buffer_bytes(const ExchangeOptions& options) {
   const Group group = group_for(options);
-  const uint64_t device_inboxes = options.link == Link::Proxy ? 0 : group.ranks - 1;
-  return round_up(kControlBytes + group.inbox_bytes(), kChunkGranularity) +
-         device_inboxes * round_up(group.inbox_bytes(), kChunkGranularity) +
+  const uint64_t boxes = options.link == Link::Network ? 2 * group.inbox_bytes() : group.inbox_bytes();
+  const uint64_t staging_buffer = options.device == kCpu ? 0 : group.message_bytes;
+  const uint64_t each_link = round_up(options.link == Link::Proxy ? staging_buffer : boxes, kChunkGranularity);
+  return round_up(kControlBytes + group.inbox_bytes(), kChunkGranularity) + (group.ranks - 1) * each_link +
          SendBuffers::total_bytes(group, options.config);
 }
 
@@ -80,10 +87,13 @@ Rank::Rank(const ExchangeOptions& options)
   std::byte* own_inbox = own_memory_->data() + kControlBytes;
   Control control{.timeout_ns = timeout_in_ns(options.timeout)};
   control.links[group_.rank] = {own_inbox, own_inbox, generations_, kFirstSequence, 0, RankState::Active};
-  backend_->initialize(own_memory_->data(), &control, sizeof control);
+  backend_->copy(own_memory_->data(), &control, sizeof control);
   reserve_inboxes();
   const std::string labels = spell_labels({{"exchange", options.name}, {"rank", std::to_string(options.rank)}});
-  metrics_ = serve_metrics(options.config, [this, labels](Samples& samples) { reporter_.report(samples, labels); });
+  metrics_ = serve_metrics(options.config, [this, labels](Samples& samples) {
+    reporter_.report(samples, labels);
+    report_counters(*backend_, group_, samples, labels);
+  });
 }
 
 Rank::~Rank() {
@@ -112,13 +122,13 @@ void Rank::require_open() const {
   if (closed_) fail(ErrorCode::Released, "the exchange is closed");
 }
 
-uint64_t Rank::peers_among(std::span<const uint32_t> ranks) const {
-  uint64_t peers = 0;
+RankSet Rank::peers_among(std::span<const uint32_t> ranks) const {
+  RankSet peers{};
   for (const uint32_t rank : ranks) {
     if (rank >= group_.ranks) fail(ErrorCode::InvalidArgument, "there is no rank {} among {}", rank, group_.ranks);
-    peers |= bit(rank);
+    peers = peers.with(rank);
   }
-  return peers & ~bit(group_.rank);
+  return peers.without(group_.rank);
 }
 
 void Rank::require_eager(Stream stream, const char* call) const {
@@ -138,27 +148,44 @@ void Rank::wake_forwarders() {
 }
 
 void Rank::send(const std::shared_ptr<Operation>& operation, Stream stream) {
-  if (operation->dispatch) backend_->send(*operation->dispatch, stream);
-  if (operation->combine) backend_->send(*operation->combine, stream);
+  if (operation->dispatch) backend_->send(phase_for_message(*operation->dispatch, operation->shape, 0), stream);
+  if (operation->combine) backend_->send(phase_for_message(*operation->combine, operation->shape, 0), stream);
+  operation->sent_messages = 1;
   sequencer_.record_send(operation);
   wake_forwarders();
 }
 
+// It keeps every buffer slot in use, so that one round travels while another is written or read. After an interrupt it
+// goes on where it stopped.
+template <class Kind>
+void Rank::finish(Operation& operation, const Kind& send_phase, const Kind& receive_phase, Stream stream) {
+  const uint32_t messages = count_messages(send_phase, operation.shape);
+  for (uint32_t& received = operation.received_messages; received < messages; ++received) {
+    for (uint32_t& sent = operation.sent_messages; sent < std::min(messages, received + group_.slots); ++sent) {
+      backend_->send(phase_for_message(send_phase, operation.shape, sent), stream);
+    }
+    backend_->receive(phase_for_message(receive_phase, operation.shape, received), stream);
+    wake_forwarders();
+  }
+  operation.received = true;
+}
+
 void Rank::receive(Operation& operation, const Dispatch& phase, Stream stream) {
-  backend_->receive(phase, stream);
-  operation.received = !phase.counts_only;
+  if (phase.counts_only) {
+    backend_->receive(phase_for_message(phase, operation.shape, 0), stream);
+    return wake_forwarders();
+  }
+  finish(operation, *operation.dispatch, phase, stream);
   operation.dispatch->capacity = phase.capacity;
-  wake_forwarders();
 }
 
 void Rank::receive(Operation& operation, const Combine& phase, Stream stream) {
-  backend_->receive(phase, stream);
-  operation.received = true;
-  wake_forwarders();
+  finish(operation, *operation.combine, phase, stream);
 }
 
 template <class Kind>
-bool Rank::run_whole(WholeCall<Kind> call, Stream stream) {
+bool Rank::run_whole(const Operation& operation, WholeCall<Kind> call, Stream stream) {
+  if (count_rounds(operation.shape) > 1) return false;
   return send_buffers_.run_reclaiming_next(call.send.exposure, stream, [&](uint32_t reclaims) {
     call.send.exposure.reclaims = call.receive.exposure.reclaims = reclaims;
     return backend_->run_as_one(call, stream);
@@ -166,7 +193,7 @@ bool Rank::run_whole(WholeCall<Kind> call, Stream stream) {
 }
 
 bool Rank::run_as_one(const std::shared_ptr<Operation>& operation, const Dispatch& receive_phase, Stream stream) {
-  if (!run_whole(WholeCall<Dispatch>{*operation->dispatch, receive_phase}, stream)) return false;
+  if (!run_whole(*operation, WholeCall<Dispatch>{*operation->dispatch, receive_phase}, stream)) return false;
   sequencer_.record_send(operation);
   operation->received = true;
   operation->dispatch->capacity = receive_phase.capacity;
@@ -175,7 +202,7 @@ bool Rank::run_as_one(const std::shared_ptr<Operation>& operation, const Dispatc
 }
 
 bool Rank::run_as_one(const std::shared_ptr<Operation>& operation, const Combine& receive_phase, Stream stream) {
-  if (!run_whole(WholeCall<Combine>{*operation->combine, receive_phase}, stream)) return false;
+  if (!run_whole(*operation, WholeCall<Combine>{*operation->combine, receive_phase}, stream)) return false;
   sequencer_.record_send(operation);
   operation->received = true;
   wake_forwarders();
@@ -183,7 +210,7 @@ bool Rank::run_as_one(const std::shared_ptr<Operation>& operation, const Combine
 }
 
 void Rank::set_masked(std::span<const uint32_t> ranks, bool masked, Stream stream) {
-  const uint64_t peers = peers_among(ranks);
+  const RankSet peers = peers_among(ranks);
   const std::vector<RankReport> reports = this->ranks();
   for (const uint32_t rank : ranks) {
     const RankState state = reports[rank].state;

@@ -13,8 +13,6 @@ namespace tensorferry::detail::moe {
 
 using tensorferry::moe::RankReport;
 
-inline uint64_t bit(uint32_t rank) { return uint64_t{1} << rank; }
-
 // Checks the options, and gives the Group that they describe, without its pointers.
 Group group_for(const ExchangeOptions& options);
 uint64_t buffer_bytes(const ExchangeOptions& options);
@@ -48,7 +46,7 @@ class Rank {
     return action(sequencer_);
   }
 
-  // These are for such an action.
+  // These are for such an action. With rounds, send() sends the first message and receive() does all the rest.
   ExpertPlacement& placement() { return placement_; }
   void send(const std::shared_ptr<Operation>& operation, Stream stream);
   void receive(Operation& operation, const Dispatch& phase, Stream stream);
@@ -79,11 +77,13 @@ class Rank {
   };
 
   void require_open() const;
-  uint64_t peers_among(std::span<const uint32_t> ranks) const;
+  RankSet peers_among(std::span<const uint32_t> ranks) const;
   void require_eager(Stream stream, const char* call) const;
   void run(const Command& command, Stream stream);
   template <class Kind>
-  bool run_whole(WholeCall<Kind> call, Stream stream);
+  void finish(Operation& operation, const Kind& send_phase, const Kind& receive_phase, Stream stream);
+  template <class Kind>
+  bool run_whole(const Operation& operation, WholeCall<Kind> call, Stream stream);
   void wake_forwarders();
 
   std::unique_ptr<ShareableBuffer> new_inbox();
@@ -91,9 +91,9 @@ class Rank {
   Network& network();
   Proxy& proxy();
   void install(uint32_t peer, LinkMemory memory, bool active, Stream stream);
-  MaybeError run_handshakes(uint64_t peers, Stream stream, bool active, TimePoint deadline);
-  void remove(uint64_t peers, Stream stream);
-  void end_links(uint64_t peers, Stream stream);
+  MaybeError run_handshakes(const RankSet& peers, Stream stream, bool active, TimePoint deadline);
+  void remove(const RankSet& peers, Stream stream);
+  void end_links(const RankSet& peers, Stream stream);
   void release_ended_links(TimePoint deadline = TimePoint::max());
   void reserve_inboxes();
 

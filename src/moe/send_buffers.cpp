@@ -40,14 +40,14 @@ std::shared_ptr<void> SendBuffers::hand_out(uint64_t bytes, Stream stream) {
          operation->dispatch ? "dispatch" : "combine");
   }
   if (!next_reclaimed_in_ || next_reclaimed_in_ != capture_of(stream))
-    backend_.run(Reclaim{group_, 1U << index}, stream);
+    backend_.run(Reclaim{group_, 1U << index, RankSet::all()}, stream);
   next_reclaimed_in_.reset();
   view = {index * stride_for(capacity_) + handed_out_++ / group_.slots % kStarts * kStartStep, bytes, true, {}};
   return {memory_, memory_->data() + view.offset};
 }
 
-void SendBuffers::await_readers(uint64_t peers, Stream stream) {
-  if (memory_) backend_.run(Reclaim{group_, (1U << group_.slots) - 1, peers & ~(uint64_t{1} << group_.rank)}, stream);
+void SendBuffers::await_readers(const RankSet& peers, Stream stream) {
+  if (memory_) backend_.run(Reclaim{group_, (1U << group_.slots) - 1, peers.without(group_.rank)}, stream);
 }
 
 bool SendBuffers::can_reclaim_next(const Exposure& exposure) const {

@@ -19,7 +19,7 @@ class SendBuffers {
   // Queues the wait for the next buffer's readers.
   std::shared_ptr<void> hand_out(uint64_t bytes, Stream stream);
   // For before the links to these peers end.
-  void await_readers(uint64_t peers, Stream stream);
+  void await_readers(const RankSet& peers, Stream stream);
 
   // Its bit, or 0.
   uint32_t buffer_holding(const void* address) const;

@@ -1,5 +1,7 @@
 #include "moe/sequencer.h"
 
+#include <algorithm>
+
 #include "base/crypto.h"
 
 namespace tensorferry::detail::moe {
@@ -34,12 +36,23 @@ void Sequencer::check_output(const Exposure& exposure, const void* rows) const {
   }
 }
 
+void Sequencer::check_rounds(const Shape& shape, const Exposure& exposure, bool overwrites) const {
+  if (count_rounds(shape) == 1) return;
+  if (exposure.buffer != 0) fail(ErrorCode::InvalidArgument, "a call with several rounds takes no send buffer");
+  if (overwrites) fail(ErrorCode::InvalidArgument, "with several rounds the output cannot overwrite the input");
+}
+
 void Sequencer::check_room(uint64_t bytes, const Shape& shape) const {
   if (bytes > group_.message_bytes) {
     fail(ErrorCode::LimitExceeded, "{} needs messages of {} bytes, but the exchange was made for {}", to_string(shape),
          bytes, group_.message_bytes);
   }
+  // Rounds take all buffer slots in turn.
   const auto& oldest = latest_[sent_ % group_.slots];
+  if (count_rounds(shape) > 1 &&
+      std::ranges::any_of(latest_, [](const auto& each) { return each && !each->received; })) {
+    fail(ErrorCode::Busy, "a call with several rounds cannot start until all earlier operations have been received");
+  }
   if (oldest && !oldest->received) {
     fail(ErrorCode::Busy, "too many exchanges are in flight: with in_flight={}, an earlier {} must be received first",
          group_.slots, oldest->dispatch ? "dispatch" : "combine");
@@ -74,6 +87,7 @@ void Sequencer::check_can_follow(const Operation& dispatch) const {
 void Sequencer::record_send(std::shared_ptr<Operation> operation) {
   send_buffers_.record_send(operation->dispatch ? operation->dispatch->exposure : operation->combine->exposure,
                             operation);
+  if (count_rounds(operation->shape) > 1) latest_.fill(operation);
   latest_[sent_++ % group_.slots] = std::move(operation);
 }
 

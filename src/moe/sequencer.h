@@ -20,6 +20,9 @@ struct Operation {
   std::optional<Combine> combine = {};
   const float* kept_weights = nullptr;  // In the routing. An expert-major combine applies them unless it gets others.
   uint32_t scale_size = 4;
+  uint64_t result_rows = 0;  // Of a combine's input.
+  uint32_t sent_messages = 0;
+  uint32_t received_messages = 0;
   bool received = false;
   std::weak_ptr<Operation> last_follow_up = {};
 };
@@ -54,6 +57,7 @@ class Sequencer {
 
   void check_weights(const float* weights, const Shape& shape) const;
   void check_output(const Exposure& exposure, const void* rows) const;
+  void check_rounds(const Shape& shape, const Exposure& exposure, bool overwrites) const;
   void check_room(uint64_t bytes, const Shape& shape) const;
   void check_handle(const Operation& operation, bool wants_dispatch) const;
   void check_can_follow(const Operation& dispatch) const;

@@ -1,13 +1,5 @@
 // The library's kernels and those of the tests, compiled for simt.h.
 #include <string_view>
-#include <utility>
-
-namespace tensorferry::detail::moe {
-// The placement's load is the only 64-bit counter.
-inline unsigned long long atomicAdd(unsigned long long* word, unsigned long long value) {
-  return std::exchange(*word, *word + value);
-}
-}  // namespace tensorferry::detail::moe
 
 #include "moe/cuda/combine.cu"
 #include "moe/cuda/command.cu"
@@ -19,7 +11,9 @@ inline unsigned long long atomicAdd(unsigned long long* word, unsigned long long
 #include "moe/cuda/reclaim.cu"
 #include "moe/cuda/send_repeat.cu"
 #include "moe/cuda/send_signalled.cu"
+#include "moe/cuda/send_staged.cu"
 #include "moe/cuda/summary.cu"
+#include "moe/cuda/wait.cu"
 #include "nccl_ep/touch_up.cu"
 #include "weights/cast_kernel.cu"
 
@@ -52,6 +46,11 @@ std::function<void()> bind_kernel(const char* name, const void* argument) {
   if (wanted == "tensorferry_send_signalled") return bind_to(tensorferry_send_signalled, argument);
   if (wanted == "tensorferry_send_repeat") return bind_to(tensorferry_send_repeat, argument);
   if (wanted == "tensorferry_receive_repeat") return bind_to(tensorferry_receive_repeat, argument);
+  if (wanted == "tensorferry_wait_to_send_dispatch") return bind_to(tensorferry_wait_to_send_dispatch, argument);
+  if (wanted == "tensorferry_wait_to_receive_dispatch") return bind_to(tensorferry_wait_to_receive_dispatch, argument);
+  if (wanted == "tensorferry_wait_to_send_combine") return bind_to(tensorferry_wait_to_send_combine, argument);
+  if (wanted == "tensorferry_wait_to_receive_combine") return bind_to(tensorferry_wait_to_receive_combine, argument);
+  if (wanted == "tensorferry_send_staged") return bind_to(tensorferry_send_staged, argument);
   if (wanted == "tensorferry_reclaim") return bind_to(tensorferry_reclaim, argument);
   if (wanted == "tensorferry_command") return bind_to(tensorferry_command, argument);
   if (wanted == "tensorferry_find_slots") return bind_to(tensorferry_find_slots, argument);

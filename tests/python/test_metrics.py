@@ -9,6 +9,7 @@ import shutil
 import socket
 import subprocess
 import sys
+import time
 import urllib.error
 import urllib.parse
 import urllib.request
@@ -24,6 +25,7 @@ from moe_harness import Lockstep, new_group, small_shape
 from ports import free_port
 from storing import whole
 from tensorferry.testing.moe.devices import Cpu
+from tensorferry.testing.moe.reference import Delivery
 from tensorferry.testing.moe.workload import Workload
 from tensorferry.testing.worker import Worker
 
@@ -129,6 +131,35 @@ def test_moe_timeouts_and_masks_are_counted(cleanup, port, monkeypatch):
     group.ask_all("set_timeout", 0.05)
     group.call_each("run_rounds", {0: [group.new_rounds(1)]})
     assert [figure(get(port), name, rank=0) for name in names] == [1, 1, 1]
+
+
+@pytest.mark.parametrize(("layout", "style"), [("expert_major", "graph"), ("rank_major", "whole"), ("flat", "split")])
+def test_moe_tokens_bytes_durations_and_load_are_counted(cleanup, device, port, layout, style):
+    workload = Workload(small_shape(layout, ranks=3), ragged=True)
+    group = new_group(cleanup, device, workload, [0, 1], metrics_port=port)
+    group.admit([2], link="proxy")
+    before, rounds = get(port), group.new_rounds(2, style=style)
+    began = time.monotonic()
+    group.run_together(rounds)
+    elapsed, after = time.monotonic() - began, get(port)
+
+    def gained(name, **labels):
+        first, last = (figure(text, f"tensorferry_moe_{name}", rank=0, **labels) or 0 for text in (before, after))
+        return last - first
+
+    batches = [{rank: workload.batch(round_, rank) for rank in range(3)} for round_ in rounds]
+    deliveries = [Delivery(workload.shape, 0, each) for each in batches]
+    came = sum(delivery.rank_counts for delivery in deliveries)
+    assert [gained("tokens_total", direction=each) for each in ("sent", "received")] == [18, came.sum()]
+    load = sum(delivery.expert_counts for delivery in deliveries)
+    assert [gained("expert_tokens_total", expert=expert) for expert in range(3)] == load.tolist()
+    for peer, link in enumerate(("local", "mapped", "proxy")):
+        results = [Delivery(workload.shape, peer, each).sources for each in batches]
+        rows = {"dispatch": came[peer], "combine": sum((sources == 0).sum() for sources in results)}
+        assert {each: gained("received_bytes_total", operation=each, link=link) / 256 for each in rows} == rows
+    for operation in ("dispatch", "combine"):
+        assert gained("operation_seconds_count", operation=operation) == 2
+        assert 0 < gained("operation_seconds_sum", operation=operation) < elapsed
 
 
 def by_label(port, name, label):
@@ -314,7 +345,8 @@ def test_a_real_prometheus_scrapes_any_name_and_raises_an_alert(new_node, cleanu
 
 def test_each_query_of_the_dashboard_finds_series_in_a_real_prometheus(new_node, owner, cleanup, tmp_path, monkeypatch):
     monkeypatch.setenv("TENSORFERRY_METRICS_PORT", str(port := free_port()))
-    Lockstep(cleanup, Cpu(), small_shape())
+    group = Lockstep(cleanup, Cpu(), small_shape())
+    group.run_rounds(group.new_batches())
     node = new_node("reader", paths="tcp,file", log="error")
     region, empty = node.add("dram", KIB), node.agent.register_file(tmp_path / "kv", create=True)
     assert ending(whole(node.agent, "read", region, empty)) == "NOT_FOUND"

@@ -203,7 +203,7 @@ def test_the_benchmark_on_a_gpu_does_not_time_a_slow_host(gpu_timing, monkeypatc
         ("[[0, 1]", "not JSON"),
         ("[]", "list of phases"),
         ("[[0], [0, true]]", "phase 1 is not a list of integers"),
-        ("[[0, 64]]", "above 63"),
+        ("[[0, 256]]", "above 255"),
         ("[[0, 1, -1]]", "names a rank twice"),
         ("[[0], [-1]]", "no rank that lives"),
     ],

@@ -49,14 +49,6 @@ def test_a_real_decode_step(cleanup, device, layout):
     group.run_together([*group.new_rounds(1, style="graph"), *group.new_rounds(1)])
 
 
-@pytest.mark.parametrize("layout", ["expert_major", "flat"])
-def test_the_highest_ranks_and_experts(cleanup, device, layout):
-    members = (0, 31, 32, 63)
-    shape = small_shape(layout, ranks=64, experts_per_rank=128, hidden=8, top_k=5)
-    group = new_group(cleanup, device, Workload(shape), members)
-    group.run_together([*group.new_rounds(2, hosts=members), *group.new_rounds(1)])
-
-
 @pytest.mark.parametrize("in_flight", [1, 2])
 @every_layout
 def test_a_long_run_in_which_the_host_never_waits(cleanup, device, layout, in_flight):

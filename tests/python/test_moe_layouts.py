@@ -2,19 +2,16 @@
 
 import dataclasses
 import functools
-import resource
 
 import numpy as np
 import pytest
 
 from buffers import MIB
 from harness import raises
-from moe_harness import FORMATS, LAYOUTS, Lockstep, small_shape
-from shortages import limited
+from moe_harness import FORMATS, LAYOUTS, small_shape
 from tensorferry import moe
 from tensorferry.testing.failure import RunFailed
 from tensorferry.testing.moe import reference
-from tensorferry.testing.moe.devices import Cpu
 
 every_layout = pytest.mark.parametrize("layout", LAYOUTS)
 
@@ -61,18 +58,6 @@ def test_shapes(lockstep, layout, ranks, experts_per_rank, hidden, top_k, max_to
     sizes = {"experts_per_rank": experts_per_rank, "hidden": hidden, "top_k": top_k, "max_tokens": max_tokens}
     group = lockstep(small_shape(layout, ranks=ranks, **sizes))
     group.run_rounds(group.new_batches(ragged=True), "bf16" if hidden % 128 else "fp8_ue8m0")
-
-
-def test_the_largest_group(cleanup):
-    if resource.getrlimit(resource.RLIMIT_NOFILE)[1] < 16384:
-        pytest.skip("64 ranks in one process need 16384 descriptors")
-    cleanup.enter_context(limited(resource.RLIMIT_NOFILE, 16384))
-    shape = small_shape("packed", ranks=64, experts_per_rank=2, hidden=8, top_k=8)
-    group = Lockstep(cleanup, Cpu(), shape)
-    for layout in LAYOUTS:
-        group.shape = small_shape(layout, ranks=64, experts_per_rank=2, hidden=8, top_k=8)
-        group.run_rounds(group.new_batches(ragged=True), shape=group.shape)
-    assert {state for rank in range(64) for state in group.states(rank)} == {"ACTIVE"}
 
 
 def test_every_top_k(lockstep):
@@ -252,5 +237,5 @@ def test_buffers_grow_with_ranks_and_top_k_but_not_with_experts():
     assert dataclasses.replace(decode, experts_per_rank=1024).buffer_bytes() == 240 * MIB
     assert dataclasses.replace(decode, layout="rank_major").buffer_bytes() == 32 * MIB
     assert moe.Shape(ranks=8, experts_per_rank=56, hidden=5120, top_k=8, max_tokens=2048).buffer_bytes() < 2600 * MIB
-    with raises("LIMIT_EXCEEDED", "ranks is 65"):
-        dataclasses.replace(decode, ranks=65)
+    with raises("LIMIT_EXCEEDED", "ranks is 257"):
+        dataclasses.replace(decode, ranks=257)

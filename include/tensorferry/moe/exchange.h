@@ -222,7 +222,8 @@ class TENSORFERRY_API Exchange {
   void repeat_dispatch(const Handle& dispatch, const Tokens& tokens, const Arrivals& arrivals, Stream stream);
 
   // The send phase of dispatch(). Its input may be reused afterwards, unless `rows_stay` promises to leave the rows
-  // alone until the receive phase, which saves a copy of this rank's own.
+  // alone until the receive phase, which saves a copy of this rank's own. With several rounds it sends only the counts,
+  // so it needs that promise for all of `tokens`, and the other two send phases cannot be called.
   Handle send_dispatch(const Shape& shape, const Tokens& tokens, void* routing, Stream stream, bool rows_stay = false);
   // Delivers the two kinds of counts alone, so that the caller can size the rest.
   void count_dispatch(const Handle& dispatch, int32_t* expert_counts, int32_t* rank_counts, Stream stream);

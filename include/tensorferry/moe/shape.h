@@ -6,10 +6,11 @@
 
 namespace tensorferry::moe {
 
-inline constexpr uint32_t kMaxRanks = 64;
+inline constexpr uint32_t kMaxRanks = 256;
 inline constexpr uint32_t kMaxTopK = 32;
 inline constexpr uint32_t kMaxHidden = 16384;
-inline constexpr uint32_t kMaxTokens = 65536;
+inline constexpr uint32_t kMaxTokens = 65536;  // In one round.
+inline constexpr uint32_t kMaxTokensInRounds = 1 << 22;
 inline constexpr uint32_t kMaxExpertsPerRank = 1024;
 inline constexpr uint32_t kMaxExperts = 8192;
 inline constexpr uint32_t kMaxRowBytes = 65536;  // This and the next are for one token in the opaque format.
@@ -57,6 +58,9 @@ struct TENSORFERRY_API Shape {
   uint32_t max_tokens = 0;  // The most that one rank dispatches in one call.
   Layout layout = Layout::ExpertMajor;
   uint32_t alignment = 1;
+  // For the flat layout. If this is below `max_tokens`, every call takes as many rounds as `max_tokens` needs, and the
+  // buffers hold only one round. 0 means one round.
+  uint32_t tokens_per_round = 0;
 
   bool operator==(const Shape& other) const;
 
@@ -64,7 +68,7 @@ struct TENSORFERRY_API Shape {
   uint64_t max_rows() const;
   // The memory in which a dispatch keeps its routing for combine. Throws if the shape is out of bounds.
   uint64_t routing_bytes() const;
-  // The most that one rank sends to another in one call with BF16 rows. Throws if the shape is out of bounds.
+  // The most that one rank sends to another in one round with BF16 rows. Throws if the shape is out of bounds.
   uint64_t message_bytes() const;
 };
 

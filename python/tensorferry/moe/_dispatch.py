@@ -180,6 +180,8 @@ class DispatchPlan:
     def send(self, exchange: Exchange, inputs: Inputs, out: Arrivals | None, rows_stay: bool) -> Pending[Arrivals]:
         if self._is_exact:
             raise TypeError("rows must be an integer, not 'exact'")
+        if 0 < self.shape.tokens_per_round < self.shape.max_tokens:
+            raise invalid("send_dispatch takes no shape with several rounds; use the whole call")
         allocate = self.library.allocator()
         progress, handle, arguments = self._begin(exchange, inputs, allocate)
         arrivals, fields = self.make_output(exchange, handle, out, allocate)
@@ -284,6 +286,11 @@ def _row_count(shape: Shape, rows: Any) -> int | None:
     if rows is not None and shape.layout not in ("flat", "packed"):
         raise invalid(f"only the flat and packed layouts take `rows`, not {shape.layout}")
     return None if rows is None else natural("rows", rows)
+
+
+def check_dispatch(call: DispatchCall) -> None:
+    """Raises for arrays that a dispatch with a `shape` would refuse."""
+    _plan_for(call, call.shape)
 
 
 def dispatch(exchange: Exchange, call: DispatchCall, out: Arrivals | None = None) -> Arrivals:

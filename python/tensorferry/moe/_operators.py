@@ -35,12 +35,12 @@ _COMBINE = (
 
 def group_of(exchange: Exchange, shape: Shape) -> list[int]:
     sizes = [shape.ranks, shape.experts_per_rank, shape.hidden, shape.top_k, shape.max_tokens]
-    return [exchange._number, *sizes, LAYOUTS.index(shape.layout), shape.alignment]
+    return [exchange._number, *sizes, LAYOUTS.index(shape.layout), shape.alignment, shape.tokens_per_round]
 
 
 def shape_in(group: Sequence[int]) -> Shape:
-    ranks, experts, hidden, top_k, tokens, layout, alignment = map(int, group[1:])
-    return shape_of(ranks, experts, hidden, top_k, tokens, LAYOUTS[layout], alignment)
+    ranks, experts, hidden, top_k, tokens, layout, alignment, in_round = map(int, group[1:])
+    return shape_of(ranks, experts, hidden, top_k, tokens, LAYOUTS[layout], alignment, in_round)
 
 
 def _exchange(number: int) -> Exchange:

@@ -45,6 +45,7 @@ class Shape:
     max_tokens: int  #: The most that one rank dispatches in one call.
     layout: str = "expert_major"  #: Of a dispatch's output: "expert_major", "rank_major", "flat" or "packed".
     alignment: int = 1  #: In the packed layout, each expert's rows start at a multiple of this.
+    tokens_per_round: int = 0  #: In the flat layout, calls stream through buffers for so many. 0 means `max_tokens`.
 
     def __post_init__(self) -> None:
         if not is_compiling():  # There the operator that gets the shape checks it.
@@ -55,13 +56,12 @@ class Shape:
 
     @functools.cached_property
     def _native(self) -> _core.MoeShape:
-        ranks, experts, hidden, top_k, tokens, alignment = (
-            natural(name, getattr(self, name))
-            for name in ("ranks", "experts_per_rank", "hidden", "top_k", "max_tokens", "alignment")
+        names = "ranks", "experts_per_rank", "hidden", "top_k", "max_tokens", "alignment", "tokens_per_round"
+        ranks, experts, hidden, top_k, tokens, alignment, in_round = (
+            natural(name, getattr(self, name)) for name in names
         )
-        return _core.MoeShape(
-            ranks, experts, hidden, top_k, tokens, number_of("layout", self.layout, LAYOUTS), alignment
-        )
+        layout = number_of("layout", self.layout, LAYOUTS)
+        return _core.MoeShape(ranks, experts, hidden, top_k, tokens, layout, alignment, in_round)
 
     @functools.cached_property
     def max_rows(self) -> int:
@@ -83,7 +83,7 @@ class Shape:
 
     @property
     def message_bytes(self) -> int:
-        """The most that one rank sends to another in one call with BF16 rows."""
+        """The most that one rank sends to another in one round with BF16 rows."""
         return self._native.message_bytes()
 
     def buffer_bytes(self, in_flight: int = 2) -> int:
@@ -95,9 +95,9 @@ READERS[Shape] = (operator.attrgetter("_key"),)
 
 
 def _new_shape(*values: Any) -> Shape:
-    ranks, experts, hidden, top_k, tokens, layout, alignment = values
+    ranks, experts, hidden, top_k, tokens, layout, alignment, tokens_per_round = values
     sizes = {"ranks": ranks, "experts_per_rank": experts, "hidden": hidden, "top_k": top_k, "max_tokens": tokens}
-    return Shape(**sizes, layout=layout, alignment=alignment)
+    return Shape(**sizes, layout=layout, alignment=alignment, tokens_per_round=tokens_per_round)
 
 
 _cached_shape = functools.lru_cache(maxsize=256)(_new_shape)
@@ -111,7 +111,8 @@ def shape_of(
     max_tokens: int,
     layout: str = "expert_major",
     alignment: int = 1,
+    tokens_per_round: int = 0,
 ) -> Shape:
     """For callers that name the sizes with every call, since checking a new Shape takes microseconds."""
     make = _new_shape if is_compiling() else _cached_shape
-    return make(ranks, experts_per_rank, hidden, top_k, max_tokens, layout, alignment)
+    return make(ranks, experts_per_rank, hidden, top_k, max_tokens, layout, alignment, tokens_per_round)

@@ -1,5 +1,8 @@
 // The phases of a combine on the CPU.
 #include "moe/protocol/combine.h"
+
+#include <numeric>
+
 #include "moe/cpu/peer_syncs.h"
 #include "moe/cpu/phases.h"
 #include "moe/cpu/rows.h"
@@ -11,8 +14,7 @@ namespace {
 // The returns that a send phase owes, numbered across the ranks.
 struct OwedReturns {
   const Combine& phase;
-  Messages messages;
-  RankCounts firsts{};
+  const PeerSyncs& syncs;
 
   struct Return {
     const SourceRow* source_rows;
@@ -20,19 +22,19 @@ struct OwedReturns {
     uint32_t rank;
   };
 
-  uint32_t count() const { return firsts.back(); }
+  uint32_t count() const { return syncs.total_rows(); }
 
   Return operator[](size_t item) const {
-    const auto [rank, row] = locate(firsts, item);
-    return {source_rows_of(phase.geometry, phase.routing, rank, row), messages[rank] + phase.geometry.offset_of(row),
-            rank};
+    const auto [rank, row] = syncs.locate(item);
+    return {source_rows_of(phase.geometry, phase.routing, rank, row),
+            syncs.rows()[rank].message + phase.geometry.offset_of(row), rank};
   }
 
   void send(size_t item) const {
     const Geometry& geometry = phase.geometry;
     const Return owed = (*this)[item];
     for (uint32_t k = 0; k < geometry.carried_weights; ++k) carry_weight(phase, owed.source_rows, k, owed.row);
-    if (exposes_to(phase, phase.group.control->links[owed.rank])) {
+    if (syncs.rows()[owed.rank].is_exposed()) {
       exposed_index_in(owed.row) = owed.source_rows->row;
       return;
     }
@@ -75,53 +77,40 @@ void send_as_signalled(const OwedReturns& returns, ThreadPool& pool) {
 }  // namespace
 
 void send_on_cpu(const Combine& phase, ThreadPool& pool) {
-  const auto record = [&](uint32_t peer) { return dispatch_record_for<Host>(phase, peer); };
-  const PeerSyncs syncs(phase.group, [&](uint32_t peer) { return sync_for_send<Host>(phase, peer, record(peer)); });
-  OwedReturns returns{phase, messages_of(syncs)};
-  for (const PeerSync<Host>& sync : syncs) {
-    if (sync.message() == nullptr) continue;
-    message_header(sync.message()) = combine_header(phase, sync, record(sync.peer()));
-    returns.firsts[sync.peer()] = rows_to_write(phase, sync, record(sync.peer()));
-  }
-  exclusive_sum(returns.firsts);
+  const PeerSyncs syncs(phase, CombineSend());
+  const OwedReturns returns{phase, syncs};
   std::copy_n(phase.weights, phase.weight_count(), phase.routing.combine_weights);
   if (phase.signals.words != nullptr) {
     send_as_signalled(returns, pool);
   } else {
     pool.for_each(returns.count(), phase.geometry.channel_bytes, [&](size_t item) { returns.send(item); });
   }
-  for (const PeerSync<Host>& sync : syncs) {
-    record_send(phase, sync, record(sync.peer()));
-    tell_of_unsignalled(phase, sync);
-    sync.signal();
+  for (const PeerStep<Host>& step : syncs) {
+    record_combine_send(phase, step);
+    tell_of_unsignalled(phase, step.sync);
+    step.sync.signal();
   }
 }
 
 void receive_on_cpu(const Combine& phase, ThreadPool& pool) {
   const Geometry& geometry = phase.geometry;
-  const auto record = [&](uint32_t peer) { return dispatch_record_for<Host>(phase, peer); };
-  PeerSyncs syncs(phase.group, [&](uint32_t peer) { return sync_for_receive<Host>(phase, peer, record(peer)); });
-  Replies replies{};
-  for (uint32_t peer = 0; peer < phase.group.ranks; ++peer) {
-    replies.messages[peer] = with_expected_rows(phase, syncs[peer], record(peer));
-    replies.exposed[peer] = find_exposed_results(phase, syncs[peer], buffers_of<Host>(phase.group, peer));
-  }
+  const PeerSyncs syncs(phase, CombineReceive());
   pool.for_each(phase.tokens, geometry.channel_bytes * geometry.top_k, [&](size_t token) {
     std::array<Term, kMaxTopK> terms;
     for (uint32_t k = 0; k < geometry.top_k; ++k) {
       const size_t choice = token * geometry.top_k + k;
       const ReturnSlot slot = phase.routing.return_slots[choice];
-      terms[k] = term_to_receive(phase, slot, row_to_receive<Host>(phase, replies, slot), token, k);
-      if (phase.out_carried_weights != nullptr) receive_carried_weight(phase, replies, choice);
+      terms[k] = term_to_receive(phase, slot, row_to_receive<Host>(phase, syncs.rows(), slot), token, k);
+      if (phase.out_carried_weights != nullptr) receive_carried_weight(phase, syncs.rows(), choice);
     }
     reduce_to_output(phase, std::span(terms).first(geometry.top_k), token);
   });
-  if (has_any_exposure_ended(phase.group, syncs, replies.exposed)) {
+  if (syncs.has_any_exposure_ended()) {
     for (uint32_t token = 0; token < phase.tokens; ++token) spoil_sum(phase, token);
   }
-  for (const PeerSync<Host>& sync : syncs) {
-    sync.record_receive(phase.group);
-    sync.return_credit();
+  for (const PeerStep<Host>& step : syncs) {
+    record_receive(phase, step);
+    step.sync.return_credit();
   }
 }
 

@@ -36,9 +36,7 @@ class CpuBackend final : public Backend {
     return std::make_unique<DramBuffer>(SharedMemory::open(handle.file, bytes));
   }
   std::unique_ptr<Buffer> allocate_on_host(uint64_t bytes) override { return allocate(bytes); }
-  void initialize(std::byte* destination, const void* source, size_t bytes) override {
-    std::memcpy(destination, source, bytes);
-  }
+  void copy(void* destination, const void* source, size_t bytes) override { std::memcpy(destination, source, bytes); }
 
   bool reaches(const void* address) const override { return !is_vram(address); }
   std::optional<uint64_t> capture_of(Stream /*stream*/) const override { return std::nullopt; }
@@ -57,18 +55,21 @@ class CpuBackend final : public Backend {
   }
   void run(const Reclaim& reclaim, Stream /*stream*/) override {
     for (uint32_t slot = 0; slot < reclaim.group.slots; ++slot) {
-      PeerSyncs syncs(reclaim.group, [&](uint32_t peer) { return sync_for_reclaim<Host>(reclaim, peer, slot); });
-      for (uint32_t peer = 0; peer < reclaim.group.ranks; ++peer) record_reclaim(reclaim, peer, slot, syncs[peer]);
+      const Group& group = reclaim.group;
+      const PeerSyncs syncs(group, [&](uint32_t peer) {
+        return PeerStep<Host>{sync_for_reclaim<Host>(group, reclaim.buffers_for(peer), peer, slot)};
+      });
+      for (uint32_t peer = 0; peer < group.ranks; ++peer) {
+        record_reclaim(group, reclaim.buffers_for(peer), peer, slot, syncs.begin()[peer].sync);
+      }
     }
   }
   void run(const SlotLookup& lookup, Stream /*stream*/) override {
-    uint64_t live = 0;
+    RankSet live{};
     for (uint32_t rank = 0; rank < lookup.group.ranks; ++rank) {
-      if (is_live<Host>(lookup.group, rank)) live |= uint64_t{1} << rank;
+      if (is_live<Host>(lookup.group, rank)) live = live.with(rank);
     }
-    for (uint32_t choice = 0; choice < lookup.choices; ++choice) {
-      look_up<Host>(lookup, live, choice, [](uint64_t* word) { ++*word; });
-    }
+    for (uint32_t choice = 0; choice < lookup.choices; ++choice) look_up<Host>(lookup, live, choice);
   }
   void run(const TableWrite& write, Stream /*stream*/) override {
     std::memcpy(write.destination, write.words.data(), write.count * sizeof(uint32_t));

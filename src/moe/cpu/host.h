@@ -41,6 +41,8 @@ struct Host {
     return expected;
   }
 
+  static void add(uint64_t* word, uint64_t value) { __atomic_fetch_add(word, value, __ATOMIC_RELAXED); }
+
   static uint64_t now_ns() { return std::chrono::nanoseconds(Clock::now().time_since_epoch()).count(); }
 };
 

@@ -8,9 +8,9 @@
 
 // How the blocks of a phase divide their work, and why the kernels of two phases may overlap.
 //
-// The last one or two warps of a block are its link threads, one for each rank, which run the PeerSync with that rank.
-// The other warps are its workers, which move rows. No block waits for one that has yet to start, so a grid need not be
-// resident.
+// The last warp of a block is its link warp, with a link thread for each rank, which runs the PeerSync with that rank.
+// (In a large group a wait kernel does that. See wait_kernel.cuh.) The other warps are its workers, which move rows. No
+// block waits for one that has yet to start, so a grid need not be resident.
 //
 // From sm_90 on, kernels use programmatic dependent launch: kernel N + 1 starts once every block of kernel N has called
 // allow_next_kernel(). It waits for its peers while N still moves rows, and it blocks in await_previous_kernel() until
@@ -21,7 +21,7 @@
 //    a kernel here. See reclaim.cu.
 // 2. N has recorded its operation. The block that finishes its wait last updates the LinkStates and the
 //    RoutingHeader, and fences, before it calls allow_next_kernel(). See record_and_signal(). A command makes no
-//    such call, and fences before it ends.
+//    such call, and fences before it ends. So does a kernel that follows a wait kernel.
 // 3. N + 1 reads early only what N no longer writes:
 //    - LinkStates and the RoutingHeader, by 2.
 //    - A peer's message, after it has acquired the flag. This rank's own message may be N's work, so receive_dispatch
@@ -38,8 +38,9 @@
 // 6. N + 1 cannot keep N from signalling by spinning on its SMs, because every block of N has already started.
 //
 // The `moe_early_start` setting turns this off.
-#define TENSORFERRY_KERNEL(name, Arguments)                                                \
-  extern "C" __global__ void __launch_bounds__(tensorferry::detail::moe::kBlockThreads, 1) \
+#define TENSORFERRY_KERNEL(name, Arguments) TENSORFERRY_KERNEL_WITH(kBlockThreads, name, Arguments)
+#define TENSORFERRY_KERNEL_WITH(threads, name, Arguments)                            \
+  extern "C" __global__ void __launch_bounds__(tensorferry::detail::moe::threads, 1) \
       name(const __grid_constant__ Arguments phase)
 
 namespace tensorferry::detail::moe {
@@ -50,22 +51,20 @@ inline constexpr uint32_t kAllLanes = ~0U;
 
 __device__ __forceinline__ uint32_t lane_index() { return threadIdx.x % kWarp; }
 
-__device__ __forceinline__ uint32_t worker_count(const Group& group) {
-  return blockDim.x - round_up(group.ranks, kWarp);
-}
-__device__ __forceinline__ bool is_worker(const Group& group) { return threadIdx.x < worker_count(group); }
+__device__ __forceinline__ uint32_t worker_count() { return blockDim.x - kWarp; }
+__device__ __forceinline__ bool is_worker() { return threadIdx.x < worker_count(); }
 
 // The block's barriers. Those between the two kinds of thread let one kind arrive without waiting.
 inline constexpr uint32_t kAmongWorkers = 0;
 inline constexpr uint32_t kPeersSynced = 1;  // The link threads have told the workers where the messages are.
 inline constexpr uint32_t kRowsMoved = 2;    // The workers have finished with the messages.
 inline constexpr uint32_t kRowsPlaced = 3;   // The workers of receive_dispatch know whether the output has room.
-inline constexpr uint32_t kAmongLinks = 4;
+inline constexpr uint32_t kAmongAll = 4;
 inline constexpr uint32_t kShareTaken = 5;    // In a whole call, the workers have a share to send, or know of none.
 inline constexpr uint32_t kShareSent = 6;     // They have finished with it.
 inline constexpr uint32_t kSendsPlanned = 7;  // As kPeersSynced, for the send phase of a whole rank-major call.
 
-__device__ __forceinline__ void sync_workers(const Group& group) { barrier_sync<kAmongWorkers>(worker_count(group)); }
+__device__ __forceinline__ void sync_workers() { barrier_sync<kAmongWorkers>(worker_count()); }
 
 // One of the equal parts of a phase's work.
 struct Share {
@@ -79,8 +78,8 @@ __device__ __forceinline__ Share share_of_block() { return {blockIdx.x, gridDim.
 
 // Visits a share of the indices, with all workers.
 template <class Visit>
-__device__ __forceinline__ void for_each_in(Share share, const Group& group, uint32_t count, Visit visit) {
-  const uint32_t workers = worker_count(group);
+__device__ __forceinline__ void for_each_in(Share share, uint32_t count, Visit visit) {
+  const uint32_t workers = worker_count();
 #pragma unroll 1
   for (uint32_t index = share.index * workers + threadIdx.x; index < count; index += share.count * workers) {
     visit(index);
@@ -143,30 +142,25 @@ __device__ __forceinline__ uint32_t inclusive_sum(uint32_t value, uint32_t bits 
   return value;
 }
 
-// For one whole warp. Writes the sum of the values before each of `count`, and then their total.
-template <class ValueAt>
-__device__ __forceinline__ void exclusive_sum(uint32_t* sums, uint32_t count, ValueAt value_at) {
+// For one whole warp. Replaces each of `count` values by the sum of those before it, and writes their total behind.
+__device__ __forceinline__ void exclusive_sum(uint32_t* values, uint32_t count) {
   uint32_t carried = 0;
   for (uint32_t first = 0; first <= count; first += kWarp) {
     const uint32_t index = first + lane_index();
-    const uint32_t own = value_at(index);
+    const uint32_t own = index < count ? values[index] : 0;
     const uint32_t sum = carried + inclusive_sum(own);
-    if (index <= count) sums[index] = sum - own;
+    if (index <= count) values[index] = sum - own;
     carried = __shfl_sync(kAllLanes, sum, kWarp - 1);
   }
 }
 
-__device__ __forceinline__ void exclusive_sum(uint32_t* values, uint32_t count) {
-  exclusive_sum(values, count, [=](uint32_t index) { return index < count ? values[index] : 0; });
-}
-
-// The rank whose rows hold `item`, given what exclusive_sum made of their counts.
+// The rank whose rows hold `item`.
 template <uint32_t kMostRanks = kMaxRanks>
-__device__ __forceinline__ uint32_t rank_holding(const uint32_t* firsts, uint32_t ranks, uint32_t item) {
+__device__ __forceinline__ uint32_t rank_holding(const PeerRows* peers, uint32_t ranks, uint32_t item) {
   uint32_t rank = 0;
 #pragma unroll
   for (uint32_t step = kMostRanks / 2; step > 0; step /= 2) {
-    if (rank + step < ranks && firsts[rank + step] <= item) rank += step;
+    if (rank + step < ranks && peers[rank + step].first <= item) rank += step;
   }
   return rank;
 }

@@ -11,47 +11,49 @@ inline constexpr uint32_t kMostIndicesOfOneShare = 1024;
 
 struct Shared {
   send_combine::Shared send;
-  receive_combine::Shared receive;
+  Reduction reduction;
+  BlockPeers receivers;
+  BlockPeers senders;
   uint32_t taken;
 };
 
 // The peers' tokens set the number of returns, so only the device knows it.
-__device__ __forceinline__ uint32_t count_shares(const Combine& phase, const Returns& returns) {
-  const uint32_t total = returns.rank_firsts[phase.group.ranks];
+__device__ __forceinline__ uint32_t count_shares(const Combine& phase, const PeerRows* peers) {
+  const uint32_t total = peers[phase.group.ranks].first;
   if (total <= kMostRowsOfOneShare) return 1;
-  return lesser(returns.any_travel(phase.group) ? total : divide_up(total, kMostIndicesOfOneShare), gridDim.x);
+  return lesser(any_may_travel(phase.group, peers) ? total : divide_up(total, kMostIndicesOfOneShare), gridDim.x);
 }
 
 __device__ __forceinline__ void work(const WholeCall<Combine>& call, Shared& shared) {
   const Combine& phase = call.send;
-  const Returns& returns = shared.send.returns;
+  const PeerRows* peers = shared.receivers.data();
   take_share(phase.group, shared.taken);
-  const uint32_t total = shared.send.returns.await_counts(phase.group);
-  send_shares(phase.group, shared.taken, count_shares(phase, returns), [&](Share share, bool /*is_first*/) {
-    send_combine::send_share(phase, shared.send, share, total);
-    carry_weights(phase, returns, share);
+  const uint32_t total = await_returns(phase.group, peers);
+  send_shares(phase.group, shared.taken, count_shares(phase, peers), [&](Share share, bool /*is_first*/) {
+    send_combine::send_share(phase, shared.send, peers, share, total);
+    carry_weights(phase, peers, share);
     keep_weights(phase, share);
   });
   if (phase.geometry.layout == Layout::RankMajor) await_previous_kernel();  // For the return slots. See block.cuh.
-  receive_combine::work(call.receive, shared.receive);
+  receive_combine::work(call.receive, shared.reduction, shared.senders.data());
 }
 
 __device__ __forceinline__ void link(const WholeCall<Combine>& call, Shared& shared) {
   const Combine& phase = call.send;
-  const CombineLink sent(phase, shared.send.returns, true);
-  PeerSync<Device> receive_sync = sent.sync.for_own_receive(phase.group);
-  complete_send_phase(phase.group, shared.taken, count_shares(phase, shared.send.returns), sent.sync,
-                      [&] { sent.write_header(phase); });
-  receive_combine::await_replies(call.receive, shared.receive, receive_sync, sent.dispatch);
-  receive_combine::finish(call.receive, shared.receive, receive_sync, [&] {
-    record_send(phase, sent.sync, sent.dispatch);
+  const PeerStep<Device> sent = await_credits<CombineSend>(phase, shared.receivers, true);
+  PeerStep<Device> step = step_after(phase.group, sent);
+  complete_send_phase(phase.group, shared.taken, count_shares(phase, shared.receivers.data()), sent.sync,
+                      [&] { write_combine_header(phase, sent); });
+  receive_combine::await_replies(call.receive, shared.senders, step);
+  receive_combine::finish(call.receive, shared.senders, step, [&] {
+    record_follow_up(phase, sent);
     reset_shares(phase.group);
   });
 }
 
 __device__ __forceinline__ void run(const WholeCall<Combine>& call) {
   __shared__ Shared shared;
-  is_worker(call.send.group) ? work(call, shared) : link(call, shared);
+  is_worker() ? work(call, shared) : link(call, shared);
 }
 
 }  // namespace tensorferry::detail::moe::whole_combine

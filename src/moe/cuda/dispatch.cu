@@ -13,6 +13,7 @@ struct Shared {
     send_dispatch::Shared send;
     receive_dispatch::Shared receive;
   };
+  BlockPeers peers;  // For each phase in turn.
   uint32_t taken;
 };
 
@@ -23,28 +24,29 @@ __device__ __forceinline__ uint32_t count_shares(const Dispatch& phase) {
 __device__ __forceinline__ void work(const WholeCall<Dispatch>& call, Shared& shared) {
   const Dispatch& phase = call.send;
   const uint32_t shares = count_shares(phase);
-  const auto send = [&](Share share, bool is_first) { send_dispatch::send_share(phase, shared.send, share, is_first); };
+  const auto send = [&](Share share, bool is_first) {
+    send_dispatch::send_share(phase, shared.send, shared.peers.data(), share, is_first);
+  };
   take_share(phase.group, shared.taken);
   if (shared.taken >= shares) barrier_sync<kPeersSynced>(blockDim.x);  // A first share would.
   send_shares(phase.group, shared.taken, shares, send);
-  receive_dispatch::work(call.receive, shared.receive);
+  receive_dispatch::work(call.receive, shared.receive, shared.peers.data());
 }
 
 __device__ __forceinline__ void link(const WholeCall<Dispatch>& call, Shared& shared) {
   const Dispatch& phase = call.send;
-  PeerSync<Device> sync = send_dispatch::plan(phase).recorded_later();
-  send_dispatch::await_credit(phase, shared.send, sync);
-  const PeerSync<Device> receive_sync = sync.for_own_receive(phase.group);
-  complete_send_phase(phase.group, shared.taken, count_shares(phase), sync);
-  receive_dispatch::link<true>(call.receive, shared.receive, receive_sync, [&] {
-    record_send(phase, sync);
+  const PeerStep<Device> sent = await_credits<DispatchSend>(phase, shared.peers, true);
+  const PeerStep<Device> step = step_after(phase.group, sent);
+  complete_send_phase(phase.group, shared.taken, count_shares(phase), sent.sync);
+  receive_dispatch::link<true>(call.receive, shared.receive, shared.peers, step, [&] {
+    record_send(phase, sent.sync);
     reset_shares(phase.group);
   });
 }
 
 __device__ __forceinline__ void run(const WholeCall<Dispatch>& call) {
   __shared__ Shared shared;
-  is_worker(call.send.group) ? work(call, shared) : link(call, shared);
+  is_worker() ? work(call, shared) : link(call, shared);
 }
 
 }  // namespace tensorferry::detail::moe::whole_dispatch

@@ -25,7 +25,7 @@ template <class Segment>
 __device__ __forceinline__ void fan_out_rows(const Phase& phase, const FanOut& fan_out, Chunk chunk, uint32_t rows) {
   const uint32_t segments = Segment::count(phase.geometry);
 #pragma unroll 1
-  for (uint32_t unit = threadIdx.x / kWarp; unit < rows * segments; unit += worker_count(phase.group) / kWarp) {
+  for (uint32_t unit = threadIdx.x / kWarp; unit < rows * segments; unit += worker_count() / kWarp) {
     const uint32_t row = divide_small(unit, segments);
     const Source source = fan_out.sources[row];
     const RowTargets to{&fan_out.targets[row << chunk.bits], fan_out.target_counts[row]};

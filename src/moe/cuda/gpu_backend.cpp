@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <bitset>
 #include <thread>
 
 #include "moe/backend.h"
@@ -10,7 +11,8 @@
 extern "C" const unsigned char tensorferry_dispatch_image[], tensorferry_combine_image[],
     tensorferry_rank_major_dispatch_image[], tensorferry_rank_major_combine_image[], tensorferry_send_signalled_image[],
     tensorferry_send_repeat_image[], tensorferry_receive_repeat_image[], tensorferry_reclaim_image[],
-    tensorferry_command_image[], tensorferry_placement_image[], tensorferry_summary_image[];
+    tensorferry_command_image[], tensorferry_placement_image[], tensorferry_summary_image[], tensorferry_wait_image[],
+    tensorferry_send_staged_image[];
 
 namespace tensorferry::detail::moe {
 namespace {
@@ -23,10 +25,13 @@ constexpr uint32_t kFewTokens = 4;
 // Each further block slows the signalling, and these still fill NVLink if the peers have many tokens.
 constexpr unsigned kMostBlocksForFewTokens = 32;
 
+// So many fill PCIe. With no more of the proxy's peers than these blocks, all messages would leave at once anyway.
+constexpr unsigned kStagingBlocks = 4;
+
 // With `bypass`, no output overlaps an input, and the rows travel as they are.
 bool is_plain_rank_major(const Phase& phase) {
   return phase.geometry.layout == Layout::RankMajor && phase.bypass && phase.geometry.ranks == phase.group.ranks &&
-         phase.group.ranks <= kMostRankMajorRanks && phase.tokens <= kMostRankMajorTokens;
+         phase.tokens <= kMostRankMajorTokens;
 }
 
 bool suits_rank_major_kernel(const Combine& phase) { return is_plain_rank_major(phase); }
@@ -86,7 +91,7 @@ class GpuBackend final : public Backend {
     return std::make_unique<PinnedBuffer>(gpu_, bytes);
   }
 
-  void initialize(std::byte* destination, const void* source, size_t bytes) override {
+  void copy(void* destination, const void* source, size_t bytes) override {
     gpu_.copy_with_engine(reinterpret_cast<uint64_t>(destination), reinterpret_cast<uint64_t>(source), bytes);
     for (const auto copied = gpu_.mark(); !copied->reached();) std::this_thread::yield();
   }
@@ -96,20 +101,24 @@ class GpuBackend final : public Backend {
   Stream own_stream() const override { return gpu_.stream(); }
 
   void send(const Dispatch& phase, Stream stream) override {
-    launch(phase.repeats ? send_repeat_ : send_dispatch_, phase.tokens, phase, stream);
+    launch_phase(wait_to_send_dispatch_, phase.repeats ? send_repeat_ : send_dispatch_,
+                 phase.totals_only ? 1 : phase.tokens, phase, stream);
+    send_staged(phase.group, stream);
   }
 
   void receive(const Dispatch& phase, Stream stream) override {
-    launch(phase.repeats ? receive_repeat_ : receive_dispatch_, phase.counts_only ? 1 : most_arrivals(phase), phase,
-           stream);
+    launch_phase(wait_to_receive_dispatch_, phase.repeats ? receive_repeat_ : receive_dispatch_,
+                 phase.counts_only ? 1 : most_arrivals(phase), phase, stream);
   }
 
   void send(const Combine& phase, Stream stream) override {
-    launch(phase.signals.words != nullptr ? send_signalled_ : send_combine_, rows_to_return(phase), phase, stream);
+    launch_phase(wait_to_send_combine_, phase.signals.words != nullptr ? send_signalled_ : send_combine_,
+                 rows_to_return(phase), phase, stream);
+    send_staged(phase.group, stream);
   }
 
   void receive(const Combine& phase, Stream stream) override {
-    launch(receive_combine_, parts_of_sums(phase), phase, stream);
+    launch_phase(wait_to_receive_combine_, receive_combine_, parts_of_sums(phase), phase, stream);
   }
 
   bool run_as_one(const WholeCall<Dispatch>& call, Stream stream) override {
@@ -122,7 +131,14 @@ class GpuBackend final : public Backend {
   }
 
   void run(const Command& command, Stream stream) override {
-    launcher_->launch(command_, 1, kMaxRanks, &command, stream);
+    launcher_->launch(command_, 1, round_up(command.group.ranks, kWarpThreads), &command, stream);
+    if (command.action != Command::Action::Install && command.action != Command::Action::Remove) return;
+    const bool is_channel = command.link.kind == LinkKind::Network || command.link.kind == LinkKind::Proxy;
+    for (uint32_t peer = 0; peer < command.group.ranks; ++peer) {
+      if (!command.peers.has(peer)) continue;
+      channels_[peer] = is_channel;
+      staged_peers_[peer] = command.staging_buffer != nullptr;
+    }
   }
 
   void run(const Reclaim& reclaim, Stream stream) override {
@@ -198,15 +214,29 @@ class GpuBackend final : public Backend {
     launcher_->launch(kernel, grid.blocks, std::min(kernel.most_threads, grid.threads), argument, stream);
   }
 
-  template <class Arguments>
-  void launch(GpuKernel kernel, uint64_t rows, const Arguments& phase, Stream stream) {
+  // A graph keeps the choice that was made at its capture, which is right for any links.
+  bool needs_wait_kernel(const Group& group) const { return group.ranks > kMostRanksOfLinkWarp || channels_.any(); }
+
+  bool stages() const { return staged_peers_.count() > kStagingBlocks; }
+
+  template <class Kind>
+  void launch_phase(GpuKernel wait_kernel, GpuKernel kernel, uint64_t rows, Kind phase, Stream stream) {
+    phase.has_wait_kernel = needs_wait_kernel(phase.group);
+    phase.stages = stages();
+    const unsigned wait_threads = phase.stages ? kMostWaitThreads : round_up(phase.group.ranks + 1, kWarpThreads);
+    if (phase.has_wait_kernel) launch(wait_kernel, {1, wait_threads}, &phase, stream);
     launch(kernel, grid_for(rows, phase), &phase, stream);
+  }
+
+  void send_staged(const Group& group, Stream stream) {
+    if (stages()) launch(send_staged_, {kStagingBlocks, kBlockThreads}, &group, stream);
   }
 
   template <class Kind>
   bool launch_whole(GpuKernel rank_major, GpuKernel general, uint64_t rows, const WholeCall<Kind>& call,
                     Stream stream) {
     const Kind& phase = call.receive;
+    if (needs_wait_kernel(phase.group)) return false;
     Grid grid = grid_for(rows, phase);
     if (phase.tokens <= kFewTokens) grid = {std::min(grid.blocks, kMostBlocksForFewTokens), kBlockThreads / 2};
     if (suits_rank_major_kernel(phase)) {
@@ -222,6 +252,8 @@ class GpuBackend final : public Backend {
   Gpu& gpu_;
   unsigned sm_budget_;
   bool early_start_;
+  std::bitset<kMaxRanks> channels_;  // The peers on network links and the proxy.
+  std::bitset<kMaxRanks> staged_peers_;
   std::unique_ptr<GpuLauncher> launcher_ = gpu_.make_launcher();
   GpuKernel send_dispatch_ = load(tensorferry_dispatch_image, "tensorferry_send_dispatch");
   GpuKernel receive_dispatch_ = load(tensorferry_dispatch_image, "tensorferry_receive_dispatch");
@@ -234,6 +266,11 @@ class GpuBackend final : public Backend {
   GpuKernel send_signalled_ = load(tensorferry_send_signalled_image, "tensorferry_send_signalled");
   GpuKernel send_repeat_ = load(tensorferry_send_repeat_image, "tensorferry_send_repeat");
   GpuKernel receive_repeat_ = load(tensorferry_receive_repeat_image, "tensorferry_receive_repeat");
+  GpuKernel wait_to_send_dispatch_ = load(tensorferry_wait_image, "tensorferry_wait_to_send_dispatch");
+  GpuKernel wait_to_receive_dispatch_ = load(tensorferry_wait_image, "tensorferry_wait_to_receive_dispatch");
+  GpuKernel wait_to_send_combine_ = load(tensorferry_wait_image, "tensorferry_wait_to_send_combine");
+  GpuKernel wait_to_receive_combine_ = load(tensorferry_wait_image, "tensorferry_wait_to_receive_combine");
+  GpuKernel send_staged_ = load(tensorferry_send_staged_image, "tensorferry_send_staged");
   GpuKernel reclaim_ = load(tensorferry_reclaim_image, "tensorferry_reclaim");
   GpuKernel command_ = load(tensorferry_command_image, "tensorferry_command");
   GpuKernel find_slots_ = load(tensorferry_placement_image, "tensorferry_find_slots");

@@ -1,13 +1,22 @@
 #pragma once
 
 #include "moe/cuda/block.cuh"
-#include "moe/protocol/peer_sync.h"
+#include "moe/protocol/peer_step.h"
 
-// What a block's link threads do. Those beyond the group's ranks only keep their warp whole.
+// What a block's link warp does. Its lanes beyond the group's ranks only keep it whole.
 namespace tensorferry::detail::moe {
 
-__device__ __forceinline__ uint32_t peer_of_thread(const Group& group) { return threadIdx.x - worker_count(group); }
-__device__ __forceinline__ bool has_peer(const Group& group) { return peer_of_thread(group) < group.ranks; }
+static_assert(kMostRanksOfLinkWarp == kWarp);
+
+// In shared memory. The link warp fills it in for the workers.
+using BlockPeers = std::array<PeerRows, kWarp + 1>;
+
+__device__ __forceinline__ bool has_peer(const Group& group) { return lane_index() < group.ranks; }
+
+template <class Waits, class Kind>
+__device__ __forceinline__ PeerStep<Device> begin_step(const Kind& phase) {
+  return has_peer(phase.group) ? Waits::template begin<Device>(phase, lane_index()) : PeerStep<Device>{};
+}
 
 __device__ __forceinline__ PeerSync<Device> await(const Group& group, PeerSync<Device> sync) {
   while (!sync.poll(group)) back_off();
@@ -25,20 +34,39 @@ __device__ __forceinline__ PeerSync<Device> await_together(const Group& group, P
   return sync;
 }
 
-__device__ __forceinline__ void sync_links(const Group& group) {
-  group.ranks > kWarp ? barrier_sync<kAmongLinks>(2 * kWarp) : __syncwarp();
-}
-
-// Lets the workers go on. The link warps meet first, since racecheck follows only one warp that arrives at a barrier.
-__device__ __forceinline__ void tell_workers(const Group& group) {
-  sync_links(group);
+__device__ __forceinline__ void tell_workers() {
+  __syncwarp();
   barrier_arrive<kPeersSynced>(blockDim.x);
 }
 
-// Turns the counts that the link threads have written, one each, into what exclusive_sum makes of them.
-__device__ __forceinline__ void sum_over_links(const Group& group, uint32_t* counts) {
-  sync_links(group);
-  if (peer_of_thread(group) < kWarp) exclusive_sum(counts, group.ranks);
+// For after the wait. Lets the workers go on, and returns when the previous kernel has ended.
+template <class Waits, class Kind>
+__device__ __forceinline__ void describe_peers(const Kind& phase, PeerStep<Device>& step, BlockPeers& peers) {
+  PeerRows rows = has_peer(phase.group) ? Waits::describe(phase, step) : PeerRows{};
+  if constexpr (Waits::kCountsRows) {
+    const uint32_t end = inclusive_sum(rows.first);
+    rows.first = end - rows.first;
+    if (lane_index() == kWarp - 1) peers[kWarp].first = end;
+  }
+  peers[lane_index()] = rows;
+  tell_workers();
+  await_previous_kernel();
+}
+
+// The link warp's part of a send phase, until the workers know where to write.
+template <class Waits, class Kind>
+__device__ __forceinline__ PeerStep<Device> await_credits(const Kind& phase, BlockPeers& peers,
+                                                          bool is_whole_call = false) {
+  PeerStep<Device> step = begin_step<Waits>(phase);
+  step.sync = await(phase.group, is_whole_call ? step.sync.recorded_later() : step.sync);
+  describe_peers<Waits>(phase, step, peers);
+  return step;
+}
+
+// For the receive phase of a whole call.
+__device__ __forceinline__ PeerStep<Device> step_after(const Group& group, const PeerStep<Device>& sent) {
+  return {sent.sync.for_own_receive(group), sent.dispatch,
+          has_peer(group) ? buffers_of<Device>(group, lane_index()) : nullptr};
 }
 
 // True in the block that comes last.
@@ -54,7 +82,7 @@ __device__ __forceinline__ bool arrives_last(uint32_t* counter, Count count) {
 
 template <class Record>
 __device__ __forceinline__ void record_once(const Group& group, Record record) {
-  if (arrives_last(&group.control->have_waited[peer_of_thread(group) / kWarp], count_arrival)) {
+  if (arrives_last(&group.control->have_waited, count_arrival)) {
     if (has_peer(group)) record();
     flush_writes();
   }
@@ -68,8 +96,6 @@ struct Nothing {
 template <class Record>
 __device__ __forceinline__ void record_and_allow_next(const Group& group, Record record) {
   record_once(group, record);
-  // One thread's call counts for its whole block, so neither link warp may call before the other has recorded.
-  sync_links(group);
   allow_next_kernel();
 }
 
@@ -81,15 +107,7 @@ __device__ __forceinline__ void record_and_allow_next(const Group& group, Record
 __device__ __forceinline__ bool is_last_to_send(const Group& group, const PeerSync<Device>& sync) {
   const bool any_signals = __ballot_sync(kAllLanes, sync.has_signals(group)) != 0;
   barrier_sync<kRowsMoved>(blockDim.x);
-  return any_signals && arrives_last(&group.control->have_moved[peer_of_thread(group) / kWarp], count_ordered_arrival);
-}
-
-// Ends a send phase. Calls `record` once every block has finished its wait, and signals the peer once every block has
-// moved its rows.
-template <class Record>
-__device__ __forceinline__ void record_and_signal(const Group& group, const PeerSync<Device>& sync, Record record) {
-  record_and_allow_next(group, record);
-  if (is_last_to_send(group, sync)) sync.signal();
+  return any_signals && arrives_last(&group.control->have_moved, count_ordered_arrival);
 }
 
 // Ends a receive phase. Waits for this block's workers, calls `check`, and returns the credit if one is owed now.
@@ -105,7 +123,7 @@ __device__ __forceinline__ void finish_reading(const Group& group, const PeerSyn
   check();
   if (!any_credits) return;
   Device::acquire_fence();
-  if (arrives_last(&group.control->have_moved[peer_of_thread(group) / kWarp], count_arrival)) sync.return_credit();
+  if (arrives_last(&group.control->have_moved, count_arrival)) sync.return_credit();
 }
 
 }  // namespace tensorferry::detail::moe

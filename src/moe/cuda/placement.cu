@@ -26,28 +26,21 @@ __device__ __forceinline__ void for_each_in_grid(uint32_t count, Visit visit) {
   }
 }
 
-// For whole warps. Each finds them for itself, which saves a barrier.
-__device__ __forceinline__ uint64_t live_ranks(const Group& group) {
-  static_assert(kMaxRanks == 2 * kWarp);
-  const bool low = is_live<Device>(group, lane_index());
-  const bool high = is_live<Device>(group, kWarp + lane_index());
-  const uint64_t upper = __ballot_sync(kAllLanes, high);
-  return upper << kWarp | __ballot_sync(kAllLanes, low);
-}
-
 __device__ __forceinline__ void run(SlotLookup lookup) {
+  static_assert(kMaxRanks == kSmallBlockThreads && RankSet::kWordBits == kWarp);
   __shared__ std::array<uint32_t, kMostCopiedWords> table;
+  __shared__ RankSet live;
   allow_next_kernel();
-  const uint64_t live = live_ranks(lookup.group);
+  const uint32_t live_of_warp = __ballot_sync(kAllLanes, is_live<Device>(lookup.group, threadIdx.x));
+  if (lane_index() == 0) live.words[threadIdx.x / kWarp] = live_of_warp;
   if (lookup.table_words <= table.size()) {
 #pragma unroll 2
     for (uint32_t i = threadIdx.x; i < lookup.table_words; i += blockDim.x) table[i] = Device::load(lookup.table + i);
     lookup.table = table.data();
-    barrier_sync<kAmongWorkers>(blockDim.x);
   }
+  barrier_sync<kAmongAll>(blockDim.x);
   await_previous_kernel();
-  const auto count = [](uint64_t* word) { atomicAdd(reinterpret_cast<unsigned long long*>(word), 1ULL); };
-  for_each_in_grid(lookup.choices, [&](uint32_t choice) { look_up<Device>(lookup, live, choice, count); });
+  for_each_in_grid(lookup.choices, [&](uint32_t choice) { look_up<Device>(lookup, live, choice); });
 }
 
 __device__ __forceinline__ void run(const TableWrite& write) {

@@ -64,6 +64,9 @@ struct Device {
   __device__ static uint32_t compare_and_swap(uint32_t* word, uint32_t expected, uint32_t value) {
     return atomicCAS(word, expected, value);
   }
+  __device__ static void add(uint64_t* word, uint64_t value) {
+    asm volatile("red.relaxed.gpu.global.add.u64 [%0], %1;" ::"l"(word), "l"(value) : "memory");
+  }
   __device__ static uint64_t now_ns() {
     uint64_t now;
     asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));

@@ -24,8 +24,6 @@
 // Outputs are written while other blocks still read inputs, so the host chooses these kernels only if none overlap.
 namespace tensorferry::detail::moe::rank_major {
 
-static_assert(kMostRankMajorRanks == kWarp, "a lane stands for each rank");
-
 // Restates as constants what the host has checked, so that the compiler drops what the shared steps do for other calls.
 template <class Kind>
 __device__ __forceinline__ Kind as_rank_major(Kind phase) {
@@ -34,6 +32,7 @@ __device__ __forceinline__ Kind as_rank_major(Kind phase) {
   phase.geometry.carried_weights = 0;
   phase.scale_copy.word_stride = 1;
   phase.bypass = true;
+  phase.has_wait_kernel = false;
   return phase;
 }
 
@@ -78,21 +77,21 @@ __device__ __forceinline__ void send_messages(const Group& group, Outgoing& outg
     const uint32_t peer = other < group.rank ? other : other + 1;
     std::byte* message = outgoing.messages[peer];
     write(peer, message, Share{part, parts});
-    sync_workers(group);
+    sync_workers();
     if (threadIdx.x == 0 && message != nullptr &&
         (parts == 1 || count_ordered_arrival(&group.control->sent_parts[peer], parts - 1) == parts - 1)) {
       outgoing.signals[peer].store<Device>();
     }
     if (share + 1 == peers * parts) return;
     outgoing.take_share(group);
-    sync_workers(group);
+    sync_workers();
   }
 }
 
 // This warp's share of the work of a whole grid. Neighbours are in different blocks, so that a few rows use many SMs.
 // Rows start at a block's last warp and all else at its first, so that neither waits for the other.
-__device__ __forceinline__ Share warp_among_rows(const Group& group) {
-  const uint32_t warps = worker_count(group) / kWarp;
+__device__ __forceinline__ Share warp_among_rows() {
+  const uint32_t warps = worker_count() / kWarp;
   return {(warps - 1 - threadIdx.x / kWarp) * gridDim.x + blockIdx.x, warps * gridDim.x};
 }
 

@@ -9,7 +9,8 @@ struct Shared {
   Outgoing outgoing;
   std::array<MessageHeader, kWarp> headers;
   std::array<uint32_t, kWarp> rows_to_write;
-  receive_combine::Shared receive;
+  BlockPeers peers;
+  Reduction reduction;
 };
 
 __device__ __forceinline__ void write_message(const Combine& phase, const Shared& shared, uint32_t peer,
@@ -20,7 +21,7 @@ __device__ __forceinline__ void write_message(const Combine& phase, const Shared
   const uint32_t segments = CopySegment::count(geometry);
 #pragma unroll 1
   for (uint32_t unit = threadIdx.x / kWarp * part.count + part.index; unit < shared.rows_to_write[peer] * segments;
-       unit += worker_count(phase.group) / kWarp * part.count) {
+       unit += worker_count() / kWarp * part.count) {
     const uint32_t row = unit / segments;
     const Target target = target_in_message(geometry, message + geometry.offset_of(row));
     CopySegment::move(phase, phase.source_of(peer * geometry.max_tokens + row), {&target, 1}, unit - row * segments);
@@ -35,27 +36,23 @@ __device__ __forceinline__ void work(const Combine& phase, Shared& shared) {
     write_message(phase, shared, peer, message, part);
   });
   barrier_arrive<kShareSent>(blockDim.x);
-  receive_combine::work(phase, shared.receive);
+  receive_combine::work(phase, shared.reduction, shared.peers.data());
 }
 
 __device__ __forceinline__ void link(const Combine& phase, Shared& shared) {
   const Group& group = phase.group;
-  DispatchRecord dispatch;
-  PeerSync<Device> sent;
-  if (has_peer(group)) {
-    dispatch = dispatch_record_for<Device>(phase, lane_index());
-    sent = await(group, sync_for_send<Device>(phase, lane_index(), dispatch).recorded_later());
-  }
-  shared.headers[lane_index()] = combine_header(phase, sent, dispatch);
-  const uint32_t rows = shared.rows_to_write[lane_index()] = rows_to_write(phase, sent, dispatch);
-  shared.outgoing.plan(group, sent, rows);
+  PeerStep<Device> sent = begin_step<CombineSend>(phase);
+  sent.sync = await(group, sent.sync.recorded_later());
+  shared.headers[lane_index()] = combine_header(phase, sent);
+  const uint32_t rows = shared.rows_to_write[lane_index()] = rows_to_write(phase, sent);
+  shared.outgoing.plan(group, sent.sync, rows);
   barrier_arrive<kSendsPlanned>(blockDim.x);
 
-  PeerSync<Device> sync = sent.for_own_receive(group);
-  receive_combine::await_replies(phase, shared.receive, sync, dispatch);
+  PeerStep<Device> step = step_after(group, sent);
+  receive_combine::await_replies(phase, shared.peers, step);
   barrier_sync<kShareSent>(blockDim.x);
-  receive_combine::finish(phase, shared.receive, sync, [&] {
-    record_send(phase, sent, dispatch);
+  receive_combine::finish(phase, shared.peers, step, [&] {
+    record_follow_up(phase, sent);
     reset_taken_shares(group);
   });
 }
@@ -64,7 +61,7 @@ __device__ __forceinline__ void run(const Combine& argument) {
   __shared__ Shared shared;
   Combine phase = as_rank_major(argument);
   phase.weights = phase.out_carried_weights = nullptr;
-  is_worker(phase.group) ? work(phase, shared) : link(phase, shared);
+  is_worker() ? work(phase, shared) : link(phase, shared);
 }
 
 }  // namespace tensorferry::detail::moe::rank_major::combine

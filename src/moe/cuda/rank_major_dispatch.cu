@@ -6,20 +6,18 @@
 
 namespace tensorferry::detail::moe::rank_major::dispatch {
 
-// What the link warp tells the workers of the peers' messages. This rank's own counts as absent.
-struct Incoming {
-  std::array<std::byte*, kWarp> messages;
-  std::array<Source, kWarp> exposed;
-  std::array<uint32_t, kWarp + 1> firsts;  // Rows from the lower ranks.
-
-  __device__ uint32_t rows_from(uint32_t rank) const { return firsts[rank + 1] - firsts[rank]; }
+// This rank's own rows go straight to the output, so its message counts as absent. Its header has not been read.
+struct PeersOnly : DispatchReceive {
+  __device__ static PeerRows describe(const Dispatch& phase, PeerStep<Device>& step) {
+    return step.sync.peer() == phase.group.rank ? PeerRows{} : DispatchReceive::describe(phase, step);
+  }
 };
 
 struct Shared {
   Tokens tokens;
   Outgoing outgoing;
   std::array<bool, kWarp> exposes;
-  Incoming incoming;
+  BlockPeers incoming;
 };
 
 // This rank has no part in its own call if too many operations are in flight.
@@ -66,7 +64,7 @@ __device__ __forceinline__ void write_message(const Dispatch& phase, const Share
                                               std::byte* message, Share part) {
   const Geometry& geometry = phase.geometry;
   const TokensForRank members(phase, shared.tokens, peer);
-  const uint32_t warps = worker_count(phase.group) / kWarp;
+  const uint32_t warps = worker_count() / kWarp;
   const uint32_t warp = threadIdx.x / kWarp;
   if (message != nullptr && !shared.exposes[peer]) {
     copy_tokens<false>(phase, members, {(warps - 1 - warp) * part.count + part.index, warps * part.count},
@@ -87,8 +85,8 @@ __device__ __forceinline__ void write_message(const Dispatch& phase, const Share
   }
 }
 
-__device__ __forceinline__ Share warp_among_choices(const Group& group) {
-  return {threadIdx.x / kWarp * gridDim.x + blockIdx.x, worker_count(group) / kWarp * gridDim.x};
+__device__ __forceinline__ Share warp_among_choices() {
+  return {threadIdx.x / kWarp * gridDim.x + blockIdx.x, worker_count() / kWarp * gridDim.x};
 }
 
 __device__ __forceinline__ void deliver_own_tokens(const Dispatch& phase, const Shared& shared) {
@@ -96,7 +94,7 @@ __device__ __forceinline__ void deliver_own_tokens(const Dispatch& phase, const 
   const TokensForRank members(phase, shared.tokens, rank);
   const bool takes_part = shared.outgoing.messages[rank] != nullptr;
   if (takes_part) {
-    copy_tokens<true>(phase, members, warp_among_rows(phase.group),
+    copy_tokens<true>(phase, members, warp_among_rows(),
                       [&](uint32_t row) { return target_in_output(phase, rank * phase.geometry.max_tokens + row, 0); });
   }
   const auto deliver_choice = [&](uint32_t token, uint32_t k, Pick pick, uint32_t row) {
@@ -106,7 +104,7 @@ __device__ __forceinline__ void deliver_own_tokens(const Dispatch& phase, const 
       place_choice(phase, {}, rank, row, nullptr, k, {pick.expert, 0, token, row, pick.weight});
     }
   };
-  for_each_pick(phase, shared.tokens, members, warp_among_choices(phase.group), deliver_choice);
+  for_each_pick(phase, shared.tokens, members, warp_among_choices(), deliver_choice);
 }
 
 // For all workers. Visits each choice in the first `rows` of every rank's part of the output, as `visit(rank, row, k)`.
@@ -115,7 +113,7 @@ template <class Visit>
 __device__ __forceinline__ void for_each_output_choice(const Dispatch& phase, uint32_t rows, Visit visit) {
   const uint32_t bits = phase.geometry.top_k_bits;
   const uint32_t k = lane_index() & bits_below(bits);
-  const Share warps = warp_among_choices(phase.group);
+  const Share warps = warp_among_choices();
   const uint32_t cells = k < phase.geometry.top_k ? rows * phase.group.ranks : 0;
 #pragma unroll 1
   for (uint32_t cell = (warps.index * kWarp + lane_index()) >> bits; cell < cells;
@@ -134,19 +132,19 @@ __device__ __forceinline__ void clear_output_choices(const Dispatch& phase, uint
 }
 
 // Each lane finds one segment, and then the warp copies them in turn. So exposed rows cost one more load for all 32.
-__device__ __forceinline__ void receive_rows(const Dispatch& phase, const Incoming& incoming) {
+__device__ __forceinline__ void receive_rows(const Dispatch& phase, const PeerRows* incoming) {
   const Geometry& geometry = phase.geometry;
-  const Share warps = warp_among_rows(phase.group);
+  const Share warps = warp_among_rows();
   const uint32_t segments = CopySegment::count(geometry);
-  const uint32_t units = incoming.firsts[phase.group.ranks] * segments;
+  const uint32_t units = incoming[phase.group.ranks].first * segments;
 #pragma unroll 1
   for (uint32_t first = warps.index; first < units; first += kWarp * warps.count) {
     const uint32_t unit = lesser(first + lane_index() * warps.count, units - 1);
     const uint32_t item = unit / segments;
-    const uint32_t rank = rank_holding<kWarp>(incoming.firsts.data(), phase.group.ranks, item);
-    const uint32_t row = item - incoming.firsts[rank];
-    std::byte* sent = incoming.messages[rank] + geometry.offset_of(row);
-    const Source exposed = incoming.exposed[rank];
+    const uint32_t rank = rank_holding<kWarp>(incoming, phase.group.ranks, item);
+    const uint32_t row = item - incoming[rank].first;
+    std::byte* sent = incoming[rank].message + geometry.offset_of(row);
+    const Source exposed = incoming[rank].exposed;
     const Source found = exposed.channels == nullptr
                              ? source_in_message(geometry, sent)
                              : exposed_row(geometry, exposed, choices_in(geometry, sent)->token);
@@ -159,12 +157,12 @@ __device__ __forceinline__ void receive_rows(const Dispatch& phase, const Incomi
   }
 }
 
-__device__ __forceinline__ void receive_choices(const Dispatch& phase, const Incoming& incoming) {
+__device__ __forceinline__ void receive_choices(const Dispatch& phase, const PeerRows* incoming) {
   const Geometry& geometry = phase.geometry;
-  const uint32_t most_rows = lesser(incoming.firsts[phase.group.ranks], geometry.max_tokens);
+  const uint32_t most_rows = lesser(incoming[phase.group.ranks].first, geometry.max_tokens);
   for_each_output_choice(phase, most_rows, [&](uint32_t rank, uint32_t row, uint32_t k) {
-    if (row >= incoming.rows_from(rank)) return;
-    std::byte* sent = incoming.messages[rank] + geometry.offset_of(row);
+    if (row >= rows_from(incoming, rank)) return;
+    std::byte* sent = incoming[rank].message + geometry.offset_of(row);
     place_choice(phase, {}, rank, row, sent, k, with_bits_of<Choice>(load_vector(choices_in(geometry, sent) + k)));
   });
 }
@@ -174,18 +172,19 @@ __device__ __forceinline__ void publish_counts(const Dispatch& phase, const Shar
   const Geometry& geometry = phase.geometry;
   const Group& group = phase.group;
   if (phase.out_rank_counts != nullptr && threadIdx.x < group.ranks) {
-    phase.out_rank_counts[threadIdx.x] = threadIdx.x == group.rank ? own_rows : shared.incoming.rows_from(threadIdx.x);
+    phase.out_rank_counts[threadIdx.x] =
+        threadIdx.x == group.rank ? own_rows : rows_from(shared.incoming.data(), threadIdx.x);
   }
-  if (phase.out_expert_counts == nullptr) return;
-  for_each_in({0, 1}, group, geometry.experts_per_rank, [&](uint32_t expert) {
+  for_each_in({0, 1}, geometry.experts_per_rank, [&](uint32_t expert) {
     uint32_t count = own_rows == 0 ? 0 : shared.tokens.expert_counts[group.rank * geometry.experts_per_rank + expert];
 #pragma unroll 1
     for (uint32_t first = 0; first < group.ranks; first += 8) {
 #pragma unroll
       for (uint32_t rank = first; rank < first + 8; ++rank)
-        count += read_count(geometry, shared.incoming.messages[rank], expert);
+        count += read_count(geometry, shared.incoming[rank].message, expert);
     }
-    phase.out_expert_counts[expert] = static_cast<int32_t>(count);
+    if (phase.out_expert_counts != nullptr) phase.out_expert_counts[expert] = static_cast<int32_t>(count);
+    count_load<Device>(phase, expert, count);
   });
 }
 
@@ -193,7 +192,7 @@ __device__ __forceinline__ void work(const Dispatch& phase, Shared& shared) {
   const Group& group = phase.group;
   shared.outgoing.take_share(group);
   shared.tokens.clear(phase);
-  sync_workers(group);
+  sync_workers();
   await_previous_kernel();
   shared.tokens.read(phase);
   barrier_sync<kSendsPlanned>(blockDim.x);
@@ -206,8 +205,8 @@ __device__ __forceinline__ void work(const Dispatch& phase, Shared& shared) {
   clear_output_choices(phase, own_rows_of(group, shared));
 
   barrier_sync<kPeersSynced>(blockDim.x);
-  receive_rows(phase, shared.incoming);
-  receive_choices(phase, shared.incoming);
+  receive_rows(phase, shared.incoming.data());
+  receive_choices(phase, shared.incoming.data());
   if (blockIdx.x + 1 == gridDim.x) publish_counts(phase, shared, own_rows_of(group, shared));
   barrier_arrive<kRowsMoved>(blockDim.x);
 }
@@ -215,35 +214,27 @@ __device__ __forceinline__ void work(const Dispatch& phase, Shared& shared) {
 __device__ __forceinline__ void link(const Dispatch& phase, Shared& shared) {
   const Group& group = phase.group;
   const uint32_t peer = lane_index();
-  PeerSync<Device> sent;
-  const std::byte* peer_buffers = nullptr;
-  if (has_peer(group)) {
-    peer_buffers = buffers_of<Device>(group, peer);
-    sent = await(group, sync_for_send<Device>(phase, peer).recorded_later());
-  }
-  const bool exposes = shared.exposes[peer] = exposes_to(phase, sent.link());
-  shared.outgoing.plan(group, sent, sent.message() == nullptr || exposes || peer == group.rank ? 0 : phase.tokens);
+  PeerStep<Device> sent = begin_step<DispatchSend>(phase);
+  const std::byte* peer_buffers = has_peer(group) ? buffers_of<Device>(group, peer) : nullptr;
+  sent.sync = await(group, sent.sync.recorded_later());
+  const bool exposes = shared.exposes[peer] = exposes_to(phase, sent.sync.link());
+  const bool gets_rows = sent.sync.message() != nullptr && !exposes && peer != group.rank;
+  shared.outgoing.plan(group, sent.sync, gets_rows ? phase.tokens : 0);
   barrier_arrive<kSendsPlanned>(blockDim.x);
 
-  PeerSync<Device> sync = await_together(group, sent.for_own_receive(group));
-  const MessageHeader header = trusted_header(phase, sync);  // Empty for this rank, which has not read its own.
-  const Source exposed = shared.incoming.exposed[peer] = find_exposed(group, sync, peer_buffers);
-  shared.incoming.messages[peer] = peer == group.rank ? nullptr : sync.message();
-  shared.incoming.firsts[peer + 1] = inclusive_sum(header.rows);
-  if (peer == 0) shared.incoming.firsts[0] = 0;
-  tell_workers(group);
-
-  await_previous_kernel();
+  PeerStep<Device> step{await_together(group, sent.sync.for_own_receive(group)), {}, peer_buffers};
+  describe_peers<PeersOnly>(phase, step, shared.incoming);
   barrier_sync<kShareSent>(blockDim.x);
   record_and_allow_next(group, [&] {
-    if (peer == group.rank) phase.routing.header->own_returns[peer] = own_rows_of(group, shared);
-    record_send(phase, sent);
-    record_receive(phase, sync, peer == group.rank ? own_rows_of(group, shared) : header.returns);
+    const uint32_t rows = peer == group.rank ? own_rows_of(group, shared) : rows_from(shared.incoming.data(), peer);
+    if (peer == group.rank) phase.routing.header->own_returns[peer] = rows;
+    record_send(phase, sent.sync);
+    record_receive(phase, step.sync, rows, rows);
     reset_taken_shares(group);
-    reclaim_in_call(phase, sync);
+    reclaim_in_call(phase, step.sync);
   });
   // An owner that has ended the link takes no results, so wrong rows reach no sum.
-  finish_reading(group, sync, true, [&] { has_exposure_ended(group, sync, exposed); });
+  finish_reading(group, step.sync, true, [&] { has_exposure_ended(group, step.sync, shared.incoming[peer].exposed); });
 }
 
 __device__ __forceinline__ void run(const Dispatch& argument) {
@@ -251,8 +242,10 @@ __device__ __forceinline__ void run(const Dispatch& argument) {
   Dispatch phase = as_rank_major(argument);
   phase.scale_order = ScaleOrder::Rows;
   phase.out_row_weights = nullptr;
-  phase.counts_only = false;
-  is_worker(phase.group) ? work(phase, shared) : link(phase, shared);
+  phase.counts_only = phase.totals_only = false;
+  phase.first_token = 0;
+  phase.previous = nullptr;
+  is_worker() ? work(phase, shared) : link(phase, shared);
 }
 
 }  // namespace tensorferry::detail::moe::rank_major::dispatch

@@ -23,14 +23,14 @@ struct Tokens {
   // These two are for all workers, with a barrier after each.
   __device__ void clear(const Dispatch& phase) {
     if (threadIdx.x == 0) own_count = 0;
-    for_each_in({0, 1}, phase.group, phase.geometry.experts(), [&](uint32_t expert) { expert_counts[expert] = 0; });
+    for_each_in({0, 1}, phase.geometry.experts(), [&](uint32_t expert) { expert_counts[expert] = 0; });
   }
 
   __device__ void read(const Dispatch& phase) {
     constexpr uint32_t kLoadsInFlight = 3;
     const Geometry& geometry = phase.geometry;
     const Chunk chunk{geometry.top_k_bits};
-    const uint32_t step = worker_count(phase.group) >> chunk.bits;
+    const uint32_t step = worker_count() >> chunk.bits;
     const uint32_t in_warp = lane_index() >> chunk.bits;
 #pragma unroll 1
     for (uint32_t first = chunk.row(); first - in_warp < phase.tokens; first += kLoadsInFlight * step) {

@@ -2,6 +2,7 @@
 
 #include "moe/cuda/fan_out.cuh"
 #include "moe/cuda/reclaim.cuh"
+#include "moe/cuda/wait_kernel.cuh"
 #include "moe/protocol/dispatch.h"
 
 // Waits for every active rank, and copies each token from its message to its rows in the output.
@@ -11,13 +12,12 @@ struct Shared {
   std::array<uint32_t, kMaxExperts> within_expert;
   std::array<uint32_t, kMaxExpertsPerRank + 1> expert_firsts;
   std::array<uint32_t, kMaxExpertsPerRank> expert_counts;
-  std::array<uint32_t, kMaxRanks + 1> rank_firsts;
-  std::array<std::byte*, kMaxRanks> messages;
-  std::array<Source, kMaxRanks> exposed;
   FanOut fan_out;
   bool has_own_message;
 
-  __device__ Placement placement() const { return {rank_firsts.data(), expert_firsts.data(), within_expert.data()}; }
+  __device__ Placement placement(const PeerRows* peers) const {
+    return {peers, expert_firsts.data(), within_expert.data()};
+  }
 };
 
 // Each rank that has one of a token's experts reads the same exposed row.
@@ -28,9 +28,9 @@ struct ExposedSegment : CopySegment {
 };
 
 // Each expert has neighbouring lanes for its ranks.
-__device__ __forceinline__ void count_experts(const Dispatch& phase, Shared& shared) {
+__device__ __forceinline__ void count_experts(const Dispatch& phase, Shared& shared, const PeerRows* peers) {
   const Geometry& geometry = phase.geometry;
-  const uint32_t threads = worker_count(phase.group);
+  const uint32_t threads = worker_count();
   const Chunk lanes{lesser<uint32_t>(kWarp - __clz(geometry.ranks - 1), kWarpBits)};
   const uint32_t first_of_warp = (threadIdx.x - lane_index()) >> lanes.bits;
 #pragma unroll 1
@@ -40,7 +40,7 @@ __device__ __forceinline__ void count_experts(const Dispatch& phase, Shared& sha
 #pragma unroll 1
     for (uint32_t rank = lanes.k(); rank - lanes.k() < geometry.ranks; rank += kWarp) {
       const bool exists = expert < geometry.experts_per_rank && rank < geometry.ranks;
-      const uint32_t count = exists ? read_count(geometry, shared.messages[rank], expert) : 0;
+      const uint32_t count = exists ? read_count(geometry, peers[rank].message, expert) : 0;
       const uint32_t end = rows + inclusive_sum(count, lanes.bits);
       if (exists) shared.within_expert[expert * geometry.ranks + rank] = end - count;
       rows = __shfl_sync(kAllLanes, end, kWarp - 1, 1 << lanes.bits);
@@ -54,18 +54,19 @@ __device__ __forceinline__ void count_experts(const Dispatch& phase, Shared& sha
 }
 
 // For all workers. Every block that needs this works it out for itself.
-__device__ __forceinline__ void place_experts(const Dispatch& phase, Shared& shared) {
-  count_experts(phase, shared);
-  sync_workers(phase.group);
+__device__ __forceinline__ void place_experts(const Dispatch& phase, Shared& shared, const PeerRows* peers) {
+  count_experts(phase, shared, peers);
+  sync_workers();
   if (phase.geometry.layout != Layout::Packed) return;
   if (threadIdx.x < kWarp) exclusive_sum(shared.expert_firsts.data(), phase.geometry.experts_per_rank);
-  sync_workers(phase.group);
+  sync_workers();
 }
 
 // The last workers do this, since they have the least else to do.
-__device__ __forceinline__ void publish_counts(const Dispatch& phase, const Shared& shared, bool withholds) {
+__device__ __forceinline__ void publish_counts(const Dispatch& phase, const Shared& shared, const PeerRows* peers,
+                                               bool withholds) {
   const Geometry& geometry = phase.geometry;
-  const uint32_t workers = worker_count(phase.group);
+  const uint32_t workers = worker_count();
 #pragma unroll 1
   for (uint32_t cell = workers - 1 - threadIdx.x; cell < geometry.experts(); cell += workers) {
     if (withholds) {
@@ -76,8 +77,9 @@ __device__ __forceinline__ void publish_counts(const Dispatch& phase, const Shar
     const uint32_t rank = cell - expert * geometry.ranks;
     const uint32_t end = rank + 1 < geometry.ranks ? shared.within_expert[cell + 1] : shared.expert_counts[expert];
     publish_range(phase, expert, rank, shared.within_expert[cell], end - shared.within_expert[cell]);
+    if (rank + 1 == geometry.ranks) count_load<Device>(phase, expert, end);
     if (expert == 0 && phase.out_rank_counts != nullptr) {
-      phase.out_rank_counts[rank] = shared.rank_firsts[rank + 1] - shared.rank_firsts[rank];
+      phase.out_rank_counts[rank] = rows_from(peers, rank);
     }
   }
 }
@@ -90,125 +92,119 @@ struct Arrival {
   uint4 choice{};
 };
 
-__device__ __forceinline__ Arrival load_arrival(const Dispatch& phase, const Shared& shared, Chunk chunk, Span items) {
+__device__ __forceinline__ Arrival load_arrival(const Dispatch& phase, const PeerRows* peers, Chunk chunk, Span items) {
   const Geometry& geometry = phase.geometry;
   const uint32_t item = items.begin + chunk.row();
   if (chunk.row() >= chunk.most_rows() || item >= items.end || chunk.k() >= geometry.top_k) return {};
-  const uint32_t rank = rank_holding(shared.rank_firsts.data(), geometry.ranks, item);
-  const uint32_t message_row = item - shared.rank_firsts[rank];
-  std::byte* row = shared.messages[rank] + geometry.offset_of(message_row);
+  const uint32_t rank = rank_holding(peers, geometry.ranks, item);
+  const uint32_t message_row = item - peers[rank].first;
+  std::byte* row = peers[rank].message + geometry.offset_of(message_row);
   return {row, rank, message_row, load_vector(choices_in(geometry, row) + chunk.k())};
 }
 
 // For whole warps.
-__device__ __forceinline__ void route(const Dispatch& phase, Shared& shared, Chunk chunk, const Arrival& arrival) {
+__device__ __forceinline__ void route(const Dispatch& phase, Shared& shared, const PeerRows* peers, Chunk chunk,
+                                      const Arrival& arrival) {
   Source source{};
   Target target{};
   if (arrival.row != nullptr) {
     const auto choice = with_bits_of<Choice>(arrival.choice);
-    target = place_choice(phase, shared.placement(), arrival.rank, arrival.message_row, arrival.row, chunk.k(), choice);
-    source = source_of_arrival(phase, arrival.rank, shared.exposed[arrival.rank], arrival.row, choice.token);
+    target =
+        place_choice(phase, shared.placement(peers), arrival.rank, arrival.message_row, arrival.row, chunk.k(), choice);
+    source = source_of_arrival(phase, peers, arrival.rank, arrival.row, choice.token);
   }
   shared.fan_out.add(chunk, source, target);
 }
 
 // By the last workers too.
-__device__ __forceinline__ void clear_unused_rows(const Dispatch& phase, const Shared& shared, bool withholds) {
-  const uint32_t workers = worker_count(phase.group);
+__device__ __forceinline__ void clear_unused_rows(const Dispatch& phase, const PeerRows* peers, bool withholds) {
+  const uint32_t workers = worker_count();
 #pragma unroll 1
-  for (uint32_t row = (workers - 1 - threadIdx.x) * gridDim.x + blockIdx.x; row < phase.capacity;
+  for (uint32_t row = (workers - 1 - threadIdx.x) * gridDim.x + blockIdx.x; row < rows_to_look_at(phase);
        row += workers * gridDim.x) {
-    if (withholds || !is_filled(phase.geometry, shared.rank_firsts.data(), row)) clear_choices(phase, row);
+    if (withholds || !is_filled(phase, peers, row)) clear_choices(phase, row);
   }
 }
 
-__device__ __forceinline__ bool withholds_all(const Dispatch& phase, const Shared& shared) {
-  return !phase.counts_only && overflows(phase, shared.placement());
-}
-
-__device__ __forceinline__ void work(const Dispatch& phase, Shared& shared) {
+__device__ __forceinline__ void work(const Dispatch& phase, Shared& shared, const PeerRows* peers) {
   const Partitioner partitioner;
   const Chunk chunk{phase.geometry.top_k_bits};
   barrier_sync<kPeersSynced>(blockDim.x);
-  if (!shared.has_own_message) await_previous_kernel();
-  Span left = partitioner.share_of(phase.counts_only ? 0 : shared.rank_firsts[phase.geometry.ranks]);
-  Arrival arrival = load_arrival(phase, shared, chunk, left);  // It is on its way while the counts are.
-  if (phase.geometry.has_expert_rows() || blockIdx.x == 0) place_experts(phase, shared);
-  if (may_overflow(phase.geometry)) barrier_arrive<kRowsPlaced>(blockDim.x);
-  const bool withholds = withholds_all(phase, shared);
+  if (phase.has_wait_kernel || !shared.has_own_message) await_previous_kernel();
+  Span left = partitioner.share_of(tokens_to_deliver(phase, peers));
+  Arrival arrival = load_arrival(phase, peers, chunk, left);  // It is on its way while the counts are.
+  if (phase.geometry.has_expert_rows() || blockIdx.x == 0) place_experts(phase, shared, peers);
+  if (may_overflow(phase.geometry) && !phase.has_wait_kernel) barrier_arrive<kRowsPlaced>(blockDim.x);
+  const bool withholds = overflows(phase, shared.placement(peers));
   if (withholds) left = {};
   await_previous_kernel();
 
-  if (blockIdx.x == 0) publish_counts(phase, shared, withholds);
+  if (blockIdx.x == 0) publish_counts(phase, shared, peers, withholds);
   while (left.begin < left.end) {
     const uint32_t rows = lesser(left.end - left.begin, chunk.most_rows());
-    if (threadIdx.x < round_up(rows << chunk.bits, kWarp)) route(phase, shared, chunk, arrival);
-    sync_workers(phase.group);
+    if (threadIdx.x < round_up(rows << chunk.bits, kWarp)) route(phase, shared, peers, chunk, arrival);
+    sync_workers();
     if (phase.group.has_send_buffers) {
       fan_out_rows<ExposedSegment>(phase, shared.fan_out, chunk, rows);
     } else {
       fan_out_rows<CopySegment>(phase, shared.fan_out, chunk, rows);
     }
     if ((left.begin += rows) == left.end) break;
-    arrival = load_arrival(phase, shared, chunk, left);
-    sync_workers(phase.group);
+    arrival = load_arrival(phase, peers, chunk, left);
+    sync_workers();
   }
-  if (!phase.geometry.has_expert_rows()) clear_unused_rows(phase, shared, withholds);
+  clear_unused_rows(phase, peers, withholds);
   barrier_arrive<kRowsMoved>(blockDim.x);
 }
 
-// Waits for the peer's message, and tells the workers of it. This rank's own is complete in a whole call, and otherwise
-// once its flag is seen or the previous kernel has ended.
+// For the link warp. This rank's own message is complete in a whole call, and otherwise once its flag is seen or the
+// previous kernel has ended.
 template <bool kIsWholeCall>
-__device__ __forceinline__ MessageHeader await_message(const Dispatch& phase, Shared& shared, PeerSync<Device>& sync) {
-  const Group& group = phase.group;
-  const uint32_t peer = peer_of_thread(group);
-  const std::byte* peer_buffers = has_peer(group) ? buffers_of<Device>(group, peer) : nullptr;
-  const bool is_own = peer == group.rank;
+__device__ __forceinline__ void await_messages(const Group& group, Shared& shared, PeerSync<Device>& sync) {
+  const bool is_own = lane_index() == group.rank;
   const bool has_own_already = is_own && (kIsWholeCall || sync.sees_own_flag(group));
   if (has_own_already) sync.read_header();
   sync = await_together(group, sync);
-  if (!has_peer(group)) return {};
   if (is_own) shared.has_own_message = has_own_already || sync.sees_own_flag(group);
   if (is_own && !has_own_already) {
     if (!shared.has_own_message) await_previous_kernel();
     sync.read_header();
   }
-  const MessageHeader header = trusted_header(phase, sync);
-  shared.exposed[peer] = find_exposed(group, sync, peer_buffers);
-  shared.messages[peer] = sync.message();
-  shared.rank_firsts[peer] = header.rows;
-  return header;
+}
+
+// An owner that has ended the link takes no results, so wrong rows reach no sum.
+__device__ __forceinline__ void check_exposure(const Dispatch& phase, const PeerRows* peers,
+                                               const PeerSync<Device>& sync) {
+  if (!phase.counts_only) has_exposure_ended(phase.group, sync, peers[sync.peer()].exposed);
 }
 
 // In a whole call, `record_first` records the send phase.
 template <bool kIsWholeCall, class Record = Nothing>
-__device__ __forceinline__ void link(const Dispatch& phase, Shared& shared, PeerSync<Device> sync,
+__device__ __forceinline__ void link(const Dispatch& phase, Shared& shared, BlockPeers& peers, PeerStep<Device> step,
                                      Record record_first = {}) {
-  const uint32_t peer = peer_of_thread(phase.group);
-  const uint32_t returns = await_message<kIsWholeCall>(phase, shared, sync).returns;
-  sum_over_links(phase.group, shared.rank_firsts.data());
-  tell_workers(phase.group);
-  await_previous_kernel();
+  await_messages<kIsWholeCall>(phase.group, shared, step.sync);
+  describe_peers<DispatchReceive>(phase, step, peers);
   if (may_overflow(phase.geometry)) barrier_sync<kRowsPlaced>(blockDim.x);
-  const auto record = [&] {
+  record_and_allow_next(phase.group, [&] {
     record_first();
-    record_receive(phase, sync, returns != 0 && withholds_all(phase, shared) ? kWithheld : returns);
-    if constexpr (kIsWholeCall) reclaim_in_call(phase, sync);
-  };
-  // An owner that has ended the link takes no results, so wrong rows reach no sum.
-  const auto check = [&] {
-    if (has_peer(phase.group)) has_exposure_ended(phase.group, sync, shared.exposed[peer]);
-  };
-  record_and_allow_next(phase.group, record);
-  finish_reading(phase.group, sync, !phase.counts_only, check);
+    record_receive(phase, step.sync, shared.placement(peers.data()));
+    if constexpr (kIsWholeCall) reclaim_in_call(phase, step.sync);
+  });
+  finish_reading(phase.group, step.sync, !phase.counts_only, [&] {
+    if (has_peer(phase.group)) check_exposure(phase, peers.data(), step.sync);
+  });
 }
 
 __device__ __forceinline__ void run(const Dispatch& phase) {
   __shared__ Shared shared;
-  if (is_worker(phase.group)) return work(phase, shared);
-  const uint32_t peer = peer_of_thread(phase.group);
-  link<false>(phase, shared, has_peer(phase.group) ? sync_for_receive<Device>(phase, peer) : PeerSync<Device>{});
+  const auto finish = [&](const PeerStep<Device>& step, const PeerRows* peers) {
+    record_receive(phase, step.sync, shared.placement(peers));
+    check_exposure(phase, peers, step.sync);
+    if (!phase.counts_only) step.sync.return_credit();
+  };
+  run_phase(
+      phase, [&](const PeerRows* peers) { work(phase, shared, peers); },
+      [&](BlockPeers& peers) { link<false>(phase, shared, peers, begin_step<DispatchReceive>(phase)); }, finish);
 }
 
 }  // namespace tensorferry::detail::moe::receive_dispatch

@@ -21,16 +21,19 @@ __device__ __forceinline__ void run(const Reclaim& reclaim) {
   const Group& group = reclaim.group;
   bool must_wait = false;
   for_each_slot(group, [&](uint32_t peer, uint32_t slot) {
-    must_wait |= !sync_for_reclaim<Device>(reclaim, peer, slot).is_signalled();
+    must_wait |= !sync_for_reclaim<Device>(group, reclaim.buffers_for(peer), peer, slot).is_signalled();
   });
   if (__ballot_sync(kAllLanes, must_wait) == 0) {
     allow_next_kernel();
     await_previous_kernel();
-    return for_each_slot(group, [&](uint32_t peer, uint32_t slot) { record_reclaim<Device>(reclaim, peer, slot, {}); });
+    return for_each_slot(group, [&](uint32_t peer, uint32_t slot) {
+      record_reclaim<Device>(group, reclaim.buffers_for(peer), peer, slot, {});
+    });
   }
   await_previous_kernel();
 #pragma unroll 1
-  for (uint32_t peer = lane_index(); peer < group.ranks; peer += kWarp) await_reader(reclaim, peer);
+  for (uint32_t peer = lane_index(); peer < group.ranks; peer += kWarp)
+    await_reader(group, reclaim.buffers_for(peer), peer);
   flush_writes();  // As a command does.
 }
 

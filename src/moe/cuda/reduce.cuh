@@ -66,7 +66,7 @@ __device__ __forceinline__ void reduce_as(const Combine& phase, const Reduction&
   const uint32_t segments = divide_up(geometry.hidden, kSegment);
 #pragma unroll 1
   for (uint32_t unit = threadIdx.x / kWarp * slice.count + slice.index; unit < rows * segments;
-       unit += worker_count(phase.group) / kWarp * slice.count) {
+       unit += worker_count() / kWarp * slice.count) {
     const uint32_t row = divide_small(unit, segments);
     const uint32_t channel = (unit - row * segments) * kSegment + lane_index() * From::kChannels;
     typename From::Values sums{};

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "moe/cuda/fan_out.cuh"
-#include "moe/cuda/links.cuh"
+#include "moe/cuda/wait_kernel.cuh"
 #include "moe/protocol/dispatch.h"
 
 // Numbers this rank's choices, and writes each token once to every rank that has one of its experts.
@@ -30,8 +30,6 @@ struct Shared {
   std::array<uint32_t, kMaxRanks> rank_rows;
   std::array<uint32_t, kMaxRanks> rank_tokens;
 
-  std::array<std::byte*, kMaxRanks> messages;
-  std::array<bool, kMaxRanks> exposes;
   std::array<uint32_t, kChunkChoices> picks;
   std::array<uint4, kChunkChoices> choices;
   std::array<std::byte*, kChunkChoices> rows;  // In the messages; null unless the choice opens a rank.
@@ -78,7 +76,7 @@ __device__ __forceinline__ Pick count(const Dispatch& phase, Shared& shared, Chu
 
 // Each block counts the tokens before its own again, which is quicker than waiting for the blocks that have them.
 __device__ __forceinline__ void count_earlier(const Dispatch& phase, Shared& shared, Chunk chunk, uint32_t end) {
-  const uint32_t step = worker_count(phase.group) >> chunk.bits;
+  const uint32_t step = worker_count() >> chunk.bits;
   const uint32_t first_of_warp = (threadIdx.x - lane_index()) >> chunk.bits;
   RawId id = load_choice(phase, chunk, chunk.row(), end);
 #pragma unroll 1
@@ -113,8 +111,8 @@ __device__ __forceinline__ Numbers number(const Shared& shared, Chunk chunk, uin
 }
 
 // For whole warps. Says where the rows go, and what goes with them.
-__device__ __forceinline__ void route(const Dispatch& phase, Shared& shared, Chunk chunk, Span tokens, Pick pick,
-                                      float weight) {
+__device__ __forceinline__ void route(const Dispatch& phase, Shared& shared, const PeerRows* peers, Chunk chunk,
+                                      Span tokens, Pick pick, float weight) {
   const Geometry& geometry = phase.geometry;
   const uint32_t token = tokens.begin + chunk.row();
   const Numbers numbers = number(shared, chunk, tokens.end - tokens.begin, pick);
@@ -129,16 +127,16 @@ __device__ __forceinline__ void route(const Dispatch& phase, Shared& shared, Chu
   const auto expert = static_cast<int16_t>(pick.exists() ? pick.expert() : ~0U);
   shared.choices[threadIdx.x] =
       with_bits_of<uint4>(Choice{expert, static_cast<uint16_t>(numbers.position), token, return_row, weight});
-  std::byte* message = pick.opens_rank() ? shared.messages[pick.rank()] : nullptr;
+  std::byte* message = pick.opens_rank() ? peers[pick.rank()].message : nullptr;
   std::byte* row = shared.rows[threadIdx.x] =
       message == nullptr ? nullptr : message + geometry.offset_of(numbers.message_row);
-  const bool travels = row != nullptr && !phase.bypasses(pick.rank()) && !shared.exposes[pick.rank()];
+  const bool travels = row != nullptr && !phase.bypasses(pick.rank()) && !peers[pick.rank()].is_exposed();
   shared.fan_out.add(chunk, phase.source_of(token), travels ? target_in_message(geometry, row) : Target{});
 }
 
 // The last workers write these and the headers, since they have the least else to do.
 __device__ __forceinline__ void write_choices(const Dispatch& phase, const Shared& shared, Chunk chunk, uint32_t rows) {
-  const uint32_t workers = worker_count(phase.group);
+  const uint32_t workers = worker_count();
 #pragma unroll 1
   for (uint32_t i = workers - 1 - threadIdx.x; i < rows << 2 * chunk.bits; i += workers) {
     const uint32_t opener = i >> chunk.bits;
@@ -149,37 +147,39 @@ __device__ __forceinline__ void write_choices(const Dispatch& phase, const Share
   }
 }
 
-__device__ __forceinline__ void write_headers(const Dispatch& phase, const Shared& shared) {
+__device__ __forceinline__ void write_headers(const Dispatch& phase, const Shared& shared, const PeerRows* peers) {
   const Geometry& geometry = phase.geometry;
-  const uint32_t workers = worker_count(phase.group);
+  const uint32_t workers = worker_count();
   const uint32_t index = workers - 1 - threadIdx.x;
 #pragma unroll 1
   for (uint32_t expert = index; expert < phase.group.ranks * geometry.experts_per_rank; expert += workers) {
     const uint32_t rank = geometry.rank_of(expert);
-    if (shared.messages[rank] == nullptr) continue;
-    expert_counts_in(shared.messages[rank])[expert - rank * geometry.experts_per_rank] =
+    if (peers[rank].message == nullptr) continue;
+    expert_counts_in(peers[rank].message)[expert - rank * geometry.experts_per_rank] =
         rank < geometry.ranks ? shared.expert_rows[expert] : 0;
   }
   if (index >= phase.group.ranks) return;
-  write_header<Device>(phase, index, shared.messages[index], shared.exposes[index], shared.rank_tokens[index],
+  write_header<Device>(phase, index, peers[index].message, peers[index].is_exposed(), shared.rank_tokens[index],
                        shared.rank_rows[index]);
 }
 
 // For all workers. A block's first share also waits for its link threads.
-__device__ __forceinline__ void send_share(const Dispatch& phase, Shared& shared, Share which, bool is_first) {
+__device__ __forceinline__ void send_share(const Dispatch& phase, Shared& shared, const PeerRows* peers, Share which,
+                                           bool is_first) {
   const Geometry& geometry = phase.geometry;
   const Chunk chunk{geometry.top_k_bits};
-  const Span share = Partitioner(which).share_of(phase.tokens);
-  const uint32_t workers = worker_count(phase.group);
+  // For the totals, one block counts all tokens as earlier ones.
+  const Span share = phase.totals_only ? Span{phase.tokens, phase.tokens} : Partitioner(which).share_of(phase.tokens);
+  const uint32_t workers = worker_count();
 #pragma unroll 1
   for (uint32_t expert = threadIdx.x; expert < geometry.experts(); expert += workers) shared.expert_rows[expert] = 0;
-  if (threadIdx.x < kMaxRanks) shared.rank_rows[threadIdx.x] = shared.rank_tokens[threadIdx.x] = 0;
+  if (threadIdx.x < phase.group.ranks) shared.rank_rows[threadIdx.x] = shared.rank_tokens[threadIdx.x] = 0;
   if (const uint32_t line = threadIdx.x * kRowAlignment; share.begin < share.end) {
     if (line < phase.input.row_bytes) prefetch(phase.row_of(share.begin) + line);
     if (threadIdx.x == 0) prefetch(phase.id_of(share.begin * geometry.top_k));
     if (threadIdx.x == 0 && phase.weights != nullptr) prefetch(phase.weights + share.begin * geometry.top_k);
   }
-  sync_workers(phase.group);
+  sync_workers();
   await_previous_kernel();
 
   Span tokens{share.begin, lesser(share.begin + chunk.most_rows(), share.end)};
@@ -192,10 +192,10 @@ __device__ __forceinline__ void send_share(const Dispatch& phase, Shared& shared
     const float weight = is_weighted ? phase.weights[(tokens.begin + chunk.row()) * geometry.top_k + chunk.k()] : 0;
     const Pick pick = routes ? count(phase, shared, chunk, id) : Pick{};
     if (routes) shared.picks[threadIdx.x] = pick.bits;
-    is_first&& tokens.begin == share.begin ? barrier_sync<kPeersSynced>(blockDim.x) : sync_workers(phase.group);
-    if (routes) route(phase, shared, chunk, tokens, pick, weight);
-    if (which.is_last() && tokens.end == share.end) write_headers(phase, shared);
-    sync_workers(phase.group);
+    is_first&& tokens.begin == share.begin ? barrier_sync<kPeersSynced>(blockDim.x) : sync_workers();
+    if (routes) route(phase, shared, peers, chunk, tokens, pick, weight);
+    if (which.is_last() && tokens.end == share.end) write_headers(phase, shared, peers);
+    sync_workers();
     tokens = {tokens.end, lesser(tokens.end + chunk.most_rows(), share.end)};
     id = load_choice(phase, chunk, tokens.begin + chunk.row(), tokens.end);
     write_choices(phase, shared, chunk, rows);
@@ -203,31 +203,13 @@ __device__ __forceinline__ void send_share(const Dispatch& phase, Shared& shared
   } while (tokens.begin < tokens.end);
 }
 
-// For the link threads, with the syncs that they have planned. Returns when the previous kernel has ended.
-__device__ __forceinline__ void await_credit(const Dispatch& phase, Shared& shared, PeerSync<Device>& sync) {
-  if (const uint32_t peer = peer_of_thread(phase.group); has_peer(phase.group)) {
-    shared.exposes[peer] = exposes_to(phase, sync.link());
-    sync = await(phase.group, sync);
-    shared.messages[peer] = sync.message();
-  }
-  tell_workers(phase.group);
-  await_previous_kernel();
-}
-
-__device__ __forceinline__ PeerSync<Device> plan(const Dispatch& phase) {
-  return has_peer(phase.group) ? sync_for_send<Device>(phase, peer_of_thread(phase.group)) : PeerSync<Device>{};
-}
-
 __device__ __forceinline__ void run(const Dispatch& phase) {
   __shared__ Shared shared;
-  if (is_worker(phase.group)) {
-    send_share(phase, shared, share_of_block(), true);
+  const auto work = [&](const PeerRows* peers) {
+    send_share(phase, shared, peers, share_of_block(), true);
     barrier_arrive<kRowsMoved>(blockDim.x);
-    return;
-  }
-  PeerSync<Device> sync = plan(phase);
-  await_credit(phase, shared, sync);
-  record_and_signal(phase.group, sync, [&] { record_send(phase, sync); });
+  };
+  run_send_phase<DispatchSend>(phase, work, [&](const PeerStep<Device>& step) { record_send(phase, step.sync); });
 }
 
 }  // namespace tensorferry::detail::moe::send_dispatch

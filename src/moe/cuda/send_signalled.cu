@@ -6,10 +6,6 @@
 
 namespace tensorferry::detail::moe::send_signalled {
 
-struct Shared {
-  Returns returns;
-};
-
 template <class Segment>
 __device__ __forceinline__ void move_row(const Combine& phase, const Source& source, const Target& target) {
 #pragma unroll 1
@@ -35,17 +31,17 @@ __device__ __forceinline__ void send_rows(const Combine& phase, uint32_t lanes, 
   }
 }
 
-__device__ __forceinline__ void work(const Combine& phase, Shared& shared) {
-  const uint32_t total = shared.returns.await_counts(phase.group);
+__device__ __forceinline__ void work(const Combine& phase, const PeerRows* peers) {
+  const uint32_t total = await_returns(phase.group, peers);
   await_previous_kernel();
 
   // Neighbouring returns go to different blocks and warps, so that all have a share however few there are.
-  const uint32_t warps = gridDim.x * (worker_count(phase.group) / kWarp);
+  const uint32_t warps = gridDim.x * (worker_count() / kWarp);
   SignalDeadline<Device> deadline;
 #pragma unroll 1
   for (uint32_t first = threadIdx.x / kWarp * gridDim.x + blockIdx.x; first < total; first += warps * kWarp) {
     const uint32_t item = first + lane_index() * warps;
-    const Return task = item < total ? shared.returns.find(phase, item) : Return{};
+    const Return task = item < total ? find_return(phase, peers, item) : Return{};
     const int32_t row = task.row == nullptr ? -1 : task.source_rows->row;
     for (uint32_t unsent = __ballot_sync(kAllLanes, row >= 0); unsent != 0;) {
       // The clock is read first, so that a signal which came while this warp was held up still counts.
@@ -60,21 +56,27 @@ __device__ __forceinline__ void work(const Combine& phase, Shared& shared) {
       unsent &= ~sent;
     }
   }
-  finish_sending(phase, shared.returns);
+  finish_sending(phase, peers);
 }
 
 // The next kernel may not start early: it would take the SMs that the signalling kernel needs.
-__device__ __forceinline__ void link(const Combine& phase, Shared& shared) {
-  const CombineLink link(phase, shared.returns);
-  record_once(phase.group, [&] { link.record(phase); });
-  if (!is_last_to_send(phase.group, link.sync)) return;
-  tell_of_unsignalled(phase, link.sync);
-  link.sync.signal();
+__device__ __forceinline__ void link(const Combine& phase, BlockPeers& peers) {
+  const PeerStep<Device> step = await_credits<CombineSend>(phase, peers);
+  record_once(phase.group, [&] { record_combine_send(phase, step); });
+  if (!is_last_to_send(phase.group, step.sync)) return;
+  tell_of_unsignalled(phase, step.sync);
+  step.sync.signal();
 }
 
 __device__ __forceinline__ void run(const Combine& phase) {
-  __shared__ Shared shared;
-  is_worker(phase.group) ? work(phase, shared) : link(phase, shared);
+  const auto finish = [&](const PeerStep<Device>& step, const PeerRows* /*peers*/) {
+    record_combine_send(phase, step);
+    tell_of_unsignalled(phase, step.sync);
+    if (step.staged_for == nullptr) step.sync.signal();
+  };
+  run_phase(
+      phase, [&](const PeerRows* peers) { work(phase, peers); }, [&](BlockPeers& peers) { link(phase, peers); },
+      finish);
 }
 
 }  // namespace tensorferry::detail::moe::send_signalled

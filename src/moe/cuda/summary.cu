@@ -15,7 +15,7 @@ __device__ __forceinline__ void add_up(const RunningSum& sum) {
     const uint32_t within_warp = inclusive_sum(padded(sum, count));
     const uint32_t warp = group / kWarp;
     if (lane_index() == kWarp - 1) totals[warp] = within_warp;
-    barrier_sync<kAmongWorkers>(blockDim.x);
+    barrier_sync<kAmongAll>(blockDim.x);
     const uint32_t lower_warps = __reduce_add_sync(kAllLanes, lane_index() < warp ? totals[lane_index()] : 0);
     if (group < sum.groups) write_end(sum, group, lower_warps + within_warp - padded(sum, count), count);
   }

@@ -30,7 +30,7 @@ namespace tensorferry::detail::moe {
 // For all workers. `taken` is in shared memory. The count of shares need not be known yet.
 __device__ __forceinline__ void take_share(const Group& group, uint32_t& taken) {
   if (threadIdx.x == 0) taken = gridDim.x == 1 ? 0 : atomicAdd(&group.control->taken_shares, 1U);
-  sync_workers(group);
+  sync_workers();
 }
 
 // For all workers, after take_share(). Calls `send(share, is_first)` for each share that the block gets.
@@ -53,7 +53,7 @@ __device__ __forceinline__ void send_shares(const Group& group, uint32_t& taken,
 template <class Finish = Nothing>
 __device__ __forceinline__ void complete_send_phase(const Group& group, const uint32_t& taken, uint32_t count,
                                                     const PeerSync<Device>& sync, Finish finish_message = {}) {
-  uint32_t* sent = &group.control->sent_shares[peer_of_thread(group) / kWarp];
+  uint32_t* sent = &group.control->sent_shares;
   const bool any_signals = __ballot_sync(kAllLanes, sync.has_signals(group)) != 0;
   Share share{0, count};
   bool completes = false;
@@ -81,8 +81,7 @@ __device__ __forceinline__ void complete_send_phase(const Group& group, const ui
 
 // For the link threads that record the call. All blocks have left the send phase by then.
 __device__ __forceinline__ void reset_shares(const Group& group) {
-  if (lane_index() == 0) group.control->sent_shares[peer_of_thread(group) / kWarp] = 0;
-  if (peer_of_thread(group) == 0) group.control->taken_shares = 0;
+  if (lane_index() == 0) group.control->sent_shares = group.control->taken_shares = 0;
 }
 
 }  // namespace tensorferry::detail::moe

@@ -35,7 +35,7 @@ using detail::WireWriter;
 using detail::moe::Interrupts;
 using namespace std::chrono_literals;
 
-constexpr size_t kMostKeys = 65536;
+constexpr size_t kMostKeys = 1 << 20;  // While ranks connect, each has a few keys for each of the others.
 constexpr size_t kMostClients = 4096;
 constexpr size_t kMostEntryBytes = MessageSocket::kMaxBytes - 192;
 

@@ -10,7 +10,7 @@ namespace tensorferry::detail::moe {
 namespace {
 
 // Covers the offer, the states, the inbox and the messages together.
-constexpr uint32_t kProtocolVersion = 5;
+constexpr uint32_t kProtocolVersion = 6;
 constexpr size_t kMostTextBytes = 1024;
 constexpr uint8_t kAnyLink = 0xff;
 
@@ -331,6 +331,10 @@ void Handshake::use_proxy() {
   link_.kind = Link::Proxy;
   link_.is_fallback = mine_.link != Link::Proxy;
   const MaybeError failure = error_from([this] {
+    if (maker_.on_gpu) {
+      if (mine_.link != Link::Proxy) maker_.take_inbox(peer_);  // It makes room.
+      link_.staging_buffer = maker_.backend.allocate(round_up(maker_.group.message_bytes, kChunkGranularity));
+    }
     auto channel = maker_.proxy().open();
     proxy_channel_ = channel.get();
     link_.channel = std::move(channel);

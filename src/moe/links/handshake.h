@@ -24,8 +24,9 @@ struct LinkMemory {
   std::unique_ptr<ShareableBuffer> inbox = {};
   std::unique_ptr<Buffer> outbox = {};
   std::unique_ptr<Channel> channel = {};
-  PeerLiveness liveness = {};                 // Empty for the proxy.
-  std::unique_ptr<Buffer> peer_buffers = {};  // The peer's send buffers, on a mapped link.
+  PeerLiveness liveness = {};                   // Empty for the proxy.
+  std::unique_ptr<Buffer> peer_buffers = {};    // The peer's send buffers, on a mapped link.
+  std::unique_ptr<Buffer> staging_buffer = {};  // For the proxy, on a GPU.
 };
 
 // What a handshake needs of its rank.

@@ -22,39 +22,39 @@ uint64_t address_of(const void* pointer) { return reinterpret_cast<uint64_t>(poi
 
 }  // namespace
 
-// Watches the header of an outbox, and queues a write for each word that the phases change there.
+// Queues a write for each word that the phases change in a doorbell.
 class Network::Channel::Doorbell final : public Pollable {
  public:
-  Doorbell(const Group& group, const Boxes& boxes, uint32_t target, uint64_t peers_inbox)
-      : group_(group),
-        queue_(boxes.queue),
-        outbox_(boxes.outbox->data()),
-        registration_(boxes.outbox_registration),
+  Doorbell(const Channel& channel, uint32_t target)
+      : group_(channel.network_.group_),
+        words_(channel.doorbell_words()),
+        queue_(channel.boxes_.front().queue),
+        outbox_(address_of(channel.outbox())),
+        is_vram_(channel.nic_.gpu != nullptr),
+        registration_(channel.boxes_.front().outbox_registration),
         target_(target),
-        peers_inbox_(peers_inbox) {}
+        peers_inbox_(channel.peers_inbox_) {}
 
   void put(uint64_t offset, uint64_t bytes) const {
-    queue_->put(target_, peers_inbox_ + offset, {address_of(outbox_ + offset), registration_.lock()}, bytes);
+    queue_->put(target_, peers_inbox_ + offset, {outbox_ + offset, registration_.lock(), is_vram_}, bytes);
   }
 
   Activity poll(TimePoint /*now*/) override {
     if (queue_->failure()) return Activity::Idle;
-    const InboxHeader& header = header_of(outbox_);
     const uint64_t queued = queue_->queued();
     // Read first and sent last, so that it overtakes no message.
-    const uint64_t close_reason = Host::load_acquire(&header.close_reason);
+    const uint64_t close_reason = Host::load_acquire(&words_.close_reason);
     // Ahead of the messages, which these need not wait for.
-    forward(header.heartbeat, Host::load(&header.heartbeat), forwarded_.heartbeat);
+    forward(words_.heartbeat, Host::load(&words_.heartbeat), forwarded_.heartbeat);
     for (uint32_t slot = 0; slot < group_.slots; ++slot)
-      forward(header.credits[slot], Host::load_acquire(&header.credits[slot]), forwarded_.credits[slot]);
+      forward(words_.credits[slot], Host::load_acquire(&words_.credits[slot]), forwarded_.credits[slot]);
     for (uint32_t slot = 0; slot < group_.slots; ++slot) {
-      const uint64_t flag = Host::load_acquire(&header.flags[slot]);
+      const uint64_t flag = Host::load_acquire(&words_.flags[slot]);
       if (flag == forwarded_.flags[slot]) continue;
-      const uint64_t offset = group_.offset_of(slot);
-      put(offset, std::min(message_header(outbox_ + offset).bytes, group_.message_bytes));
-      forward(header.flags[slot], flag, forwarded_.flags[slot]);
+      put(group_.offset_of(slot), std::min(Host::load(&words_.lengths[slot]), group_.message_bytes));
+      forward(words_.flags[slot], flag, forwarded_.flags[slot]);
     }
-    if (queue_->is_idle()) forward(header.close_reason, close_reason, forwarded_.close_reason);
+    if (queue_->is_idle()) forward(words_.close_reason, close_reason, forwarded_.close_reason);
     queue_->post();
     return queue_->queued() != queued ? Activity::Busy : Activity::Waiting;
   }
@@ -62,13 +62,15 @@ class Network::Channel::Doorbell final : public Pollable {
  private:
   void forward(const uint64_t& word, uint64_t value, uint64_t& forwarded) const {
     if (value == forwarded) return;
-    queue_->store(target_, peers_inbox_ + (address_of(&word) - address_of(outbox_)), value);
+    queue_->store(target_, peers_inbox_ + (address_of(&word) - address_of(&words_)), value);
     forwarded = value;
   }
 
   const Group& group_;
+  const InboxHeader& words_;
   const std::shared_ptr<WriteQueue> queue_;
-  std::byte* const outbox_;
+  const uint64_t outbox_;
+  const bool is_vram_;
   // Not owned, since the loop may keep this object for longer than the outbox lasts. The queue is closed by then.
   const std::weak_ptr<const rdma::RegisteredMemory> registration_;
   const uint32_t target_;
@@ -115,12 +117,11 @@ Network::Channel::Channel(Network& network, WriteNic& nic, uint32_t peer) : netw
     Boxes& boxes = boxes_.front();
     const uint64_t bytes = network.group_.inbox_bytes();
     const InboxHeader header = initial_inbox_header(network.group_);
-    boxes.inbox = network.backend_.allocate_for_nic(round_up(bytes, kChunkGranularity));
-    network.backend_.initialize(inbox(), &header, sizeof header);
+    doorbell_words() = header;
+    boxes.memory = network.backend_.allocate_for_nic(round_up(2 * bytes, kChunkGranularity));
+    network.backend_.copy(inbox(), &header, sizeof header);
     boxes.inbox_registration = nic.register_memory(address_of(inbox()), bytes, nic.gpu != nullptr);
-    boxes.outbox = network.backend_.allocate_on_host(bytes);
-    header_of(outbox()) = header;
-    boxes.outbox_registration = nic.register_memory(address_of(outbox()), bytes, false);
+    boxes.outbox_registration = nic.register_memory(address_of(outbox()), bytes, nic.gpu != nullptr);
     boxes.queue = std::make_shared<WriteQueue>(nic);
     WireWriter info;
     nic.loop.call([&] { info.put_string(queue().open(std::bind_front(&Channel::on_failure, this))); });
@@ -153,7 +154,7 @@ void Network::Channel::connect(std::string_view endpoint_count, bool needs_rdma)
     nic_.worker->begin_grant(nic_.gpu);
     attention_ = Loop::Subscription([this] { nic_.worker->end_grant(); });
     const uint32_t target = queue().add_target(peers_key_, peer_has_vram_);
-    doorbell_ = std::make_shared<Doorbell>(network_.group_, boxes_.front(), target, peers_inbox_);
+    doorbell_ = std::make_shared<Doorbell>(*this, target);
     doorbell_->put(kTrialWord, sizeof(uint64_t));
     queue().post();
   });
@@ -212,7 +213,6 @@ void Network::Channel::release() {
   });
   // From here on the NIC refuses a late write, so it reaches nothing.
   boxes.inbox_registration.reset();
-  boxes.inbox.reset();
   network_.unused_.splice(network_.unused_.end(), boxes_);
   network_.free_unused(kTimeToStop);
 }

@@ -10,9 +10,9 @@
 
 namespace tensorferry::detail::moe {
 
-// Reaches peers by one-sided RDMA writes. The phases write a message into an outbox in host memory, and the flag that
-// follows it is the doorbell: the NIC's thread then writes the message, and after it the flag, straight into the peer's
-// inbox, which for a GPU is in VRAM. The peer's host takes no part.
+// Reaches peers by one-sided RDMA writes. A link's inbox and outbox are both in device memory. The phases write a
+// message into the outbox, and store its length and its flag in a doorbell in host memory. The NIC's thread then writes
+// the message, and after it the flag, straight into the peer's inbox. The peer's host takes no part.
 class Network {
  public:
   class Channel;
@@ -33,8 +33,7 @@ class Network {
  private:
   // The registrations end first.
   struct Boxes {
-    std::unique_ptr<Buffer> inbox;
-    std::unique_ptr<Buffer> outbox;
+    std::unique_ptr<Buffer> memory;  // The inbox, and then the outbox.
     rdma::Registration inbox_registration;
     rdma::Registration outbox_registration;
     std::shared_ptr<WriteQueue> queue;
@@ -70,14 +69,15 @@ class Network::Channel final : public moe::Channel {
   // The link lasts as long as this TCP connection, which it also ends if a write fails. That tells both ranks' phases.
   void start(const UniqueFd& liveness_socket);
 
-  std::byte* inbox() const override { return boxes_.front().inbox->data(); }
-  std::byte* outbox() const override { return boxes_.front().outbox->data(); }
+  std::byte* inbox() const override { return boxes_.front().memory->data(); }
+  std::byte* outbox() const override { return inbox() + network_.group_.inbox_bytes(); }
   CloseState close_state() const override;
 
  private:
   class Doorbell;
 
   WriteQueue& queue() const { return *boxes_.front().queue; }
+  InboxHeader& doorbell_words() const { return network_.group_.report->doorbells[peer_]; }
   void on_failure(const Error& failure) const;
   void release();
 

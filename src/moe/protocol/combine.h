@@ -12,55 +12,91 @@ namespace tensorferry::detail::moe {
 TENSORFERRY_PORTABLE bool has_consecutive_returns(const Geometry& geometry) { return !geometry.has_expert_rows(); }
 
 template <class Machine>
-TENSORFERRY_PORTABLE uint32_t returns_owed(const PeerSync<Machine>& sync, DispatchRecord record) {
-  return routed_message(sync, record) == nullptr ? 0 : record.returns;
+TENSORFERRY_PORTABLE uint32_t returns_owed(const PeerStep<Machine>& step) {
+  return routed_message(step) == nullptr ? 0 : step.dispatch.returns;
 }
 
 // How many rows of the peer's message the send phase writes to.
 template <class Machine>
-TENSORFERRY_PORTABLE uint32_t rows_to_write(const Combine& phase, const PeerSync<Machine>& sync,
-                                            DispatchRecord record) {
-  const bool header_suffices =
-      exposes_to(phase, sync.link()) && has_consecutive_returns(phase.geometry) && phase.geometry.carried_weights == 0;
-  const uint32_t returns = returns_owed(sync, record);
-  return returns == kWithheld || phase.bypasses(sync.peer()) || header_suffices ? 0 : returns;
+TENSORFERRY_PORTABLE uint32_t rows_to_write(const Combine& phase, const PeerStep<Machine>& step) {
+  const bool header_suffices = exposes_to(phase, step.sync.link()) && has_consecutive_returns(phase.geometry) &&
+                               phase.geometry.carried_weights == 0;
+  const uint32_t returns = returns_owed(step);
+  return returns == kWithheld || phase.bypasses(step.sync.peer()) || header_suffices ? 0 : returns;
 }
 
-// For a rank that is owed consecutive returns.
+// The result for one row of a rank's message. It may be asked for before the previous kernel has ended.
 template <class Machine>
-TENSORFERRY_PORTABLE uint32_t first_result_for(const Combine& phase, uint32_t rank) {
-  if (phase.geometry.layout == Layout::RankMajor) return rank * phase.geometry.max_tokens;
-  return Machine::load_uncached(*source_rows_of(phase.geometry, phase.routing, rank, 0)).row;
+TENSORFERRY_PORTABLE SourceRow result_for(const Combine& phase, uint32_t rank, uint32_t row) {
+  const Geometry& geometry = phase.geometry;
+  if (geometry.layout == Layout::RankMajor) return {static_cast<int32_t>(rank * geometry.max_tokens + row)};
+  return Machine::load_uncached(*source_rows_of(geometry, phase.routing, rank, row));
 }
 
 template <class Machine>
-TENSORFERRY_PORTABLE MessageHeader combine_header(const Combine& phase, const PeerSync<Machine>& sync,
-                                                  DispatchRecord record) {
-  const uint32_t returns = returns_owed(sync, record);
-  const uint32_t rows = rows_to_write(phase, sync, record);
-  if (!exposes_to(phase, sync.link())) return {phase.geometry.offset_of(rows), rows, returns};
+TENSORFERRY_PORTABLE MessageHeader combine_header(const Combine& phase, const PeerStep<Machine>& step) {
+  const uint32_t returns = returns_owed(step);
+  const uint32_t rows = rows_to_write(phase, step);
+  if (!exposes_to(phase, step.sync.link())) return {phase.geometry.offset_of(rows), rows, returns};
   const bool has_first = has_consecutive_returns(phase.geometry) && returns != 0 && returns != kWithheld;
-  return {phase.exposure.place, has_first ? first_result_for<Machine>(phase, sync.peer()) : 0, returns};
+  const int32_t first = has_first ? result_for<Machine>(phase, step.sync.peer(), 0).row : 0;
+  return {phase.exposure.place, static_cast<uint32_t>(first), returns};
 }
 
-// Gives the exposed row from which the returns' indices count, or null.
 template <class Machine>
-TENSORFERRY_PORTABLE Source find_exposed_results(const Combine& phase, PeerSync<Machine>& sync,
-                                                 const std::byte* peer_buffers) {
-  const Source exposed = find_exposed(phase.group, sync, peer_buffers);
-  return exposed.channels == nullptr ? exposed : exposed_row(phase.geometry, exposed, sync.header().rows);
+TENSORFERRY_PORTABLE void write_combine_header(const Combine& phase, const PeerStep<Machine>& step) {
+  if (step.sync.message() != nullptr) message_header(step.sync.message()) = combine_header(phase, step);
 }
 
-// The combine's message if it holds the rows that this rank expects, or else null. It does not read this rank's own.
 template <class Machine>
-TENSORFERRY_PORTABLE std::byte* with_expected_rows(const Combine& phase, const PeerSync<Machine>& sync,
-                                                   DispatchRecord record) {
-  std::byte* message = routed_message(sync, record);
+TENSORFERRY_PORTABLE void record_combine_send(const Combine& phase, const PeerStep<Machine>& step) {
+  write_combine_header(phase, step);
+  record_follow_up(phase, step);
+}
+
+struct CombineSend : FollowUpSend {
+  static constexpr bool kCountsRows = true;
+
+  template <class Machine>
+  TENSORFERRY_PORTABLE static PeerRows describe(const Combine& phase, PeerStep<Machine>& step) {
+    return {exposed_input(phase, step.sync.link()), step.sync.message(), rows_to_write(phase, step), 0};
+  }
+};
+
+// What a receive phase's message says of its returns. It does not read this rank's own.
+template <class Machine>
+TENSORFERRY_PORTABLE uint32_t returns_received(const Combine& phase, const PeerStep<Machine>& step) {
+  return step.sync.peer() == phase.group.rank ? step.dispatch.returns : step.sync.header().returns;
+}
+
+// The combine's message if it holds the rows that this rank expects, or else null.
+template <class Machine>
+TENSORFERRY_PORTABLE std::byte* with_expected_rows(const Combine& phase, const PeerStep<Machine>& step) {
+  std::byte* message = routed_message(step);
   if (message == nullptr) return nullptr;
-  const uint32_t returns = sync.peer() == phase.group.rank ? record.returns : sync.header().returns;
+  const uint32_t returns = returns_received(phase, step);
   if (returns < kUnsignalled) return message;
   report_fault<Machine>(phase.group, returns == kWithheld ? Fault::RowsWithheld : Fault::PeerSignalMissing);
   return returns == kWithheld ? nullptr : message;
+}
+
+struct CombineReceive : FollowUpReceive {
+  static constexpr bool kCountsRows = false;
+
+  // The exposed row is the one from which the returns' indices count.
+  template <class Machine>
+  TENSORFERRY_PORTABLE static PeerRows describe(const Combine& phase, PeerStep<Machine>& step) {
+    Source exposed = find_exposed(phase.group, step.sync, step.peer_buffers);
+    if (exposed.channels != nullptr) exposed = exposed_row(phase.geometry, exposed, step.sync.header().rows);
+    return {exposed, with_expected_rows(phase, step), 0, 0};
+  }
+};
+
+template <class Machine>
+TENSORFERRY_PORTABLE void record_receive(const Combine& phase, const PeerStep<Machine>& step) {
+  step.sync.record_receive(phase.group);
+  const uint32_t returns = returns_received(phase, step);
+  count_message(phase, OperationKind::Combine, step.sync, returns < kUnsignalled ? returns : 0);
 }
 
 TENSORFERRY_PORTABLE Source source_to_send(const Combine& phase, SourceRow source_row) {
@@ -85,32 +121,19 @@ TENSORFERRY_PORTABLE void carry_weight(const Combine& phase, const SourceRow* so
   weights_in(geometry, row)[k] = source < 0 ? 0 : phase.carried_weights[index];
 }
 
-// What a receive phase has from each rank.
-struct Replies {
-  std::array<std::byte*, kMaxRanks> messages;  // Null for the ranks whose rows are left out.
-  std::array<Source, kMaxRanks> exposed;
-};
-
 template <class Machine>
-TENSORFERRY_PORTABLE SourceRow own_result(const Combine& phase, uint32_t row) {
+TENSORFERRY_PORTABLE Source row_to_receive(const Combine& phase, const PeerRows* peers, ReturnSlot slot) {
+  if (!slot.exists() || peers[slot.rank()].message == nullptr) return {};
   const Geometry& geometry = phase.geometry;
-  if (geometry.layout == Layout::RankMajor) return {static_cast<int32_t>(phase.group.rank * geometry.max_tokens + row)};
-  return Machine::load_uncached(*source_rows_of(geometry, phase.routing, phase.group.rank, row));
-}
-
-template <class Machine>
-TENSORFERRY_PORTABLE Source row_to_receive(const Combine& phase, const Replies& replies, ReturnSlot slot) {
-  if (!slot.exists() || replies.messages[slot.rank()] == nullptr) return {};
-  const Geometry& geometry = phase.geometry;
-  if (phase.bypasses(slot.rank())) return source_to_send(phase, own_result<Machine>(phase, slot.row()));
-  std::byte* row = replies.messages[slot.rank()] + geometry.offset_of(slot.row());
-  const Source& exposed = replies.exposed[slot.rank()];
+  if (phase.bypasses(slot.rank())) return source_to_send(phase, result_for<Machine>(phase, slot.rank(), slot.row()));
+  std::byte* row = peers[slot.rank()].message + geometry.offset_of(slot.row());
+  const Source& exposed = peers[slot.rank()].exposed;
   if (exposed.channels == nullptr) return source_in_message(geometry, row);
   if (has_consecutive_returns(geometry)) return exposed_row(geometry, exposed, slot.row());
   return exposed_index_in(row) < 0 ? Source{} : exposed_row(geometry, exposed, exposed_index_in(row));
 }
 
-TENSORFERRY_PORTABLE void receive_carried_weight(const Combine& phase, const Replies& replies, uint32_t choice) {
+TENSORFERRY_PORTABLE void receive_carried_weight(const Combine& phase, const PeerRows* peers, uint32_t choice) {
   const Geometry& geometry = phase.geometry;
   const uint32_t k = choice % geometry.top_k;
   const bool is_expert_major = geometry.layout == Layout::ExpertMajor;
@@ -118,7 +141,7 @@ TENSORFERRY_PORTABLE void receive_carried_weight(const Combine& phase, const Rep
   float sum = 0;
   for (uint32_t i = 0; i < geometry.carried_weights; ++i) {
     if (!slots[i].exists()) continue;
-    std::byte* message = replies.messages[slots[i].rank()];
+    std::byte* message = peers[slots[i].rank()].message;
     sum += message == nullptr
                ? phase.group.missing_weight
                : weights_in(geometry, message + geometry.offset_of(slots[i].row()))[is_expert_major ? 0 : k];

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "moe/protocol/peer_sync.h"
+#include "moe/protocol/rank_set.h"
 
 // Changes of membership, which run between operations and in their order.
 namespace tensorferry::detail::moe {
@@ -11,9 +12,10 @@ struct Command {
 
   Group group;
   Action action = Action::Mask;
-  uint64_t peers = 0;  // A bit for each.
+  RankSet peers = {};
   LinkState link = {};
   const std::byte* peer_buffers = nullptr;
+  std::byte* staging_buffer = nullptr;
   uint64_t timeout_ns = 0;
   int32_t* mask = nullptr;
 };
@@ -27,7 +29,7 @@ TENSORFERRY_PORTABLE void apply(const Command& command, uint32_t peer) {
   const bool healthy = link.state == RankState::Active || link.state == RankState::Masked;
   if (command.action == Action::SetTimeout && peer == 0) group.control->timeout_ns = command.timeout_ns;
   if (command.action == Action::ReadMask) command.mask[peer] = link.state == RankState::Active ? 0 : 1;
-  if ((command.peers >> peer & 1) == 0) return;
+  if (!command.peers.has(peer)) return;
 
   if (command.action != Action::Suspend && command.action != Action::Remove) {
     Machine::store(&group.report->masked_by_caller[peer], command.action == Action::Mask ? 1U : 0U);
@@ -35,8 +37,8 @@ TENSORFERRY_PORTABLE void apply(const Command& command, uint32_t peer) {
   if (command.action == Action::Install || command.action == Action::Remove) {
     if (healthy) end_link<Machine>(group, peer, RankState::Gone);
     link = command.link;
-    link.shares_send_buffers = command.peer_buffers != nullptr;
     group.control->exposures[peer] = {command.peer_buffers};
+    group.control->staging_buffers[peer] = command.staging_buffer;
     Machine::store(&group.report->left_out[peer], 0U);
     set_state<Machine>(group, peer, link.state);
   } else if (healthy && command.action != Action::Unmask) {

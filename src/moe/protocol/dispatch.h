@@ -1,22 +1,26 @@
 #pragma once
 
-#include "moe/protocol/exposure.h"
+#include "moe/protocol/counting.h"
+#include "moe/protocol/peer_step.h"
 
 // The steps that both back ends take in a dispatch.
 namespace tensorferry::detail::moe {
 
-template <class Machine>
-TENSORFERRY_PORTABLE PeerSync<Machine> sync_for_send(const Dispatch& phase, uint32_t peer) {
-  return PeerSync<Machine>::for_send(phase.group, peer, Machine::load_uncached(phase.group.control->links[peer]),
-                                     phase.geometry.tag);
-}
+struct DispatchSend {
+  static constexpr bool kSends = true;
+  static constexpr bool kCountsRows = false;
 
-template <class Machine>
-TENSORFERRY_PORTABLE PeerSync<Machine> sync_for_receive(const Dispatch& phase, uint32_t peer) {
-  return PeerSync<Machine>::for_receive(phase.group, peer, Machine::load_uncached(phase.group.control->links[peer]),
-                                        Machine::load_uncached(phase.routing.header->dispatch[peer]),
-                                        phase.geometry.tag);
-}
+  template <class Machine>
+  TENSORFERRY_PORTABLE static PeerStep<Machine> begin(const Dispatch& phase, uint32_t peer) {
+    const LinkState link = Machine::load_uncached(phase.group.control->links[peer]);
+    return {PeerSync<Machine>::for_send(phase.group, peer, link, phase.geometry.tag)};
+  }
+
+  template <class Machine>
+  TENSORFERRY_PORTABLE static PeerRows describe(const Dispatch& phase, PeerStep<Machine>& step) {
+    return {exposed_input(phase, step.sync.link()), step.sync.message(), 0, 0};
+  }
+};
 
 template <class Machine>
 TENSORFERRY_PORTABLE void record_send(const Dispatch& phase, const PeerSync<Machine>& sync) {
@@ -25,13 +29,11 @@ TENSORFERRY_PORTABLE void record_send(const Dispatch& phase, const PeerSync<Mach
 }
 
 template <class Machine>
-TENSORFERRY_PORTABLE void record_receive(const Dispatch& phase, const PeerSync<Machine>& sync, uint32_t returns) {
-  if (phase.counts_only) {
-    sync.apply_outcome(phase.group);
-    return;
-  }
+TENSORFERRY_PORTABLE void record_receive(const Dispatch& phase, const PeerSync<Machine>& sync, uint32_t tokens,
+                                         uint32_t returns) {
   if (!sync.record_receive(phase.group)) phase.routing.header->dispatch[sync.peer()] = {};
   phase.routing.header->returns[sync.peer()] = returns;
+  count_tokens(phase, sync, tokens);
 }
 
 // An id as it lies in memory. A GPU stalls at the first use of what it loads, so that is left to expert_for().
@@ -82,6 +84,28 @@ TENSORFERRY_PORTABLE MessageHeader trusted_header(const Dispatch& phase, const P
   return {0, 0, kWithheld};
 }
 
+// This rank's own header must have been read before describe().
+struct DispatchReceive {
+  static constexpr bool kSends = false;
+  static constexpr bool kCountsRows = true;
+
+  template <class Machine>
+  TENSORFERRY_PORTABLE static PeerStep<Machine> begin(const Dispatch& phase, uint32_t peer) {
+    const LinkState link = Machine::load_uncached(phase.group.control->links[peer]);
+    const SequenceId sent = Machine::load_uncached(phase.routing.header->dispatch[peer]);
+    return {PeerSync<Machine>::for_receive(phase.group, peer, link, sent, phase.geometry.tag),
+            {},
+            buffers_of<Machine>(phase.group, peer)};
+  }
+
+  template <class Machine>
+  TENSORFERRY_PORTABLE static PeerRows describe(const Dispatch& phase, PeerStep<Machine>& step) {
+    PeerSync<Machine>& sync = step.sync;
+    return {find_exposed(phase.group, sync, step.peer_buffers), sync.message(), trusted_header(phase, sync).rows,
+            phase.previous == nullptr ? 0 : Machine::load(&phase.previous->next_in_output[sync.peer()])};
+  }
+};
+
 // Gives the expert's rows from one rank. In the layouts with a row for each token it gives the ids that name the
 // expert, of which a token may have several.
 TENSORFERRY_PORTABLE uint32_t read_count(const Geometry& geometry, std::byte* message, uint32_t expert) {
@@ -107,7 +131,7 @@ TENSORFERRY_PORTABLE uint32_t extent_of_expert(const Geometry& geometry, uint32_
 
 // Where the rows of one dispatch go.
 struct Placement {
-  const uint32_t* rank_firsts;    // [ranks + 1]: tokens from the lower ranks.
+  const PeerRows* peers;
   const uint32_t* expert_firsts;  // [experts_per_rank + 1]: rows of the lower experts.
   const uint32_t* within_expert;  // [experts_per_rank, ranks]: rows of the expert from the lower ranks.
 };
@@ -119,8 +143,31 @@ TENSORFERRY_PORTABLE bool may_overflow(const Geometry& geometry) {
 
 TENSORFERRY_PORTABLE bool overflows(const Dispatch& phase, const Placement& placement) {
   const Geometry& geometry = phase.geometry;
+  if (phase.counts_only || !may_overflow(geometry)) return false;
   if (geometry.layout == Layout::Packed) return placement.expert_firsts[geometry.experts_per_rank] > phase.capacity;
-  return geometry.layout == Layout::Flat && placement.rank_firsts[geometry.ranks] > phase.capacity;
+  if (phase.previous != nullptr) return placement.peers[0].first_in_output == kWithheld;
+  return placement.peers[geometry.ranks].first > phase.capacity;
+}
+
+// The tokens that a receive phase is to copy, unless they overflow.
+TENSORFERRY_PORTABLE uint32_t tokens_to_deliver(const Dispatch& phase, const PeerRows* peers) {
+  return phase.counts_only || phase.totals_only ? 0 : peers[phase.geometry.ranks].first;
+}
+
+template <class Machine>
+TENSORFERRY_PORTABLE void record_receive(const Dispatch& phase, const PeerSync<Machine>& sync,
+                                         const Placement& placement) {
+  if (phase.counts_only) {
+    sync.apply_outcome(phase.group);
+    return;
+  }
+  const bool withholds = overflows(phase, placement);
+  const MessageHeader header = trusted_header(phase, sync);
+  record_receive(phase, sync, header.rows, withholds && header.returns != 0 ? kWithheld : header.returns);
+  if (!phase.totals_only && phase.previous == nullptr) return;
+  const PeerRows& peer = placement.peers[sync.peer()];
+  const uint32_t next = phase.totals_only ? peer.first : peer.first_in_output + header.rows;
+  phase.routing.header->next_in_output[sync.peer()] = withholds ? kWithheld : next;
 }
 
 // An output that is too small gets nothing, and zero counts keep the experts inside it. Runs for each of the
@@ -133,9 +180,9 @@ TENSORFERRY_PORTABLE void retract_counts(const Dispatch& phase, uint32_t index) 
   if (phase.out_ranges != nullptr) phase.out_ranges[index] = 0;
 }
 
-TENSORFERRY_PORTABLE Source source_of_arrival(const Dispatch& phase, uint32_t rank, const Source& exposed,
+TENSORFERRY_PORTABLE Source source_of_arrival(const Dispatch& phase, const PeerRows* peers, uint32_t rank,
                                               std::byte* row, uint32_t token) {
-  if (exposed.channels != nullptr) return exposed_row(phase.geometry, exposed, token);
+  if (peers[rank].is_exposed()) return exposed_row(phase.geometry, peers[rank].exposed, token);
   return phase.bypasses(rank) ? phase.source_of(token) : source_in_message(phase.geometry, row);
 }
 
@@ -168,8 +215,11 @@ TENSORFERRY_PORTABLE Target place_choice(const Dispatch& phase, const Placement&
   const uint32_t expert = static_cast<uint32_t>(int32_t{choice.expert}) - phase.group.rank * geometry.experts_per_rank;
   const bool is_local = expert < geometry.experts_per_rank;
   uint32_t row = phase.capacity;
-  if (!geometry.has_expert_rows()) {
-    row = message_row + (geometry.layout == Layout::Flat ? placement.rank_firsts[rank] : rank * geometry.max_tokens);
+  if (geometry.layout == Layout::RankMajor) {
+    row = message_row + rank * geometry.max_tokens;
+  } else if (geometry.layout == Layout::Flat) {
+    const PeerRows& peer = placement.peers[rank];
+    row = message_row + (phase.previous == nullptr ? peer.first : peer.first_in_output);
   } else if (is_local) {
     row = placement.expert_firsts[expert] + placement.within_expert[expert * geometry.ranks + rank] + choice.position;
   }
@@ -190,18 +240,26 @@ TENSORFERRY_PORTABLE Target place_choice(const Dispatch& phase, const Placement&
     *source_rows_of(geometry, phase.routing, rank, message_row) = source_row;
   }
   if (!fits) return {};
-  if (phase.out_source_tokens != nullptr) phase.out_source_tokens[row] = static_cast<int32_t>(choice.token);
+  if (phase.out_source_tokens != nullptr)
+    phase.out_source_tokens[row] = static_cast<int32_t>(phase.first_token + choice.token);
   if (phase.out_row_weights != nullptr) {
     phase.out_row_weights[row] = row_weight_for(geometry, choices_in(geometry, sent), choice.expert);
   }
   return target_in_output(phase, row, geometry.layout == Layout::ExpertMajor ? expert : 0);
 }
 
-// These are for one row of the output, in the layouts with a row for each token.
-TENSORFERRY_PORTABLE bool is_filled(const Geometry& geometry, const uint32_t* rank_firsts, uint32_t row) {
-  if (geometry.layout == Layout::Flat) return row < rank_firsts[geometry.ranks];
+// How many rows of the output a receive phase looks at, to clear the choices of those that it does not fill. With
+// rounds, all are cleared beforehand.
+TENSORFERRY_PORTABLE uint32_t rows_to_look_at(const Dispatch& phase) {
+  return phase.geometry.has_expert_rows() || phase.previous != nullptr ? 0 : phase.capacity;
+}
+
+// These are for one of those rows.
+TENSORFERRY_PORTABLE bool is_filled(const Dispatch& phase, const PeerRows* peers, uint32_t row) {
+  const Geometry& geometry = phase.geometry;
+  if (geometry.layout == Layout::Flat) return row < tokens_to_deliver(phase, peers);
   const uint32_t rank = lesser(row / geometry.max_tokens, geometry.ranks - 1);
-  return row - rank * geometry.max_tokens < rank_firsts[rank + 1] - rank_firsts[rank];
+  return row - rank * geometry.max_tokens < rows_from(peers, rank);
 }
 
 TENSORFERRY_PORTABLE void clear_choice(const Dispatch& phase, uint32_t index) {

@@ -2,6 +2,7 @@
 
 #include "moe/protocol/peer_sync.h"
 #include "moe/protocol/phases.h"
+#include "moe/protocol/rank_set.h"
 
 // Rows that move once. Each rank maps the send buffers of its mapped peers. If a send phase's input lies in one, it
 // exposes the rows: its messages say where they lie, and the receive phases read them from there.
@@ -31,7 +32,12 @@ TENSORFERRY_PORTABLE const std::byte* buffers_of(const Group& group, uint32_t pe
 }
 
 TENSORFERRY_PORTABLE bool exposes_to(const Phase& phase, const LinkState& link) {
-  return phase.exposure.place != 0 && link.shares_send_buffers;
+  return phase.exposure.place != 0 && link.shares_send_buffers();
+}
+
+// For a send phase's PeerRows.
+TENSORFERRY_PORTABLE Source exposed_input(const Phase& phase, const LinkState& link) {
+  return exposes_to(phase, link) ? phase.source_of(0) : Source{};
 }
 
 // For after PeerSync::record_send(), with what that gave.
@@ -79,33 +85,33 @@ TENSORFERRY_PORTABLE bool has_exposure_ended(const Group& group, const PeerSync<
 // Waits until peers have read what was exposed in some send buffers. Its steps run for each slot in turn.
 struct Reclaim {
   Group group;
-  uint32_t buffers = 0;           // A bit for each.
-  uint64_t peers = ~uint64_t{0};  // A bit for each. With this rank's own, the buffers may be sent again.
+  uint32_t buffers = 0;  // A bit for each.
+  RankSet peers = {};    // With this rank's own, the buffers may be sent again.
 
-  TENSORFERRY_PORTABLE uint32_t buffers_for(uint32_t peer) const { return (peers >> peer & 1) != 0 ? buffers : 0; }
+  TENSORFERRY_PORTABLE uint32_t buffers_for(uint32_t peer) const { return peers.has(peer) ? buffers : 0; }
 };
 
 // Empty if nothing in this slot is exposed to the peer, or no credit will come.
 template <class Machine>
-TENSORFERRY_PORTABLE PeerSync<Machine> sync_for_reclaim(const Reclaim& reclaim, uint32_t peer, uint32_t slot) {
-  const Group& group = reclaim.group;
+TENSORFERRY_PORTABLE PeerSync<Machine> sync_for_reclaim(const Group& group, uint32_t buffers, uint32_t peer,
+                                                        uint32_t slot) {
   const LinkState link = Machine::load_uncached(group.control->links[peer]);
   const Exposures exposures = Machine::load_uncached(group.control->exposures[peer]);
   // A later message in the same slot has waited for the credit already.
-  const bool is_open = (exposures.buffers[slot] & reclaim.buffers_for(peer)) != 0 &&
-                       link.sequence - exposures.sequences[slot] <= group.slots;
+  const bool is_open =
+      (exposures.buffers[slot] & buffers) != 0 && link.sequence - exposures.sequences[slot] <= group.slots;
   if (!is_open || (link.state != RankState::Active && link.state != RankState::Masked)) return {};
   return PeerSync<Machine>::for_credit(group, peer, link, exposures.sequences[slot]);
 }
 
 template <class Machine>
-TENSORFERRY_PORTABLE void record_reclaim(const Reclaim& reclaim, uint32_t peer, uint32_t slot,
+TENSORFERRY_PORTABLE void record_reclaim(const Group& group, uint32_t buffers, uint32_t peer, uint32_t slot,
                                          const PeerSync<Machine>& sync) {
-  Control& control = *reclaim.group.control;
-  if (peer == reclaim.group.rank) control.reclaimed_buffers |= reclaim.buffers_for(peer);
-  if ((control.exposures[peer].buffers[slot] & reclaim.buffers_for(peer)) == 0) return;
+  Control& control = *group.control;
+  if (peer == group.rank) control.reclaimed_buffers |= buffers;
+  if ((control.exposures[peer].buffers[slot] & buffers) == 0) return;
   control.exposures[peer].buffers[slot] = 0;
-  if (sync.link().inbox != nullptr) sync.apply_outcome(reclaim.group);
+  if (sync.link().inbox != nullptr) sync.apply_outcome(group);
   if (control.links[peer].state != RankState::Active) Machine::full_fence();
 }
 

@@ -1,16 +1,11 @@
 #pragma once
 
-#include "moe/protocol/exposure.h"
+#include "moe/protocol/counting.h"
+#include "moe/protocol/peer_step.h"
 
 // The steps of a follow-up, which is an operation that takes its routing from an earlier dispatch: a combine, or a
 // repeated dispatch. Its messages have a row for each return.
 namespace tensorferry::detail::moe {
-
-// What the dispatch recorded in the routing for one peer.
-struct DispatchRecord {
-  SequenceId sequence_id;
-  uint32_t returns = 0;
-};
 
 template <class Machine>
 TENSORFERRY_PORTABLE DispatchRecord dispatch_record_for(const Phase& phase, uint32_t peer) {
@@ -23,24 +18,35 @@ TENSORFERRY_PORTABLE uint32_t follow_up_tag(const Phase& phase, const LinkState&
   return phase.geometry.tag ^ (is_current(link, record.sequence_id) ? record.sequence_id.sequence ^ 0x5bd1e995 : 0);
 }
 
-template <class Machine>
-TENSORFERRY_PORTABLE PeerSync<Machine> sync_for_send(const Phase& phase, uint32_t peer, DispatchRecord record) {
-  const LinkState link = Machine::load_uncached(phase.group.control->links[peer]);
-  return PeerSync<Machine>::for_send(phase.group, peer, link, follow_up_tag(phase, link, record));
-}
+struct FollowUpSend {
+  static constexpr bool kSends = true;
+
+  template <class Machine>
+  TENSORFERRY_PORTABLE static PeerStep<Machine> begin(const Phase& phase, uint32_t peer) {
+    const DispatchRecord record = dispatch_record_for<Machine>(phase, peer);
+    const LinkState link = Machine::load_uncached(phase.group.control->links[peer]);
+    return {PeerSync<Machine>::for_send(phase.group, peer, link, follow_up_tag(phase, link, record)), record};
+  }
+};
+
+struct FollowUpReceive {
+  static constexpr bool kSends = false;
+
+  template <class Machine>
+  TENSORFERRY_PORTABLE static PeerStep<Machine> begin(const Phase& phase, uint32_t peer) {
+    const DispatchRecord record = dispatch_record_for<Machine>(phase, peer);
+    const LinkState link = Machine::load_uncached(phase.group.control->links[peer]);
+    const SequenceId sent = Machine::load_uncached(phase.routing.header->follow_up[peer]);
+    return {PeerSync<Machine>::for_receive(phase.group, peer, link, sent, follow_up_tag(phase, link, record)), record,
+            buffers_of<Machine>(phase.group, peer)};
+  }
+};
 
 template <class Machine>
-TENSORFERRY_PORTABLE PeerSync<Machine> sync_for_receive(const Phase& phase, uint32_t peer, DispatchRecord record) {
-  const LinkState link = Machine::load_uncached(phase.group.control->links[peer]);
-  return PeerSync<Machine>::for_receive(phase.group, peer, link,
-                                        Machine::load_uncached(phase.routing.header->follow_up[peer]),
-                                        follow_up_tag(phase, link, record));
-}
-
-template <class Machine>
-TENSORFERRY_PORTABLE void record_send(const Phase& phase, const PeerSync<Machine>& sync, DispatchRecord record) {
-  if (record.sequence_id.generation != 0 && !is_current(sync.link(), record.sequence_id) &&
-      sync.link().state == RankState::Active) {
+TENSORFERRY_PORTABLE void record_follow_up(const Phase& phase, const PeerStep<Machine>& step) {
+  const SequenceId dispatch = step.dispatch.sequence_id;
+  const PeerSync<Machine>& sync = step.sync;
+  if (dispatch.generation != 0 && !is_current(sync.link(), dispatch) && sync.link().state == RankState::Active) {
     report_fault<Machine>(phase.group, Fault::StaleHandle);
   }
   const SequenceId sent = phase.routing.header->follow_up[sync.peer()] = sync.record_send(phase.group);
@@ -49,8 +55,8 @@ TENSORFERRY_PORTABLE void record_send(const Phase& phase, const PeerSync<Machine
 
 // The message if the peer had a part in the dispatch too, so that the routing describes its rows. Otherwise null.
 template <class Machine>
-TENSORFERRY_PORTABLE std::byte* routed_message(const PeerSync<Machine>& sync, DispatchRecord record) {
-  return is_current(sync.link(), record.sequence_id) ? sync.message() : nullptr;
+TENSORFERRY_PORTABLE std::byte* routed_message(const PeerStep<Machine>& step) {
+  return is_current(step.sync.link(), step.dispatch.sequence_id) ? step.sync.message() : nullptr;
 }
 
 // In the expert-major layout, a token that names an expert twice has the same return slot for both choices.

@@ -15,8 +15,9 @@
 //
 // `Machine` is Device or Host. It supplies the system-scope load, load_acquire, store and store_release; fence and
 // publish, which together make one release for several stores; acquire_fence, which orders later accesses after earlier
-// loads; full_fence, which orders any two accesses; compare_and_swap among the blocks of a kernel; load_uncached, which
-// reads a struct past the L1 cache; now_ns; and kReadsPerPoll, how often a poll reads its signal before anything else.
+// loads; full_fence, which orders any two accesses; compare_and_swap and add among the blocks of a kernel;
+// load_uncached, which reads a struct past the L1 cache; now_ns; and kReadsPerPoll, how often a poll reads its signal
+// before anything else.
 namespace tensorferry::detail::moe {
 
 // If rank A waits for B, and B waits for a dead C, then A must not time out on B. So a rank that waits sends heartbeats
@@ -29,7 +30,8 @@ namespace tensorferry::detail::moe {
 inline constexpr uint64_t kTimeoutsOfHeartbeats = 3;
 inline constexpr uint64_t kHeartbeatsPerTimeout = 4;
 inline constexpr uint64_t kLongestHeartbeatNs = 100'000'000;
-inline constexpr uint64_t kMostHops = 0xff;
+inline constexpr uint64_t kMostHops = 0x3ff;
+static_assert(kMostHops >= uint64_t{2} * kMaxRanks);
 
 TENSORFERRY_PORTABLE constexpr uint64_t make_heartbeat(uint64_t now_ns, uint64_t hops) {
   return (now_ns & ~kMostHops) | hops;
@@ -44,7 +46,7 @@ TENSORFERRY_PORTABLE void send_heartbeats(const Group& group, uint64_t heartbeat
   TENSORFERRY_NO_UNROLL
   for (uint32_t peer = 0; peer < group.ranks; ++peer) {
     const LinkState& link = group.control->links[peer];
-    if (link.state == RankState::Active) Machine::store(&header_of(link.outbox).heartbeat, heartbeat);
+    if (link.state == RankState::Active) Machine::store(&outgoing_header(group, peer, link).heartbeat, heartbeat);
   }
 }
 
@@ -63,7 +65,8 @@ TENSORFERRY_PORTABLE void set_state(const Group& group, uint32_t peer, RankState
 template <class Machine>
 TENSORFERRY_PORTABLE void end_link(const Group& group, uint32_t peer, RankState state) {
   const RankState theirs = state == RankState::Mismatched ? state : RankState::Gone;
-  Machine::store_release(&header_of(group.control->links[peer].outbox).close_reason, static_cast<uint64_t>(theirs));
+  InboxHeader& header = outgoing_header(group, peer, group.control->links[peer]);
+  Machine::store_release(&header.close_reason, static_cast<uint64_t>(theirs));
   set_state<Machine>(group, peer, state);
 }
 
@@ -85,9 +88,12 @@ struct Signal {
 struct OwedSignals {
   Signal flag;
   Signal credit;
+  const uint64_t* length;  // That in the message's header, if the flag is a doorbell. Otherwise null.
 
   template <class Machine>
   TENSORFERRY_PORTABLE void store() const {
+    constexpr size_t kFlagToLength = (offsetof(InboxHeader, lengths) - offsetof(InboxHeader, flags)) / sizeof(uint64_t);
+    if (length != nullptr) Machine::store(flag.word + kFlagToLength, Machine::load(length));
     Machine::fence();
     // The credit goes first, so that the peer is likely to find it beside the flag.
     if (credit.word != nullptr) Machine::publish(credit.word, credit.value);
@@ -108,8 +114,9 @@ struct OwedSignals {
 //   3. record_send() or record_receive() updates the LinkState, and ends the link unless the outcome was Active.
 //   4. signal() stores the flag and any credit, or return_credit() the credit alone.
 //
-// On a GPU every block runs steps 1 and 2 on a PeerSync of its own. Step 3 runs in the block that is last to finish
-// step 2, so all blocks have copied the same LinkState. Step 4 runs in the block that is last to have moved its rows.
+// On a GPU every block runs steps 1 and 2 on a PeerSync of its own, unless a wait kernel does so for all. Step 3 runs
+// in a block that is last to finish step 2, so all blocks have copied the same LinkState. Step 4 runs in the block that
+// is last to have moved its rows.
 template <class Machine>
 class PeerSync {
  public:
@@ -122,8 +129,12 @@ class PeerSync {
     if (!sync.takes_part_) return sync;
     const uint32_t slot = group.slot_of(link.sequence);
     sync.message_ = link.outbox + group.offset_of(slot);
-    sync.owed_.flag = {&header_of(link.outbox).flags[slot], make_signal(link.sequence, tag)};
-    if (peer == group.rank) return sync;
+    sync.owed_.flag = {&outgoing_header(group, peer, link).flags[slot], make_signal(link.sequence, tag)};
+    if (peer == group.rank) {
+      if (group.has_metrics) sync.began_ = Machine::now_ns();
+      return sync;
+    }
+    if (link.kind == LinkKind::Network) sync.owed_.length = &message_header(sync.message_).bytes;
     if (!link.has_credit) sync.wait_for(sync.next_credit(group));
     // The credit that for_receive() held back.
     if (group.slots > 1 && !is_unreceived(group, link, link.sequence - 1)) sync.owe_credit(group, link.sequence - 1);
@@ -223,6 +234,14 @@ class PeerSync {
   TENSORFERRY_PORTABLE bool has_next_credit() const { return has_next_credit_; }
   TENSORFERRY_PORTABLE const LinkState& link() const { return link_; }  // As the phase found it.
 
+  // For the metrics, on this rank's link to itself: when the operation's send phase began.
+  TENSORFERRY_PORTABLE uint64_t* began_word(const Group& group) const {
+    return &group.control->counters.began_ns[group.slot_of(sequence_)];
+  }
+
+  // The phase is to use this copy of the message.
+  TENSORFERRY_PORTABLE void use_copy(std::byte* copy) { message_ = copy; }
+
   // For a receive phase whose peer needs the credit before its next message.
   TENSORFERRY_PORTABLE void credit_at_once(const Group& group) { owe_credit(group, sequence_); }
 
@@ -237,6 +256,7 @@ class PeerSync {
     if (!takes_part_ && link_.state == RankState::Active) abandon_unreceived(group);
     if (!takes_part_ || !apply_outcome(group)) return {};
     if (peer_ == group.rank) Machine::store(owed_.flag.word, uint64_t{0});
+    if (peer_ == group.rank && group.has_metrics) Machine::store(began_word(group), began_);
     group.control->links[peer_].sequence = sequence_ + 1;
     group.control->links[peer_].has_credit = false;
     group.control->links[peer_].unreceived = link_.unreceived | 1U << group.slot_of(sequence_);
@@ -305,7 +325,7 @@ class PeerSync {
   }
 
   TENSORFERRY_PORTABLE void owe_credit(const Group& group, uint32_t sequence) {
-    owed_.credit = {&header_of(link_.outbox).credits[group.slot_of(sequence)], make_signal(sequence, 0)};
+    owed_.credit = {&outgoing_header(group, peer_, link_).credits[group.slot_of(sequence)], make_signal(sequence, 0)};
   }
 
   TENSORFERRY_PORTABLE void free_slot(const Group& group) const {
@@ -342,7 +362,7 @@ class PeerSync {
       began_ = heartbeat_sent_at_ = heard_at_ = now;
     } else if (heartbeat != heartbeat_) {
       heard_at_ = now;
-      hops_ = static_cast<uint8_t>(lesser((heartbeat & kMostHops) + 1, kMostHops));
+      hops_ = static_cast<uint16_t>(lesser((heartbeat & kMostHops) + 1, kMostHops));
     }
     heartbeat_ = heartbeat;
     const uint64_t timeout = group.control->timeout_ns;
@@ -382,7 +402,7 @@ class PeerSync {
   const uint64_t* word_ = nullptr;
   uint64_t expected_ = 0;
   bool acquired_ = false;
-  uint8_t hops_ = 0;
+  uint16_t hops_ = 0;
   uint32_t peer_status_ = 0;
   uint64_t began_ = 0;
   uint64_t heartbeat_sent_at_ = 0;

@@ -33,6 +33,7 @@ struct RoutingHeader {
   std::array<SequenceId, kMaxRanks> follow_up;  // The latest combine or repeated dispatch.
   std::array<uint32_t, kMaxRanks> returns;
   std::array<uint32_t, kMaxRanks> own_returns;
+  std::array<uint32_t, kMaxRanks> next_in_output;  // In a dispatch with rounds: the next one's `first_in_output`.
 };
 
 // What a dispatch leaves for its combines and repeats, in the caller's memory. It holds no address.
@@ -87,6 +88,21 @@ struct alignas(16) Target {
   std::byte* scales;
 };
 
+// What a phase knows of one rank's message when its wait is over. A phase has one for each rank, and one more whose
+// `first` is the total.
+struct alignas(16) PeerRows {
+  Source exposed;            // The first of the rows that are read in place, or null if they travel in the message.
+  std::byte* message;        // Null if the rank's rows are left out.
+  uint32_t first;            // The rows of the lower ranks. Until those are summed, this rank's own.
+  uint32_t first_in_output;  // For a round of a dispatch: where the rank's rows go, or kWithheld.
+
+  TENSORFERRY_PORTABLE bool is_exposed() const { return exposed.channels != nullptr; }
+};
+
+TENSORFERRY_PORTABLE uint32_t rows_from(const PeerRows* peers, uint32_t rank) {
+  return peers[rank + 1].first - peers[rank].first;
+}
+
 // A row to add, or null for zeros, and its weight.
 struct alignas(16) Term {
   const std::byte* row;
@@ -109,6 +125,8 @@ struct Phase {
   uint32_t tokens = 0;
   // The receive phase takes this rank's own rows straight from the input.
   bool bypass = false;
+  bool has_wait_kernel = false;  // See wait_kernel.cuh.
+  bool stages = false;           // See staging.cuh.
   uint32_t sm_budget = 0;
   Input input = {};
   ScaleCopy scale_copy = {};
@@ -133,7 +151,12 @@ struct Dispatch : Phase {
   bool wide_ids = false;
   bool repeats = false;  // It follows the routing instead of making it.
 
-  bool counts_only = false;
+  // These three are for a dispatch with rounds. See rounds.h.
+  bool totals_only = false;
+  uint32_t first_token = 0;
+  const RoutingHeader* previous = nullptr;
+
+  bool counts_only = false;  // It leaves the messages to be received again.
   ScaleOrder scale_order = ScaleOrder::Rows;
   uint32_t capacity = 0;
   std::byte* out_rows = nullptr;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "moe/protocol/peer_sync.h"
+#include "moe/protocol/rank_set.h"
 
 // The placement table, which turns logical experts into the slots of their live replicas. A slot is what a dispatch
 // takes for an expert, so the phases know nothing of the table. Like the control block, it lies in device memory and
@@ -60,14 +61,15 @@ TENSORFERRY_PORTABLE bool is_live(const Group& group, uint32_t rank) {
 }
 
 // Of an expert's n live replicas, a token takes number (token + rank) % n. The rank is added because all ranks may
-// have a single token. `live` has a bit for each live rank.
+// have a single token.
 template <class Machine>
-TENSORFERRY_PORTABLE uint32_t slot_for(const SlotLookup& lookup, uint64_t live, uint32_t choice, uint32_t expert) {
+TENSORFERRY_PORTABLE uint32_t slot_for(const SlotLookup& lookup, const RankSet& live, uint32_t choice,
+                                       uint32_t expert) {
   const uint32_t word = lookup.table[expert];
   const uint32_t* replicas = lookup.table + lookup.experts + high_half(word);
   uint32_t candidates = 0;
   TENSORFERRY_NO_UNROLL
-  for (uint32_t i = 0; i < low_half(word); ++i) candidates += live >> high_half(replicas[i]) & 1;
+  for (uint32_t i = 0; i < low_half(word); ++i) candidates += live.has(high_half(replicas[i])) ? 1 : 0;
   if (candidates == 0) {
     Machine::store(&lookup.unserved.each[expert], 1U);
     Machine::store_release(lookup.unserved.any, uint64_t{1});
@@ -76,19 +78,19 @@ TENSORFERRY_PORTABLE uint32_t slot_for(const SlotLookup& lookup, uint64_t live, 
   uint32_t to_skip = candidates == 1 ? 0 : (choice / lookup.top_k + lookup.group.rank) % candidates;
   TENSORFERRY_NO_UNROLL
   for (uint32_t i = 0; i + 1 < low_half(word); ++i) {
-    if ((live >> high_half(replicas[i]) & 1) != 0 && to_skip-- == 0) return low_half(replicas[i]);
+    if (live.has(high_half(replicas[i])) && to_skip-- == 0) return low_half(replicas[i]);
   }
   return low_half(replicas[low_half(word) - 1]);
 }
 
-// Runs once for each choice. `count` adds 1 to a word of the load.
-template <class Machine, class Count>
-TENSORFERRY_PORTABLE void look_up(const SlotLookup& lookup, uint64_t live, uint32_t choice, Count count) {
+// Runs once for each choice.
+template <class Machine>
+TENSORFERRY_PORTABLE void look_up(const SlotLookup& lookup, const RankSet& live, uint32_t choice) {
   const int64_t id = lookup.wide_ids ? static_cast<const int64_t*>(lookup.ids)[choice]
                                      : static_cast<const int32_t*>(lookup.ids)[choice];
   int32_t slot = -1;
   if (id >= 0 && id < lookup.experts) {
-    count(&lookup.load[id]);
+    Machine::add(&lookup.load[id], 1);
     slot = static_cast<int32_t>(slot_for<Machine>(lookup, live, choice, static_cast<uint32_t>(id)));
   } else if (id != -1) {
     report_fault<Machine>(lookup.group, Fault::BadExpert);

@@ -8,22 +8,32 @@
 // did in the first dispatch, whoever has left since.
 namespace tensorferry::detail::moe {
 
+struct RepeatSend : FollowUpSend {
+  static constexpr bool kCountsRows = false;
+
+  template <class Machine>
+  TENSORFERRY_PORTABLE static PeerRows describe(const Dispatch& /*phase*/, PeerStep<Machine>& step) {
+    return {{}, routed_message(step), 0, 0};
+  }
+};
+
+// It writes the message's header too.
 template <class Machine>
-TENSORFERRY_PORTABLE void write_repeat_header(const Dispatch& phase, const PeerSync<Machine>& sync,
-                                              DispatchRecord record) {
-  if (sync.message() == nullptr) return;
-  const uint32_t rows = routed_message(sync, record) == nullptr ? 0 : phase.routing.header->own_returns[sync.peer()];
-  message_header(sync.message()) = {phase.geometry.offset_of(rows), rows, rows};
+TENSORFERRY_PORTABLE void record_repeated_send(const Dispatch& phase, const PeerStep<Machine>& step) {
+  if (std::byte* message = step.sync.message(); message != nullptr) {
+    const uint32_t rows = routed_message(step) == nullptr ? 0 : phase.routing.header->own_returns[step.sync.peer()];
+    message_header(message) = {phase.geometry.offset_of(rows), rows, rows};
+  }
+  record_follow_up(phase, step);
 }
 
 // Writes the weight for one choice's row, and returns where the row is to be copied.
-TENSORFERRY_PORTABLE Target repeat_choice(const Dispatch& phase, std::byte* const* messages, uint32_t token,
-                                          uint32_t k) {
+TENSORFERRY_PORTABLE Target repeat_choice(const Dispatch& phase, const PeerRows* peers, uint32_t token, uint32_t k) {
   const Geometry& geometry = phase.geometry;
   const ReturnSlot* slots = phase.routing.return_slots + token * geometry.top_k;
   const ReturnSlot slot = slots[k];
-  if (!slot.exists() || messages[slot.rank()] == nullptr) return {};
-  std::byte* row = messages[slot.rank()] + geometry.offset_of(slot.row());
+  if (!slot.exists() || peers[slot.rank()].message == nullptr) return {};
+  std::byte* row = peers[slot.rank()].message + geometry.offset_of(slot.row());
   if (geometry.layout != Layout::ExpertMajor) return target_in_message(geometry, row);
   if (repeats_earlier_slot(slots, k)) return {};
   float weight = 0;
@@ -34,12 +44,23 @@ TENSORFERRY_PORTABLE Target repeat_choice(const Dispatch& phase, std::byte* cons
   return target_in_message(geometry, row);
 }
 
-// How many of the peer's returns have a place in the output.
+struct RepeatReceive : FollowUpReceive {
+  static constexpr bool kCountsRows = true;
+
+  // It counts the peer's returns that have a place in the output.
+  template <class Machine>
+  TENSORFERRY_PORTABLE static PeerRows describe(const Dispatch& phase, PeerStep<Machine>& step) {
+    const bool is_withheld = step.dispatch.returns == kWithheld;
+    if (is_withheld) report_fault<Machine>(phase.group, Fault::TooManyRows);
+    return {{}, routed_message(step), is_withheld ? 0 : step.dispatch.returns, 0};
+  }
+};
+
 template <class Machine>
-TENSORFERRY_PORTABLE uint32_t placed_returns(const Dispatch& phase, DispatchRecord record) {
-  if (record.returns != kWithheld) return record.returns;
-  report_fault<Machine>(phase.group, Fault::TooManyRows);
-  return 0;
+TENSORFERRY_PORTABLE void record_repeated_receive(const Dispatch& phase, const PeerStep<Machine>& step,
+                                                  const PeerRows* peers) {
+  step.sync.record_receive(phase.group);
+  count_message(phase, OperationKind::Dispatch, step.sync, rows_from(peers, step.sync.peer()));
 }
 
 // Writes the weight for source row k of one return, and gives where the row is to be copied. `sent` is that row in the

@@ -39,6 +39,16 @@ struct alignas(128) InboxHeader {
   std::array<uint64_t, kMaxBufferSlots> credits{};  // The peer has read our message with this number.
   uint64_t heartbeat = 0;                           // Changes while the peer waits for another rank.
   uint64_t close_reason = 0;                        // The RankState to adopt once the peer has ended the link.
+  std::array<uint64_t, kMaxBufferSlots> lengths{};  // In a doorbell alone: the bytes of the message that a flag is for.
+};
+
+enum class LinkKind : uint8_t {
+  Own,
+  Mapped,
+  MappedWithSendBuffers,  // Each of the two ranks also maps the other's.
+  Network,
+  Proxy,
+  Count
 };
 
 // This rank's end of its link with one rank, itself included. Every operation sends one message each way on every
@@ -50,9 +60,11 @@ struct alignas(16) LinkState {
   uint32_t sequence = 0;        // Of the next message. It advances only while the peer is active.
   uint32_t outcome = 0;         // The RankState that ended the running phase's wait, or 0. See PeerSync::poll().
   RankState state = RankState::Unconnected;
-  uint8_t unreceived = 0;            // A bit for each buffer slot whose operation has sent but not yet received.
-  bool has_credit = false;           // A receive phase has acquired the credit that the next message needs.
-  bool shares_send_buffers = false;  // Each of the two ranks maps the other's.
+  uint8_t unreceived = 0;   // A bit for each buffer slot whose operation has sent but not yet received.
+  bool has_credit = false;  // A receive phase has acquired the credit that the next message needs.
+  LinkKind kind = LinkKind::Own;
+
+  TENSORFERRY_PORTABLE bool shares_send_buffers() const { return kind == LinkKind::MappedWithSendBuffers; }
 };
 
 // What this rank has exposed to one peer. See exposure.h.
@@ -62,23 +74,45 @@ struct alignas(8) Exposures {
   std::array<uint32_t, kMaxBufferSlots> buffers{};  // A bit for the send buffer that they lie in, or 0 once reclaimed.
 };
 
+enum class OperationKind : uint8_t { Dispatch, Combine, Count };
+
+// What the metrics show. See counting.h.
+struct Counters {
+  static constexpr uint32_t kBuckets = 18;  // Each has twice the bound of the one before. One more takes the rest.
+  static constexpr uint64_t kFirstBoundNs = 8000;
+
+  struct Operations {
+    std::array<uint64_t, static_cast<size_t>(LinkKind::Count)> received_bytes{};
+    std::array<uint64_t, kBuckets + 1> by_duration{};
+    uint64_t nanoseconds = 0;
+  };
+
+  std::array<Operations, static_cast<size_t>(OperationKind::Count)> operations{};
+  uint64_t sent_tokens = 0;
+  uint64_t received_tokens = 0;
+  std::array<uint64_t, kMaxExpertsPerRank> expert_tokens{};
+  std::array<uint64_t, kMaxBufferSlots> began_ns{};  // Of the operations in flight.
+};
+
 // The control block.
 struct Control {
   std::array<LinkState, kMaxRanks> links{};
   uint64_t timeout_ns = 0;
-  // How many blocks of the running kernel have finished their waits, and how many have moved their rows. There is a
-  // counter for each warp of link threads, and it wraps to 0 when the last block arrives.
-  std::array<uint32_t, kMaxRanks / 32> have_waited{};
-  std::array<uint32_t, kMaxRanks / 32> have_moved{};
+  // How many blocks of the running kernel have finished their waits, and how many have moved their rows. Each wraps to
+  // 0 when the last block arrives.
+  uint32_t have_waited = 0;
+  uint32_t have_moved = 0;
   // For a kernel that runs a whole call, which resets them. See whole_call.cuh.
   uint32_t taken_shares = 0;
-  std::array<uint32_t, kMaxRanks / 32> sent_shares{};
+  uint32_t sent_shares = 0;
   std::array<uint32_t, kMaxRanks> send_outcomes{};
   std::array<uint32_t, kMaxRanks> sent_parts{};  // Of each peer's message. It wraps to 0. See rank_major_call.cuh.
   // Set while a combine sends that rank rows whose signal did not come.
   std::array<uint32_t, kMaxRanks> unsignalled{};
   std::array<Exposures, kMaxRanks> exposures{};
+  std::array<std::byte*, kMaxRanks> staging_buffers{};  // One message each, for the proxy's peers. See staging.cuh.
   uint32_t reclaimed_buffers = 0;  // A bit for each send buffer that has been reclaimed since it was last sent.
+  Counters counters = {};
 };
 
 // Bad input that only the device can see.
@@ -107,6 +141,8 @@ struct Report {
   std::array<uint32_t, kMaxRanks> masked_by_caller{};  // `states` does not show this for a dropped rank.
   std::array<uint32_t, kMaxRanks> left_out{};          // A dispatch had tokens for it that it could not send.
   std::array<uint32_t, static_cast<size_t>(Fault::Count)> faults{};
+  // For a network link, whose outbox the host cannot read. What it would store in that header goes here.
+  std::array<InboxHeader, kMaxRanks> doorbells{};
 };
 
 // Constant for the life of an exchange.
@@ -118,6 +154,7 @@ struct Group {
   uint32_t ranks = 0;
   uint32_t slots = 0;
   bool has_send_buffers = false;
+  bool has_metrics = false;
   float missing_weight = 0;  // 0 or NaN. A combine adds zeros times this for a rank that is not active.
 
   TENSORFERRY_PORTABLE uint32_t slot_of(uint32_t sequence) const { return sequence & (slots - 1); }
@@ -133,6 +170,11 @@ struct alignas(8) SequenceId {
 };
 
 TENSORFERRY_PORTABLE InboxHeader& header_of(std::byte* inbox) { return *reinterpret_cast<InboxHeader*>(inbox); }
+
+// Where this rank stores its signals to a peer.
+TENSORFERRY_PORTABLE InboxHeader& outgoing_header(const Group& group, uint32_t peer, const LinkState& link) {
+  return link.kind == LinkKind::Network ? group.report->doorbells[peer] : header_of(link.outbox);
+}
 
 // The buffer slots start out free, as if the messages before the first had been read.
 inline InboxHeader initial_inbox_header(const Group& group) {

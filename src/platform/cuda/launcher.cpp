@@ -35,10 +35,11 @@ int attribute_of(CUfunction function, CUfunction_attribute attribute) {
   return value;
 }
 
-bool captures(CUstream stream) {
+std::optional<uint64_t> capture_id(CUstream stream) {
   CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
-  check_cuda(cuda().cuStreamIsCapturing(stream, &status), "inspect the stream");
-  return status != CU_STREAM_CAPTURE_STATUS_NONE;
+  cuuint64_t id = 0;
+  check_cuda(cuda().cuStreamGetCaptureInfo_v2(stream, &status, &id, nullptr, nullptr, nullptr), "inspect the stream");
+  return status == CU_STREAM_CAPTURE_STATUS_NONE ? std::nullopt : std::optional<uint64_t>(id);
 }
 
 class CudaLauncher final : public GpuLauncher {
@@ -75,7 +76,7 @@ class CudaLauncher final : public GpuLauncher {
     void* parameter = const_cast<void*>(argument);
 
     const ContextScope scope(context_);
-    const bool is_eager = !captures(handle);
+    const bool is_eager = !capture_id(handle);
     if (is_eager && last_stream_ && (*last_stream_ != handle || handle == CU_STREAM_PER_THREAD)) {
       check_cuda(cuda().cuStreamWaitEvent(handle, last_launch_, 0), "order the stream after the previous call");
     }
@@ -93,12 +94,7 @@ class CudaLauncher final : public GpuLauncher {
 
   std::optional<uint64_t> capture_of(uintptr_t stream) const override {
     const ContextScope scope(context_);
-    CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
-    cuuint64_t id = 0;
-    check_cuda(
-        cuda().cuStreamGetCaptureInfo_v2(reinterpret_cast<CUstream>(stream), &status, &id, nullptr, nullptr, nullptr),
-        "inspect the stream");
-    return status == CU_STREAM_CAPTURE_STATUS_NONE ? std::nullopt : std::optional<uint64_t>(id);
+    return capture_id(reinterpret_cast<CUstream>(stream));
   }
 
   bool reaches(const void* address) const override {

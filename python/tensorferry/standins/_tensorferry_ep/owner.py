@@ -29,14 +29,21 @@ class ExchangeOwner:
         self._comm_stream = None if self._device == "cpu" else torch.cuda.Stream(priority=-1)
 
     def _new_exchange(self, name: str, total_bytes: int, in_flight: int, **options: Any) -> moe.Exchange:
+        message_bytes = total_bytes // self.group_size // in_flight
+        self._exchanges.append(
+            self._unowned_exchange(name, self.rank, self.group_size, message_bytes, in_flight, **options)
+        )
+        return self._exchanges[-1]
+
+    def _unowned_exchange(
+        self, name: str, rank: int, ranks: int, message_bytes: int, in_flight: int, **options: Any
+    ) -> moe.Exchange:
         if self.runtime is None:
             raise Error(ErrorCode.RELEASED, "the buffer has been destroyed")
-        least = moe.Shape(ranks=self.group_size, experts_per_rank=1, hidden=8, top_k=1, max_tokens=1)
-        options |= {"in_flight": in_flight, "message_bytes": total_bytes // self.group_size // in_flight}
-        options["allow_fabric"] = self._allow_fabric
-        exchange = moe.Exchange(self.rank, least, store=self._store, device=self._device, name=name, **options)
+        least = moe.Shape(ranks=ranks, experts_per_rank=1, hidden=8, top_k=1, max_tokens=1)
+        options |= {"in_flight": in_flight, "message_bytes": message_bytes, "allow_fabric": self._allow_fabric}
+        exchange = moe.Exchange(rank, least, store=self._store, device=self._device, name=name, **options)
         exchange._finishes_interrupted_calls = True
-        self._exchanges.append(exchange)
         return exchange
 
     def destroy(self) -> None:

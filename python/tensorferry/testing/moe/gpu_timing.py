@@ -65,7 +65,7 @@ class _Rank:
         budget = min(model.sm_budget or share, share) if scenario.calls == "streams" else model.sm_budget
         options: dict[str, Any] = {
             "sm_budget": budget,
-            "link": "mapped",
+            "link": scenario.link,
             "moe_send_buffer_mib": scenario.send_buffer_mib(model),
         }
         self.exchange = moe.Exchange(rank, shape, store=store, stream=device.stream, **options)

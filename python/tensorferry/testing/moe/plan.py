@@ -15,7 +15,7 @@ from tensorferry.testing.moe.workload import Fault
 Plan = Sequence[Sequence[int]]
 
 _MOST_BYTES = 1 << 20
-_MOST_RANKS = 64
+_MOST_RANKS = 256
 _CHECKED_ROUNDS = 2
 _TIMED_STEPS = 15
 

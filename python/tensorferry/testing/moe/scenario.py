@@ -38,6 +38,7 @@ class Scenario:
     cold: bool = False
     # Results are in send buffers. So are the tokens of whole calls, and then both are in `format`.
     zero_copy: bool = False
+    link: str = "mapped"
     has_table: bool = False  # Each dispatch first finds its slots. Expert e is in slot e, so the same rows move.
 
     @property

@@ -184,6 +184,8 @@ class CheckedRank:
         style = round_.style or STYLES[np.random.default_rng([rank, round_.seed, 1]).integers(len(STYLES))]
         if "in dispatch" in faults or "in combine" in faults:
             style = "split"
+        if style == "split" and workload.shape.tokens_per_round:  # Such a call has no halves.
+            style, faults = "whole", {moment.replace("in ", "before "): fault for moment, fault in faults.items()}
         rows_stay = (round_.seed + rank) % 2 == 0
         batch = workload.batch(round_, rank)
         buffers = self._load(batch)
