@@ -16,6 +16,8 @@ extern "C" {
 
 // The kernels launched or captured so far. Work for the copy engines does not count.
 uint64_t fake_cuda_launches();
+// How often a graph has called the host.
+uint64_t fake_cuda_host_nodes_run();
 
 // Of the latest MoE kernel that was launched or captured: its name, its blocks, and whether it may start before the one
 // before it has ended. None really does.
@@ -25,6 +27,9 @@ bool fake_cuda_latest_starts_early();
 
 // How often a thread of a MoE kernel has allowed the next kernel to start early.
 uint64_t fake_cuda_early_starts_allowed();
+// How often one has tried a compare-and-swap, and has loaded 16 bytes of a row or a message.
+uint64_t fake_cuda_swaps();
+uint64_t fake_cuda_vector_loads();
 
 // By default a kernel's blocks run one after the other, as if only one fitted on the GPU.
 void fake_cuda_run_blocks_side_by_side(bool yes);

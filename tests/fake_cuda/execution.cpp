@@ -74,7 +74,10 @@ std::array<CUctx_st, fake_cuda::kDevices> contexts{{{0}, {1}}};
 thread_local std::vector<CUcontext> context_stack;
 std::atomic<CUresult> sticky_error{CUDA_SUCCESS};
 std::atomic<uint64_t> launches{0};
+std::atomic<uint64_t> host_nodes_run{0};
 std::atomic<uint64_t> early_starts_allowed{0};
+std::atomic<uint64_t> swaps{0};
+std::atomic<uint64_t> vector_loads{0};
 std::atomic<unsigned> latest_blocks{0};
 std::atomic<const char*> latest_kernel{""};
 std::atomic<bool> latest_starts_early{false};
@@ -118,11 +121,16 @@ CUresult launch(CUstream_st& stream, std::function<void()> kernel) {
 }  // namespace
 
 uint64_t fake_cuda_launches() { return launches; }
+uint64_t fake_cuda_host_nodes_run() { return host_nodes_run; }
 const char* fake_cuda_latest_kernel() { return latest_kernel; }
 unsigned fake_cuda_latest_blocks() { return latest_blocks; }
 bool fake_cuda_latest_starts_early() { return latest_starts_early; }
 uint64_t fake_cuda_early_starts_allowed() { return early_starts_allowed; }
 void fake_cuda::allow_early_start() { ++early_starts_allowed; }
+uint64_t fake_cuda_swaps() { return swaps; }
+void fake_cuda::count_swap() { ++swaps; }
+uint64_t fake_cuda_vector_loads() { return vector_loads; }
+void fake_cuda::count_vector_load() { vector_loads.fetch_add(1, std::memory_order_relaxed); }
 void fake_cuda_run_blocks_side_by_side(bool yes) { blocks_take_turns = yes; }
 void fake_cuda_delay_launches(uint64_t microseconds) { launch_delay_microseconds = microseconds; }
 
@@ -213,9 +221,10 @@ CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) {
 }
 
 extern "C" CUresult cuStreamGetCaptureInfo_v2(CUstream stream, CUstreamCaptureStatus* status, cuuint64_t* id,
-                                              CUgraph* /*graph*/, const CUgraphNode** /*dependencies*/,
-                                              size_t* /*count*/) {
-  if (const auto& capture = resolve(stream).capture) *id = capture->id;
+                                              CUgraph* graph, const CUgraphNode** /*dependencies*/, size_t* /*count*/) {
+  const auto& capture = resolve(stream).capture;
+  if (capture && id != nullptr) *id = capture->id;
+  if (graph != nullptr) *graph = capture.get();
   return cuStreamIsCapturing(stream, status);
 }
 
@@ -225,6 +234,17 @@ CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode) {
 }
 
 CUresult cuStreamEndCapture(CUstream stream, CUgraph* graph) { return give(graph, stream->capture.release()); }
+
+// Only for a node without dependencies.
+CUresult cuGraphAddHostNode(CUgraphNode* /*node*/, CUgraph graph, const CUgraphNode* /*dependencies*/, size_t count,
+                            const CUDA_HOST_NODE_PARAMS* parameters) {
+  if (graph == nullptr || count != 0) return CUDA_ERROR_INVALID_VALUE;
+  graph->tasks.emplace(graph->tasks.begin(), [call = *parameters] {
+    call.fn(call.userData);
+    ++host_nodes_run;
+  });
+  return CUDA_SUCCESS;
+}
 
 // A graph needs no instantiation here.
 CUresult cuGraphLaunch(CUgraphExec graph, CUstream stream) {

@@ -36,6 +36,8 @@ void come_to(unsigned barrier, unsigned threads, bool waits);
 const std::array<uint64_t, 32>& share_in_warp(uint64_t value);
 void let_others_run();
 void allow_early_start();
+void count_swap();
+void count_vector_load();
 
 // Copies the argument of the named kernel and gives the body of its threads. Empty for an unknown name.
 std::function<void()> bind_kernel(const char* name, const void* argument);

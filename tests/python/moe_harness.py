@@ -32,6 +32,13 @@ def unify_memory(unify):
     ctypes.CDLL("libcuda.so.1").fake_cuda_unify_memory(unify)
 
 
+def fake_count(name):
+    """One of the counters in fake_cuda/controls.h."""
+    read = getattr(ctypes.CDLL("libcuda.so.1"), f"fake_cuda_{name}")
+    read.restype = ctypes.c_uint64
+    return read()
+
+
 class Emulated(Cpu):
     name = "cuda:0"
 

@@ -1,7 +1,5 @@
 """Groups with more ranks than a link warp has lanes, and the wait kernel that they share with slow links."""
 
-import contextlib
-import ctypes
 import os
 import resource
 
@@ -9,7 +7,8 @@ import numpy as np
 import pytest
 
 from buffers import require_fake_driver
-from moe_harness import LAYOUTS, PATIENCE, Emulated, Lockstep, at_once, new_group, small_shape, using_device
+from harness import eventually
+from moe_harness import LAYOUTS, PATIENCE, Emulated, Lockstep, at_once, fake_count, new_group, small_shape, using_device
 from moe_histories import kill
 from moe_processes import ones, states, tiny_shape
 from shortages import limited
@@ -84,19 +83,10 @@ def test_72_connected_ranks_on_a_gpu(cleanup):
         pytest.skip("too large for the fake driver")
     cleanup.enter_context(limited(resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
     sizes = {"ranks": 72, "experts_per_rank": 4, "hidden": 128, "top_k": 8}
-    group = Lockstep(cleanup, device(), small_shape("packed", **sizes), sm_budget=0)
+    group = Lockstep(cleanup, device(), small_shape(**sizes), sm_budget=0, message_bytes=16384)
     for layout in LAYOUTS:
         group.shape = small_shape(layout, **sizes)
         group.run_rounds(group.new_batches(ragged=True), shape=group.shape)
-
-
-@contextlib.contextmanager
-def counting_launches():
-    driver = ctypes.CDLL("libcuda.so.1")
-    driver.fake_cuda_launches.restype = ctypes.c_uint64
-    counted = [driver.fake_cuda_launches()]
-    yield counted
-    counted[0] = driver.fake_cuda_launches() - counted[0]
 
 
 @pytest.mark.parametrize(
@@ -108,9 +98,42 @@ def test_wait_kernels_and_staging_come_with_large_groups_and_slow_links(cleanup,
     device = cleanup.enter_context(using_device("gpu"))()
     group = Lockstep(cleanup, device, small_shape(ranks=ranks), connect=False, members=range(members), link=link)
     at_once(*(lambda rank=rank: rank.connect(range(members)) for rank in group.ranks))
-    with counting_launches() as counted:
-        group.dispatch(group.new_batches())
-    assert counted == [kernels * members]
+    before = fake_count("launches")
+    group.dispatch(group.new_batches())
+    assert fake_count("launches") - before == kernels * members
+
+
+def test_a_wait_kernel_stages_what_has_come_and_lets_no_kernel_start_until_the_rest_has(cleanup):
+    require_fake_driver()
+    device = cleanup.enter_context(using_device("gpu"))
+    group = Lockstep(cleanup, device(), small_shape(ranks=6), connect=False, link="proxy")
+    late_device = device()
+    group.ranks[5] = group.new_rank(5, link="proxy", stream=late_device.stream)
+    at_once(*(rank.connect for rank in group.ranks))
+    batches = group.new_batches()
+    inputs = [group.upload(batch) for batch in batches]
+    sent = [rank.send_dispatch(*own) for rank, own in zip(group.ranks[:5], inputs, strict=False)]
+    group.device.synchronize()
+    loads, early_starts = fake_count("vector_loads"), fake_count("early_starts_allowed")
+    arrivals = group.receive(sent)
+    eventually(lambda: fake_count("vector_loads") > loads)
+    assert fake_count("early_starts_allowed") == early_starts
+    arrivals.append(group.keep(group.ranks[5].send_dispatch(*inputs[5])).receive())
+    late_device.synchronize()
+    group.check_arrivals(arrivals, batches)
+
+
+def test_a_send_phase_does_not_wait_for_a_credit_that_came_with_the_last_flag(cleanup):
+    require_fake_driver()
+    group = Lockstep(cleanup, cleanup.enter_context(using_device("gpu"))(), small_shape())
+    batches = group.new_batches()
+    group.run_rounds(batches)
+    before = fake_count("swaps")  # Each wait ends in one.
+    sent = group.send_dispatch(batches)
+    group.device.synchronize()
+    assert fake_count("swaps") == before
+    group.finish(group.receive(sent), batches)
+    assert fake_count("swaps") > before
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

@@ -25,13 +25,16 @@ __device__ __forceinline__ void wait_for_all(const Kind& phase) {
   WaitResults<Device>& results = WaitResults<Device>::of(group);
   const uint32_t peer = threadIdx.x;
   await_previous_kernel();
-  allow_next_kernel();
   PeerStep<Device> step = peer < group.ranks ? Waits::template begin<Device>(phase, peer) : PeerStep<Device>{};
   if (!Waits::kSends && phase.stages) {
     await_and_stage_incoming(phase, step.sync);
   } else {
     step.sync = await_together(group, step.sync);
   }
+  // Only now, so that the phase's blocks take no SMs from other streams while a slow link is waited for. One
+  // thread's call counts for the whole block.
+  barrier_sync<kAmongAll>(blockDim.x);
+  allow_next_kernel();
   if (Waits::kSends) stage_outgoing(phase, step);
   PeerRows rows{};
   if (peer < group.ranks) {

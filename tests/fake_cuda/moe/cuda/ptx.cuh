@@ -25,7 +25,12 @@
 
 namespace tensorferry::detail::moe {
 
-using Device = Host;
+struct Device : Host {
+  static uint32_t compare_and_swap(uint32_t* word, uint32_t expected, uint32_t value) {
+    fake_cuda::count_swap();
+    return Host::compare_and_swap(word, expected, value);
+  }
+};
 
 struct alignas(16) uint4 {
   uint32_t x, y, z, w;
@@ -107,7 +112,11 @@ Vector& vector_at(const void* address) {
   return *static_cast<Vector*>(const_cast<void*>(address));
 }
 
-inline uint4 load_vector(const void* address) { return vector_at<uint4>(address); }
+inline uint4 load_vector(const void* address) {
+  fake_cuda::count_vector_load();
+  return vector_at<uint4>(address);
+}
+
 inline uint4 load_shared_vector(const void* address) { return load_vector(address); }
 inline void store_vector(void* address, uint4 value) { vector_at<uint4>(address) = value; }
 inline void stream_vector(void* address, uint4 value) { store_vector(address, value); }
