@@ -44,6 +44,8 @@ class Backend {
   // Names the graph capture that the stream is in, if any.
   virtual std::optional<uint64_t> capture_of(Stream stream) const = 0;
   bool is_capturing(Stream stream) const { return capture_of(stream).has_value(); }
+  // As GpuLauncher's.
+  virtual void call_at_each_replay(Stream /*stream*/, void (* /*function*/)(void*), void* /*argument*/) {}
   // For when the application names none.
   virtual Stream own_stream() const = 0;
 

@@ -148,6 +148,7 @@ void Rank::wake_forwarders() {
 }
 
 void Rank::send(const std::shared_ptr<Operation>& operation, Stream stream) {
+  if (Network* network = running_network_) network->wake_at_each_replay(stream);
   if (operation->dispatch) backend_->send(phase_for_message(*operation->dispatch, operation->shape, 0), stream);
   if (operation->combine) backend_->send(phase_for_message(*operation->combine, operation->shape, 0), stream);
   operation->sent_messages = 1;

@@ -59,6 +59,9 @@ class GpuLauncher {
   virtual void wait() = 0;
   // Names the graph capture that the stream is in, if any. No other capture in this process has that number.
   virtual std::optional<uint64_t> capture_of(uintptr_t stream) const = 0;
+  // For a stream in a capture. Each replay calls the function as it starts, and no kernel waits for that. The function
+  // runs on the driver's thread, and must make no CUDA call.
+  virtual void call_at_each_replay(uintptr_t stream, void (*function)(void*), void* argument) = 0;
 
   // Whether this is the GPU's own VRAM, or DRAM that is pinned for it.
   virtual bool reaches(const void* address) const = 0;

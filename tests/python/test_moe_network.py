@@ -5,7 +5,7 @@ import pytest
 
 from fake_fabric import NEAR_PORTS
 from harness import EFA_ROUTES, PROVIDERS, REORDERING_ROUTES, Route, on, raises, require_library_of
-from moe_harness import LAYOUTS, PATIENCE, Lockstep, at_once, new_group, small_shape, using_device
+from moe_harness import LAYOUTS, PATIENCE, Lockstep, at_once, fake_count, new_group, small_shape, using_device
 from moe_histories import SEEDS, run_random_history
 from moe_processes import NOTHING, Ranks, states, step, tiny_shape
 from tensorferry import moe
@@ -55,6 +55,19 @@ def test_mapped_and_network_peers_in_one_group_and_each_message_is_written(locks
     at_once(*(rank.close for rank in group.ranks))
     assert fabric.bytes_read - bytes_read == fabric.reads - reads  # A byte for each read, after writes to VRAM.
     assert (fabric.reads > reads) == (route.local == "vram")
+
+
+@on([UCX_VRAM])
+@pytest.mark.parametrize(("link", "host_nodes"), [("network", 1), ("mapped", 0)])
+def test_each_replay_of_a_graph_wakes_the_nics_thread_once(lockstep, route, link, host_nodes):
+    group = lockstep(link=link, shape=small_shape())
+    batches, arrivals = group.new_batches(), []
+    replay = group.device.capture(lambda: arrivals.extend(group.dispatch(batches) for _ in range(3)))
+    before = fake_count("host_nodes_run")
+    for _ in range(2):
+        replay()
+    group.check_arrivals(arrivals[-1], batches)
+    assert fake_count("host_nodes_run") - before == 2 * host_nodes * len(group.ranks)
 
 
 def cpu_and_gpu(cleanup, device, **options):

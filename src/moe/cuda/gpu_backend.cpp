@@ -98,6 +98,9 @@ class GpuBackend final : public Backend {
 
   bool reaches(const void* address) const override { return launcher_->reaches(address); }
   std::optional<uint64_t> capture_of(Stream stream) const override { return launcher_->capture_of(stream); }
+  void call_at_each_replay(Stream stream, void (*function)(void*), void* argument) override {
+    launcher_->call_at_each_replay(stream, function, argument);
+  }
   Stream own_stream() const override { return gpu_.stream(); }
 
   void send(const Dispatch& phase, Stream stream) override {

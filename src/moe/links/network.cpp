@@ -4,6 +4,9 @@
 #include <sys/epoll.h>
 #include <sys/socket.h>
 
+#include <set>
+
+#include "base/fork.h"
 #include "base/paths.h"
 #include "moe/cpu/host.h"
 #include "transports/libfabric/libfabric_transport.h"
@@ -19,6 +22,18 @@ constexpr size_t kMostInfoBytes = 64 * kKiB;
 constexpr uint64_t kTrialWord = sizeof(InboxHeader) - sizeof(uint64_t);
 
 uint64_t address_of(const void* pointer) { return reinterpret_cast<uint64_t>(pointer); }
+
+// A graph's host node holds a bare pointer, and may still run when the exchange has closed.
+struct LiveNetworks {
+  std::mutex mutex;
+  std::set<void*> all;
+};
+
+void wake_if_live(void* network) {
+  auto& live = per_process<LiveNetworks>();
+  const std::lock_guard lock(live.mutex);
+  if (live.all.contains(network)) static_cast<Network*>(network)->wake();
+}
 
 }  // namespace
 
@@ -78,6 +93,19 @@ class Network::Channel::Doorbell final : public Pollable {
   InboxHeader forwarded_ = initial_inbox_header(group_);
 };
 
+Network::Network(const Config& config, const Group& group, Backend& backend, Gpu* gpu, const Log& log)
+    : config_(config), group_(group), backend_(backend), gpu_(gpu), log_(log) {
+  auto& live = per_process<LiveNetworks>();
+  const std::lock_guard lock(live.mutex);
+  live.all.insert(this);
+}
+
+Network::~Network() {
+  auto& live = per_process<LiveNetworks>();
+  const std::lock_guard lock(live.mutex);
+  live.all.erase(this);
+}
+
 std::vector<const RdmaLibrary*> Network::libraries_for(const Config& config) {
   const PathSet allowed = allowed_paths(config);
   std::vector<const RdmaLibrary*> libraries;
@@ -102,6 +130,13 @@ void Network::wake() {
   const std::lock_guard lock(mutex_);
   // The nap ends by itself, so a lack of memory costs only time.
   for (WriteNic* nic : chosen_nics_) ignore_error([nic] { nic->loop.post([] {}); });
+}
+
+void Network::wake_at_each_replay(Stream stream) {
+  const std::optional<uint64_t> capture = backend_.capture_of(stream);
+  if (!capture || capture == latest_capture_) return;
+  backend_.call_at_each_replay(stream, wake_if_live, this);
+  latest_capture_ = capture;
 }
 
 // On the caller's thread, because freeing VRAM may wait for a kernel that waits for a NIC's thread.

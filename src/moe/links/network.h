@@ -18,8 +18,10 @@ class Network {
   class Channel;
 
   // `gpu` is null on the CPU.
-  Network(const Config& config, const Group& group, Backend& backend, Gpu* gpu, const Log& log)
-      : config_(config), group_(group), backend_(backend), gpu_(gpu), log_(log) {}
+  Network(const Config& config, const Group& group, Backend& backend, Gpu* gpu, const Log& log);
+  Network(const Network&) = delete;
+  Network& operator=(const Network&) = delete;
+  ~Network();
 
   // The libraries that are worth trying, best first.
   static std::vector<const RdmaLibrary*> libraries_for(const Config& config);
@@ -29,6 +31,8 @@ class Network {
 
   // From any thread: ends the threads' naps, for a caller who knows that work is coming.
   void wake();
+  // If the stream is in a graph capture, makes each replay do so. For one thread at a time.
+  void wake_at_each_replay(Stream stream);
 
  private:
   // The registrations end first.
@@ -51,6 +55,7 @@ class Network {
   std::map<const RdmaLibrary*, WriteNics> nics_;
   std::mutex mutex_;
   std::vector<WriteNic*> chosen_nics_;
+  std::optional<uint64_t> latest_capture_;
 };
 
 // One network link. Its first four calls are steps of the handshake, each with what the peer's previous step gave.

@@ -31,6 +31,7 @@ namespace tensorferry::detail {
   CALL(cuFuncGetAttribute)                     \
   CALL(cuFuncSetAttribute)                     \
   CALL(cuGetErrorName)                         \
+  CALL(cuGraphAddHostNode)                     \
   CALL(cuInit)                                 \
   CALL(cuIpcCloseMemHandle)                    \
   CALL(cuIpcGetMemHandle)                      \

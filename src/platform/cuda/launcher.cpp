@@ -97,6 +97,18 @@ class CudaLauncher final : public GpuLauncher {
     return capture_id(reinterpret_cast<CUstream>(stream));
   }
 
+  void call_at_each_replay(uintptr_t stream, void (*function)(void*), void* argument) override {
+    const ContextScope scope(context_);
+    CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
+    CUgraph graph = nullptr;
+    check_cuda(cuda().cuStreamGetCaptureInfo_v2(reinterpret_cast<CUstream>(stream), &status, nullptr, &graph, nullptr,
+                                                nullptr),
+               "inspect the stream");
+    const CUDA_HOST_NODE_PARAMS call{function, argument};
+    CUgraphNode node = nullptr;
+    check_cuda(cuda().cuGraphAddHostNode(&node, graph, nullptr, 0, &call), "add a host node to the graph");
+  }
+
   bool reaches(const void* address) const override {
     unsigned type = 0;
     int ordinal = 0;
