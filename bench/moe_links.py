@@ -1,61 +1,56 @@
-"""Times a dispatch and a combine on each kind of link, with all ranks on one GPU.
+"""Times a dispatch and a combine on each kind of link, with all ranks on one GPU, and models groups on several hosts.
 
-Copy engines stand in for the NIC of a network link. Its doorbell, its thread and the kernels are the real ones.
-
-    cmake --build build/check --target copy_engine_nic
-    python bench/moe_links.py build/check/copy_engine_nic/libtensorferry_ucx.so
+Run it by `scripts/gpu_check.sh RESULTS build network_links`, which lets CUDA's copies stand in for the NIC of a network
+link. Its doorbell, its thread and the kernels are the real ones.
 """
 
 from __future__ import annotations
 
-import argparse
-import importlib.util
 import os
-import subprocess
-import sys
-import tempfile
-from pathlib import Path
+from dataclasses import replace
 
-SIZES = ((2, 1), (2, 128), (4, 128), (8, 128))
-LINKS = ("mapped", "network", "proxy")
+from tensorferry.testing.moe import gpu_timing
+from tensorferry.testing.moe.scenario import Model, Scenario, link_bytes
 
+MODEL = Model(hidden=7168, top_k=8, experts=256, sm_budget=0)
+SIZES = ((2, 1), (2, 128), (4, 128))
+PATHS = {"mapped": "local", "network": "ucx", "proxy": "local,shm,tcp"}
 
-def measure(link: str) -> None:
-    from tensorferry.testing.moe import gpu_timing
-    from tensorferry.testing.moe.scenario import Model, Scenario
-
-    for ranks, tokens in SIZES:
-        scenario = Scenario("", ranks=ranks, tokens=tokens, calls="streams", link=link)
-        timing = gpu_timing.measure(Model(hidden=7168, top_k=8, experts=256, sm_budget=0), scenario)
-        print(f"{link:8} {ranks} ranks x {tokens:3} tokens  {timing.pair * 1e6:7.1f} us", flush=True)
+# Assumed, not measured.
+RANKS_PER_HOST = 8
+NIC_BYTES_PER_SECOND = 48e9  # The payload of 400 Gb/s, for each rank.
+NVLINK_BYTES_PER_SECOND = 350e9
 
 
-def link_package(folder: Path, plugin: Path) -> None:
-    """The library loads the plugin that lies beside it, so this makes a package in which ours does."""
-    found = importlib.util.find_spec("tensorferry")
-    assert found is not None and found.origin is not None
-    folder.mkdir()
-    for entry in Path(found.origin).parent.iterdir():
-        (folder / entry.name).symlink_to(entry)
-    (folder / plugin.name).unlink(missing_ok=True)
-    (folder / plugin.name).symlink_to(plugin.resolve())
+def time_pair(scenario: Scenario) -> float:
+    os.environ["TENSORFERRY_PATHS"] = PATHS[scenario.link]
+    return gpu_timing.measure(MODEL, scenario).pair
+
+
+def print_model(fixed_seconds: float) -> None:
+    """No part overlaps another. A rank moves about as many rows in any group, so 8 ranks give the kernels' time."""
+    in_phases = Scenario("", ranks=8, calls="split", rows_stay=True)
+    row_seconds = (time_pair(in_phases) - time_pair(replace(in_phases, tokens=1))) / in_phases.ranks
+    print(f"A model for 128 tokens a rank: {fixed_seconds * 1e6:.0f} us fixed, {row_seconds * 1e6:.0f} us for rows")
+    for ranks in (16, 32, 64):
+        scenario = Scenario("", ranks=ranks)
+        far_bytes = sum(link_bytes(MODEL, scenario, RANKS_PER_HOST))
+        near_bytes = sum(link_bytes(MODEL, scenario)) - far_bytes
+        seconds = fixed_seconds + row_seconds + far_bytes / NIC_BYTES_PER_SECOND + near_bytes / NVLINK_BYTES_PER_SECOND
+        print(
+            f"{ranks} ranks: {far_bytes / 1e6:4.1f} MB by NIC, {near_bytes / 1e6:3.1f} by NVLink {seconds * 1e6:5.0f} us"
+        )
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("plugin", type=Path)
-    parser.add_argument("--links", nargs="+", choices=LINKS, default=LINKS)
-    parser.add_argument("--in-this-process", choices=LINKS, help=argparse.SUPPRESS)
-    options = parser.parse_args()
-    if options.in_this_process:
-        return measure(options.in_this_process)
-    with tempfile.TemporaryDirectory() as folder:
-        link_package(Path(folder, "tensorferry"), options.plugin)
-        for link in options.links:
-            variables = {"CUDA_DEVICE_MAX_CONNECTIONS": "32", "TENSORFERRY_LOG": "error", "PYTHONPATH": folder}
-            variables["TENSORFERRY_PATHS"] = "ucx" if link == "network" else "local,shm,tcp"
-            command = [sys.executable, __file__, options.plugin, "--in-this-process", link]
-            subprocess.run(command, env=os.environ | variables, check=True)
+    os.environ.update(CUDA_DEVICE_MAX_CONNECTIONS="32", TENSORFERRY_LOG="error")
+    seconds = {}
+    for link in PATHS:
+        for ranks, tokens in SIZES:
+            pair = time_pair(Scenario("", ranks=ranks, tokens=tokens, calls="streams", link=link))
+            seconds[link, ranks, tokens] = pair
+            print(f"{link:8} {ranks} ranks x {tokens:3} tokens  {pair * 1e6:7.1f} us", flush=True)
+    print_model(seconds["network", 2, 1])
 
 
 if __name__ == "__main__":

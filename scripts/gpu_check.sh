@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Builds, tests and times TensorFerry on a machine with a GPU, from the packages installed there and with no network.
 # Usage: scripts/gpu_check.sh RESULTS_FOLDER [build] [test] [sanitize] [bench] [bench_hosts] [soak] [bench_moe]
-#   [bench_storage]
+#   [network_links] [bench_storage]
 # By default it runs all. The steps that need UCX want the libucx package on PYTHONPATH, or a UCX in the system.
 set -uo pipefail
 results=$(realpath -m "${1:?name a folder for the results}")
@@ -59,6 +59,17 @@ step_sanitize() {
 step_bench_moe() {
   python3 -m tensorferry bench moe --json "$results/moe.json" || status=1
   python3 bench/eager_moe.py || status=1
+}
+
+# The library loads the plugin that lies beside it, so this runs on a copy of the package with another one.
+step_network_links() {
+  local site=$PWD/build/gpu/site_with_copy_engine_nic toolkit
+  toolkit=$(dirname "$(realpath "$(command -v nvcc)")")/..
+  rm -rf "$site" && cp -r build/gpu/site "$site" &&
+    c++ -std=c++20 -O2 -shared -fPIC -DFMT_HEADER_ONLY -Iinclude -Isrc -I"$toolkit/include" bench/copy_engine_nic.cpp \
+      -L"$toolkit/lib64/stubs" -lcuda -o "$site/tensorferry/libtensorferry_ucx.so" || exit
+  PYTHONPATH=$site TEST_COPY_ENGINE_NIC=1 python3 -m pytest -q --tb=short tests/python/test_copy_engine_nic.py || status=1
+  PYTHONPATH=$site python3 bench/moe_links.py || status=1
 }
 
 step_bench() {
@@ -129,7 +140,7 @@ if [[ -z ${TENSORFERRY_UCX_LIBRARY:-} ]] && package=$(python3 -c 'import libucx;
 fi
 
 status=0
-for step in ${*:-build test sanitize bench bench_hosts soak bench_moe bench_storage}; do
+for step in ${*:-build test sanitize bench bench_hosts soak bench_moe network_links bench_storage}; do
   "step_$step" > >(tee "$results/$step.log") 2>&1
 done
 exit $status

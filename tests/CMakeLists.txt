@@ -86,13 +86,11 @@ if(TENSORFERRY_HAS_CUDA)
     set_target_properties(${fake} PROPERTIES CXX_VISIBILITY_PRESET default EXCLUDE_FROM_ALL ON
                                              LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/fake_cuda)
   endforeach()
-  # For bench/moe_links.py. It links to the fake only by name, and so runs on a real driver.
-  add_library(copy_engine_nic MODULE EXCLUDE_FROM_ALL ${PROJECT_SOURCE_DIR}/bench/copy_engine_nic.cpp)
+  # Only so that CI compiles and lints it. scripts/gpu_check.sh builds the plugin that runs.
+  add_library(copy_engine_nic OBJECT ${PROJECT_SOURCE_DIR}/bench/copy_engine_nic.cpp)
   target_include_directories(copy_engine_nic PRIVATE ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/include)
   target_link_libraries(copy_engine_nic PRIVATE fake_cuda fmt::fmt-header-only)
   target_compile_options(copy_engine_nic PRIVATE ${TENSORFERRY_WARNINGS})
-  set_target_properties(copy_engine_nic PROPERTIES OUTPUT_NAME tensorferry_ucx SKIP_BUILD_RPATH ON
-                                                   LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/copy_engine_nic)
   target_link_libraries(tensorferry_tests PRIVATE fake_cuda)
   target_link_libraries(nixl_tests PRIVATE fake_cuda)
 endif()

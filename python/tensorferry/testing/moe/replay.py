@@ -39,6 +39,7 @@ class Replay:
         """Of one step. The replays follow each other without a gap, so that no launch by the host is timed."""
         marks = [torch.cuda.Event(enable_timing=True) for _ in range(_REPLAYS + 1)]
         first, *others = (stream for stream, _ in self._graphs)
+        torch.cuda._sleep(1)  # Loading this kernel later would hold up the threads that the graphs wait for.
         self.launch()
         # Short graphs run faster than the host launches them, so the streams are held while it queues them all.
         with torch.cuda.stream(first):

@@ -108,14 +108,15 @@ class Timing:
     flashinfer: RivalTiming | None = None
 
 
-def link_bytes(model: Model, scenario: Scenario) -> tuple[int, int]:
-    """The mean bytes of rows that a rank sends to the others in a dispatch, and in a combine."""
+def link_bytes(model: Model, scenario: Scenario, ranks_per_host: int = 1) -> tuple[int, int]:
+    """The mean bytes of rows that a rank sends to other hosts in a dispatch, and in a combine."""
     tokens = returns = 0
     for rank in range(scenario.ranks if scenario.ranks > 1 else 0):
-        hosts = scenario.batch(model, rank).ids // (model.experts // scenario.ranks)
-        crossings = sum(len(set(each) - {rank}) for each in hosts)
+        owners = scenario.batch(model, rank).ids // (model.experts // scenario.ranks)
+        leaves = owners // ranks_per_host != rank // ranks_per_host
+        crossings = sum(len(set(each[mask])) for each, mask in zip(owners, leaves, strict=True))
         tokens += crossings
-        returns += int((hosts != rank).sum()) if scenario.layout == "expert_major" else crossings
+        returns += int(leaves.sum()) if scenario.layout == "expert_major" else crossings
     channels = 2 * model.hidden if scenario.format == "bf16" else model.hidden + model.hidden // 32
     row = channels + 16 * model.top_k  # 16 bytes describe each choice.
     returned_row = channels if scenario.returns_fp8 else 2 * model.hidden
