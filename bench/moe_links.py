@@ -37,9 +37,8 @@ def print_model(fixed_seconds: float) -> None:
         far_bytes = sum(link_bytes(MODEL, scenario, RANKS_PER_HOST))
         near_bytes = sum(link_bytes(MODEL, scenario)) - far_bytes
         seconds = fixed_seconds + row_seconds + far_bytes / NIC_BYTES_PER_SECOND + near_bytes / NVLINK_BYTES_PER_SECOND
-        print(
-            f"{ranks} ranks: {far_bytes / 1e6:4.1f} MB by NIC, {near_bytes / 1e6:3.1f} by NVLink {seconds * 1e6:5.0f} us"
-        )
+        moved = f"{far_bytes / 1e6:4.1f} MB by NIC and {near_bytes / 1e6:.1f} by NVLink"
+        print(f"{ranks} ranks: {seconds * 1e6:.0f} us, with {moved}")
 
 
 def main() -> None:

@@ -43,12 +43,14 @@ step_test() {
 # Without PyTorch's cache, which would hide overruns, no graph can be captured.
 step_sanitize() {
   local tool running=()
-  local -A tests=([memcheck]=gpu [synccheck]=gpu [racecheck]='gpu and (every_format or whole or too_small or summary)')
+  local -A tests=([memcheck]=gpu [synccheck]=gpu [racecheck]='gpu and (every_format or whole or too_small or summary or one_stream)')
+  local without_waits='not (test_moe_large_groups or test_moe_rounds) or one_stream'
   for tool in "${!tests[@]}"; do
     # The library asks for fabric memory first, which the driver refuses where there is no IMEX channel.
     PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool "$tool" --error-exitcode 1 --kernel-name kns=tensorferry \
       --report-api-errors no \
-      python3 -m pytest -q --tb=short -k "${tests[$tool]} and not a_graph" tests/python/test_moe_{layouts,bad_input,payloads,sums,routing,whole_calls,placement,summary}.py \
+      python3 -m pytest -q --tb=short -k "${tests[$tool]} and not a_graph and ($without_waits)" \
+      tests/python/test_moe_{layouts,bad_input,payloads,sums,routing,whole_calls,placement,summary,large_groups,rounds}.py \
       >"$results/$tool.txt" 2>&1 &
     running+=($!)
   done

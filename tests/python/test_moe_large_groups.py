@@ -103,6 +103,11 @@ def test_wait_kernels_and_staging_come_with_large_groups_and_slow_links(cleanup,
     assert fake_count("launches") - before == kernels * members
 
 
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_staged_messages_on_one_stream(lockstep, layout):
+    lockstep(small_shape(layout, ranks=6, hidden=1024), link="proxy").run_rounds()
+
+
 def test_a_wait_kernel_stages_what_has_come_and_lets_no_kernel_start_until_the_rest_has(cleanup):
     require_fake_driver()
     device = cleanup.enter_context(using_device("gpu"))

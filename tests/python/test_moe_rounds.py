@@ -53,9 +53,10 @@ def batches_of(shape, sizes):
     return {rank: reference.random_batch(shape, np.random.default_rng(rank), size) for rank, size in enumerate(sizes)}
 
 
-def test_an_exact_output_with_biases_and_carried_weights(cleanup, device):
-    shape = streaming(ranks=3)
-    batches = batches_of(shape, (23, 0, 10))
+@pytest.mark.parametrize("sizes", [(23, 0, 10), (23,)], ids=["three_ranks", "one_stream"])
+def test_an_exact_output_with_biases_and_carried_weights(cleanup, device, sizes):
+    shape = streaming(ranks=len(sizes))
+    batches = batches_of(shape, sizes)
 
     def work(exchange, own):
         batch, delivery = batches[exchange.rank], reference.Delivery(shape, exchange.rank, batches)
