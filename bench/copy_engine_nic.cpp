@@ -1,5 +1,7 @@
-// Takes the place of the UCX plugin, so that network links can run on a real GPU without a NIC. Its "NIC" is the copy
-// engines of GPU 0, and its peers are in the same process.
+// Takes the place of the UCX plugin, so that network links can run on a real GPU without a NIC. Its "NIC" is CUDA's
+// asynchronous copies on GPU 0, and its peers are in the same process. It needs CUDA 13.
+//
+// CUDA copies within one GPU by a kernel, not by a copy engine, so the ranks must leave an SM free while they wait.
 #include <cuda.h>
 
 #include <atomic>
@@ -55,34 +57,75 @@ Fabric& fabric() {
   return only;
 }
 
-// Its copies run in order on one stream, as a NIC sends one message at a time.
+struct Copy {
+  uint64_t destination;
+  uint64_t source;
+  uint64_t length;
+  std::string key;
+  bool is_signal;  // A word from DRAM, which a NIC would send inline.
+};
+
+struct Operation {
+  Completion done;
+  std::vector<Copy> copies = {};
+  MaybeError failure = std::nullopt;
+};
+
+// Copies in any order, and then stores of words in their order.
+class Batch {
+ public:
+  void add(const Copy& copy) {
+    if (copy.is_signal) return store(copy.destination, *reinterpret_cast<const uint64_t*>(copy.source));
+    destinations_.push_back(copy.destination);
+    sources_.push_back(copy.source);
+    lengths_.push_back(copy.length);
+  }
+
+  void store(uint64_t address, uint64_t value) {
+    auto& write = stores_.emplace_back().writeValue;
+    write.operation = CU_STREAM_MEM_OP_WRITE_VALUE_64;
+    write.address = address;
+    write.value64 = value;
+  }
+
+  void start(CUstream stream) {
+    CUmemcpyAttributes attributes{};
+    attributes.srcAccessOrder = CU_MEMCPY_SRC_ACCESS_ORDER_STREAM;
+    size_t first = 0;
+    if (!lengths_.empty()) {
+      check(cuMemcpyBatchAsync(destinations_.data(), sources_.data(), lengths_.data(), lengths_.size(), &attributes,
+                               &first, 1, stream),
+            "start copies");
+    }
+    check(cuStreamBatchMemOp(stream, stores_.size(), stores_.data(), 0), "store words");
+  }
+
+ private:
+  std::vector<CUdeviceptr> destinations_;
+  std::vector<CUdeviceptr> sources_;
+  std::vector<size_t> lengths_;
+  std::vector<CUstreamBatchMemOpParams> stores_;
+};
+
+// Its copies run in order on one stream, as a NIC sends one message at a time. A CUDA call takes microseconds under a
+// lock that all ranks share, so it starts all that was posted since its last turn together.
 class CopyWorker final : public rdma::Worker {
  public:
   explicit CopyWorker(std::function<void(rdma::Arrival)> on_arrival) : on_arrival_(std::move(on_arrival)) {
     const GpuScope scope;
     check(cuStreamCreateWithPriority(&stream_, CU_STREAM_NON_BLOCKING, 0), "make a stream");
+    // Neither is released, which would wait for the ranks' kernels.
+    check(cuMemHostAlloc(reinterpret_cast<void**>(&finished_), sizeof *finished_, 0), "allocate a word");
+    *finished_ = 0;
     const std::unique_lock lock(fabric().mutex);
     fabric().streams.insert(stream_);
   }
 
   ~CopyWorker() override {
-    const GpuScope scope;
-    cuStreamSynchronize(stream_);
-    while (!running_.empty()) finish_oldest();
-    for (CUevent event : spare_events_) cuEventDestroy(event);
+    while (has_operations()) progress();
   }
 
-  void copy(uint64_t destination, uint64_t source, uint64_t length) {
-    check(cuMemcpyAsync(destination, source, length, stream_), "start a copy");
-  }
-
-  void after_copies(Completion done, MaybeError outcome = std::nullopt) {
-    if (spare_events_.empty())
-      check(cuEventCreate(&spare_events_.emplace_back(), CU_EVENT_DISABLE_TIMING), "make an event");
-    check(cuEventRecord(spare_events_.back(), stream_), "record an event");
-    running_.push_back({spare_events_.back(), std::move(done), std::move(outcome)});
-    spare_events_.pop_back();
-  }
+  void post(Operation operation) { posted_.push_back(std::move(operation)); }
 
   // With the fabric's lock.
   void deliver(rdma::Arrival arrival) {
@@ -93,46 +136,55 @@ class CopyWorker final : public rdma::Worker {
   std::unique_ptr<rdma::Endpoint> make_endpoint(std::function<void(const Error&)> on_failure) override;
 
   bool progress() override {
+    bool is_busy = has_arrivals_;
     if (has_arrivals_) {
       for (rdma::Arrival& each : take_arrivals()) on_arrival_(std::move(each));
-      return true;
     }
-    if (running_.empty()) return false;
-    const GpuScope scope;
-    if (cuEventQuery(running_.front().event) != CUDA_SUCCESS) return false;
-    finish_oldest();
+    const uint64_t finished = std::atomic_ref(*finished_).load(std::memory_order_acquire);
+    for (; started_ - running_.size() < finished; is_busy = true) {
+      const Operation oldest = std::move(running_.front());
+      running_.pop_front();
+      oldest.done(oldest.failure);
+    }
+    if (posted_.empty()) return is_busy;
+    start_posted();
     return true;
   }
 
-  bool has_operations() const override { return !running_.empty(); }
+  bool has_operations() const override { return !posted_.empty() || !running_.empty(); }
   bool arm() override { return true; }
   int descriptor() const override { return -1; }
   bool misses_events() const override { return true; }
 
  private:
-  struct Running {
-    CUevent event;
-    Completion done;
-    MaybeError outcome;
-  };
-
   std::vector<rdma::Arrival> take_arrivals() {
     const std::unique_lock lock(fabric().mutex);
     has_arrivals_ = false;
     return std::exchange(arrivals_, {});
   }
 
-  void finish_oldest() {
-    const Running oldest = std::move(running_.front());
-    running_.pop_front();
-    spare_events_.push_back(oldest.event);
-    oldest.done(oldest.outcome);
+  void start_posted() {
+    const GpuScope scope;
+    const std::shared_lock lock(fabric().mutex);
+    Batch batch;
+    for (Operation& operation : std::exchange(posted_, {})) {
+      for (const Copy& copy : operation.copies) {
+        if (!fabric().keys.contains(copy.key)) operation.failure = Error(ErrorCode::PeerLost, "the key has ended");
+        if (!operation.failure) batch.add(copy);
+      }
+      running_.push_back(std::move(operation));
+      ++started_;
+    }
+    batch.store(reinterpret_cast<uint64_t>(finished_), started_);
+    batch.start(stream_);
   }
 
   const std::function<void(rdma::Arrival)> on_arrival_;
   CUstream stream_ = nullptr;
-  std::deque<Running> running_;
-  std::vector<CUevent> spare_events_;
+  std::vector<Operation> posted_;
+  std::deque<Operation> running_;
+  uint64_t started_ = 0;
+  uint64_t* finished_ = nullptr;  // The stream stores here how many operations it has finished.
   std::vector<rdma::Arrival> arrivals_;
   std::atomic<bool> has_arrivals_{false};
 };
@@ -151,18 +203,28 @@ class CopyEndpoint final : public rdma::Endpoint {
   }
 
   void write(std::span<const rdma::Write> writes, Completion done) override {
-    if (std::ranges::any_of(writes, &rdma::Write::adds)) fail(ErrorCode::NoPath, "the copy engines cannot add");
-    copy(writes, keys_, std::move(done));
+    Operation operation{std::move(done)};
+    for (const rdma::Write& each : writes) {
+      if (each.adds) fail(ErrorCode::NoPath, "the copy engines cannot add");
+      const bool is_signal = !each.from_vram && each.length == sizeof(uint64_t) && each.destination % each.length == 0;
+      operation.copies.push_back({each.destination, each.source, each.length, keys_[each.key], is_signal});
+    }
+    worker_.post(std::move(operation));
   }
 
-  void read(const rdma::ReadBatch& batch, Completion done) override { copy(batch.reads, batch.keys, std::move(done)); }
+  void read(const rdma::ReadBatch& batch, Completion done) override {
+    Operation operation{std::move(done)};
+    for (const rdma::Read& each : batch.reads)
+      operation.copies.push_back(
+          {each.destination, each.source, each.length, std::string(batch.keys[each.key]), false});
+    worker_.post(std::move(operation));
+  }
 
   void send(const rdma::Label& label, rdma::SharedBytes bytes, Completion done) override {
-    const GpuScope scope;
     const std::unique_lock lock(fabric().mutex);
     if (const auto peer = fabric().endpoints.find(peer_address_); peer != fabric().endpoints.end())
       peer->second.first->deliver({label, bytes ? *bytes : "", peer->second.second});
-    worker_.after_copies(std::move(done));
+    worker_.post({std::move(done)});
   }
 
   uint32_t add_key(std::string_view key) override {
@@ -170,28 +232,13 @@ class CopyEndpoint final : public rdma::Endpoint {
     return static_cast<uint32_t>(keys_.size() - 1);
   }
 
-  void when_closed(Completion closed) override {
-    const GpuScope scope;
-    worker_.after_copies(std::move(closed));
-  }
-
+  void when_closed(Completion closed) override { worker_.post({std::move(closed)}); }
   std::string address() const override { return address_; }
   void connect(const std::string& peer_address) override { peer_address_ = peer_address; }
   std::vector<rdma::Lane> lanes() const override { return {{"copy_engine", "cuda", rdma::Lane::Kind::Rdma}}; }
   const void* handle() const override { return this; }
 
  private:
-  void copy(const auto& operations, const auto& keys, Completion done) {
-    const GpuScope scope;
-    const std::shared_lock lock(fabric().mutex);
-    for (const auto& each : operations) {
-      if (!fabric().keys.contains(keys[each.key]))
-        return worker_.after_copies(std::move(done), Error(ErrorCode::PeerLost, "the key has ended"));
-      worker_.copy(each.destination, each.source, each.length);
-    }
-    worker_.after_copies(std::move(done));
-  }
-
   CopyWorker& worker_;
   std::string address_;
   std::string peer_address_;
