@@ -18,7 +18,8 @@ bool overlaps_any(const Ranges& ranges, uint64_t begin, uint64_t end, EndOf end_
 
 }  // namespace
 
-WriteQueue::WriteQueue(WriteNic& nic) : nic_(nic), words_(nullptr, std::free) {
+WriteQueue::WriteQueue(WriteNic& nic, bool reads_signals_back)
+    : nic_(nic), reads_signals_back_(reads_signals_back), words_(nullptr, std::free) {
   static_assert((kMostWords + 1) * kWordBytes <= 4 * kKiB);
   const size_t bytes = getpagesize();
   words_.reset(static_cast<uint64_t*>(std::aligned_alloc(bytes, bytes)));
@@ -81,7 +82,7 @@ void WriteQueue::include(const Operation& operation, const Source& source, uint6
   writes_.push_back({operation.destination, source.address, length, source.registration.get(), target.prepared_key,
                      source.is_vram, operation.adds});
   if (sources_.empty() || sources_.back() != source.registration) sources_.push_back(source.registration);
-  if (!target.is_vram) return;
+  if (!target.is_vram || (operation.length == 0 && !reads_signals_back_)) return;
   read_back_ = {reinterpret_cast<uint64_t>(words_.get() + kMostWords), operation.destination, 1};
   read_back_target_ = operation.target;
 }

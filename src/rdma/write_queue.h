@@ -25,8 +25,9 @@ class WriteQueue : public std::enable_shared_from_this<WriteQueue> {
     bool is_vram = false;
   };
 
-  // On any thread.
-  explicit WriteQueue(WriteNic& nic);
+  // Without `reads_signals_back`, a round that has only signals ends at the acknowledgement, which saves a round trip.
+  // Those signals count as visible, but are sure to be only once a later put is. On any thread.
+  explicit WriteQueue(WriteNic& nic, bool reads_signals_back = true);
 
   // Gives the address for the peer's connect(). `on_failure` is called once, unless close() comes first.
   std::string open(std::function<void(const Error&)> on_failure);
@@ -82,6 +83,7 @@ class WriteQueue : public std::enable_shared_from_this<WriteQueue> {
   void fail_with(const Error& failure);
 
   WriteNic& nic_;
+  const bool reads_signals_back_;
   // A whole page, which verbs may keep from a forked child. The values of a round's signals, and a word to read into.
   std::unique_ptr<uint64_t, void (*)(void*)> words_;
   rdma::Registration words_registration_;

@@ -8,6 +8,8 @@ namespace fake_ucx {
 namespace {
 
 constexpr std::chrono::milliseconds kLongestHoldBack{20};
+// A signal may have no read after it, and lands only while its writer polls, which stops after RdmaWorker::kAttention.
+constexpr std::chrono::milliseconds kLongestHoldBackOfWord{1};
 
 // A write that is not allowed fails the endpoint, as a remote access error does.
 bool may_reach(ucp_ep& endpoint, const Key& key, uint64_t destination, size_t length) {
@@ -29,7 +31,8 @@ void arrive(ucp_ep& endpoint, const Key& key, uint64_t destination, const std::s
     worker.context.port().bytes_written += bytes.size();
     if (key.is_vram() && worker.random_below(2) == 0) {
       endpoint.held_back_writes.push_back(land);
-      worker.after(kLongestHoldBack, [held = endpoint.shared_from_this()] { land_held_back_writes(*held); });
+      worker.after(bytes.size() == sizeof(uint64_t) ? kLongestHoldBackOfWord : kLongestHoldBack,
+                   [held = endpoint.shared_from_this()] { land_held_back_writes(*held); });
     } else {
       land();
     }

@@ -54,7 +54,9 @@ def test_mapped_and_network_peers_in_one_group_and_each_message_is_written(locks
     assert all(fabric.ports[port].bytes_written > 0 for port in NEAR_PORTS)
     at_once(*(rank.close for rank in group.ranks))
     assert fabric.bytes_read - bytes_read == fabric.reads - reads  # A byte for each read, after writes to VRAM.
-    assert (fabric.reads > reads) == (route.local == "vram")
+    # Each message is read back, but not its flag. So are each link's trial and close, and there are four links.
+    messages = 4 * 2 * 20
+    assert fabric.reads - reads in (range(messages, messages + 2 * 4 + 1) if route.local == "vram" else [0])
 
 
 @on([UCX_VRAM])

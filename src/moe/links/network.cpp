@@ -38,6 +38,9 @@ void wake_if_live(void* network) {
 }  // namespace
 
 // Queues a write for each word that the phases change in a doorbell.
+//
+// Signals are not read back, and still no value replaces a later one. A message lies between two flags of one slot, a
+// slot's next credit follows a message for which the peer had to see the last one, and heartbeats need only change.
 class Network::Channel::Doorbell final : public Pollable {
  public:
   Doorbell(const Channel& channel, uint32_t target)
@@ -69,7 +72,10 @@ class Network::Channel::Doorbell final : public Pollable {
       put(group_.offset_of(slot), std::min(Host::load(&words_.lengths[slot]), group_.message_bytes));
       forward(words_.flags[slot], flag, forwarded_.flags[slot]);
     }
-    if (queue_->is_idle()) forward(words_.close_reason, close_reason, forwarded_.close_reason);
+    if (close_reason != forwarded_.close_reason && queue_->is_idle()) {
+      put(kTrialWord, sizeof(uint64_t));  // Once this is visible, so are the flags and credits.
+      forward(words_.close_reason, close_reason, forwarded_.close_reason);
+    }
     queue_->post();
     return queue_->queued() != queued ? Activity::Busy : Activity::Waiting;
   }
@@ -157,7 +163,7 @@ Network::Channel::Channel(Network& network, WriteNic& nic, uint32_t peer) : netw
     network.backend_.copy(inbox(), &header, sizeof header);
     boxes.inbox_registration = nic.register_memory(address_of(inbox()), bytes, nic.gpu != nullptr);
     boxes.outbox_registration = nic.register_memory(address_of(outbox()), bytes, nic.gpu != nullptr);
-    boxes.queue = std::make_shared<WriteQueue>(nic);
+    boxes.queue = std::make_shared<WriteQueue>(nic, /*reads_signals_back=*/false);
     WireWriter info;
     nic.loop.call([&] { info.put_string(queue().open(std::bind_front(&Channel::on_failure, this))); });
     info.put_string(boxes.inbox_registration->key).put(address_of(inbox())).put_flag(nic.gpu != nullptr);
