@@ -25,7 +25,7 @@
 // 3. N + 1 reads early only what N no longer writes:
 //    - LinkStates and the RoutingHeader, by 2.
 //    - A peer's message, after it has acquired the flag. This rank's own message may be N's work, so receive_dispatch
-//      reads it early only if sees_own_flag().
+//      reads it early only if it has seen that flag too.
 //    - In receive_combine, the return slots and the source rows. The dispatch wrote them, and send_combine ran after
 //      that, so the dispatch has ended, by 1. A whole call reads only the return slots early, which a dispatch has
 //      written before it records its receive phase. A rank-major one may not have, so in that layout neither is read.

@@ -23,12 +23,16 @@ __device__ __forceinline__ PeerSync<Device> await(const Group& group, PeerSync<D
   return sync;
 }
 
-// The same for a whole warp. Lanes that ended their waits one by one would take turns at the loads which follow a flag,
-// so they stay together for as long as flags usually take.
-__device__ __forceinline__ PeerSync<Device> await_together(const Group& group, PeerSync<Device> sync) {
+// For a whole warp. Lanes that ended their waits one by one would take turns at the loads which follow a flag, so they
+// stay together for as long as flags usually take.
+__device__ __forceinline__ void look_together(PeerSync<Device>& sync) {
 #pragma unroll 1
   for (uint32_t reads = 0; reads < Device::kReadsPerPoll && __ballot_sync(kAllLanes, !sync.look()) != 0; ++reads)
     spin();
+}
+
+__device__ __forceinline__ PeerSync<Device> await_together(const Group& group, PeerSync<Device> sync) {
+  look_together(sync);
   sync = await(group, sync);
   __syncwarp();
   return sync;

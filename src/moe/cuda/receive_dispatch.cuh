@@ -160,16 +160,20 @@ __device__ __forceinline__ void work(const Dispatch& phase, Shared& shared, cons
 // For the link warp. This rank's own message is complete in a whole call, and otherwise once its flag is seen or the
 // previous kernel has ended.
 template <bool kIsWholeCall>
-__device__ __forceinline__ void await_messages(const Group& group, Shared& shared, PeerSync<Device>& sync) {
-  const bool is_own = lane_index() == group.rank;
-  const bool has_own_already = is_own && (kIsWholeCall || sync.sees_own_flag(group));
-  if (has_own_already) sync.read_header();
-  sync = await_together(group, sync);
-  if (is_own) shared.has_own_message = has_own_already || sync.sees_own_flag(group);
-  if (is_own && !has_own_already) {
-    if (!shared.has_own_message) await_previous_kernel();
-    sync.read_header();
-  }
+__device__ __forceinline__ void await_messages(const Dispatch& phase, Shared& shared, PeerSync<Device>& sync) {
+  const bool is_own = lane_index() == phase.group.rank;
+  const bool own_flag_may_come = !kIsWholeCall && __ballot_sync(kAllLanes, sync.is_waiting()) != 0;
+  if (is_own && own_flag_may_come) sync.look_for_own_flag(phase.group, phase.geometry.tag);
+  look_together(sync);
+  const bool has_own_message = is_own && (kIsWholeCall || sync.stop_looking_for_own_flag());
+  if (has_own_message) sync.read_header();
+  sync = await(phase.group, sync);
+  __syncwarp();
+  if (!is_own) return;
+  shared.has_own_message = has_own_message;
+  if (has_own_message) return;
+  await_previous_kernel();
+  sync.read_header();
 }
 
 // An owner that has ended the link takes no results, so wrong rows reach no sum.
@@ -182,7 +186,7 @@ __device__ __forceinline__ void check_exposure(const Dispatch& phase, const Peer
 template <bool kIsWholeCall, class Record = Nothing>
 __device__ __forceinline__ void link(const Dispatch& phase, Shared& shared, BlockPeers& peers, PeerStep<Device> step,
                                      Record record_first = {}) {
-  await_messages<kIsWholeCall>(phase.group, shared, step.sync);
+  await_messages<kIsWholeCall>(phase, shared, step.sync);
   describe_peers<DispatchReceive>(phase, step, peers);
   if (may_overflow(phase.geometry)) barrier_sync<kRowsPlaced>(blockDim.x);
   record_and_allow_next(phase.group, [&] {

@@ -209,8 +209,13 @@ class PeerSync {
     }
     // A signal that comes at the deadline must count for every block or for none. So the first block to reach an
     // outcome stores it, and the others adopt that one. A block that adopts Active has yet to acquire the signal.
+    // With no branch between them, a GPU has the loads and the swap on their way at once. The next credit has usually
+    // come with the flag, and noting that spares the next send phase its wait and its swap.
+    const bool has_flag = acquired_ && receives_;
+    if (has_flag) read_header();
+    const Signal credit = next_credit(group);
     const uint32_t earlier = Machine::compare_and_swap(agreed, 0, outcome);
-    if (acquired_ && receives_) read_beside_flag(group);  // A GPU loads these while the swap is on its way.
+    has_next_credit_ = has_flag && Machine::load_acquire(credit.word) == credit.value;
     outcome_ = earlier != 0 ? earlier : outcome;
     if (outcome_ == kActive && !acquired_) {
       static_cast<void>(Machine::load_acquire(word_));
@@ -274,12 +279,20 @@ class PeerSync {
     return apply_outcome(group) && link_.state == RankState::Active;
   }
 
-  // Whether this rank's message to itself is known to be complete, so that a receive phase may read it before the
-  // previous kernel has ended. record_send() clears that flag, and signal() sets it only if peers are signalled too.
-  // Nobody waits for it: if it is not set, the receive phase waits for the previous kernel instead.
-  TENSORFERRY_PORTABLE bool sees_own_flag(const Group& group) const {
-    return message_ == nullptr || Machine::load_acquire(&header_of(link_.inbox).flags[group.slot_of(sequence_)]) != 0;
+  // These two let look() read the flag of this rank's message to itself, so that a receive phase may read that message
+  // before the previous kernel has ended. record_send() clears the flag, and signal() sets it only if peers are
+  // signalled too. Nobody waits for it: if it is not seen, the receive phase waits for the previous kernel instead.
+  TENSORFERRY_PORTABLE void look_for_own_flag(const Group& group, uint32_t tag) {
+    const Signal flag{&header_of(link_.inbox).flags[group.slot_of(sequence_)], make_signal(sequence_, tag)};
+    if (message_ != nullptr && flag.value != 0) wait_for(flag);
   }
+  // True if it was seen.
+  TENSORFERRY_PORTABLE bool stop_looking_for_own_flag() {
+    word_ = nullptr;
+    return acquired_ || message_ == nullptr;
+  }
+
+  TENSORFERRY_PORTABLE bool is_waiting() const { return word_ != nullptr; }
 
   TENSORFERRY_PORTABLE bool has_signals(const Group& group) const {
     return peer_ != group.rank && (owed_.flag.word != nullptr || owed_.credit.word != nullptr);
@@ -315,13 +328,6 @@ class PeerSync {
 
   TENSORFERRY_PORTABLE Signal next_credit(const Group& group) const {
     return credit_for(group, link_.sequence - group.slots);
-  }
-
-  // The next credit has usually come with the flag. Noting that spares the next send phase its wait and its swap.
-  TENSORFERRY_PORTABLE void read_beside_flag(const Group& group) {
-    read_header();
-    const Signal credit = next_credit(group);
-    has_next_credit_ = Machine::load_acquire(credit.word) == credit.value;
   }
 
   TENSORFERRY_PORTABLE void owe_credit(const Group& group, uint32_t sequence) {
