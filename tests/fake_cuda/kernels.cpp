@@ -36,13 +36,19 @@ std::function<void()> bind_to(void (*kernel)(Argument), const void* argument) {
 std::function<void()> bind_kernel(const char* name, const void* argument) {
   const std::string_view wanted = name;
   if (wanted == "tensorferry_send_dispatch") return bind_to(tensorferry_send_dispatch, argument);
+  if (wanted == "tensorferry_common_send_dispatch") return bind_to(tensorferry_common_send_dispatch, argument);
   if (wanted == "tensorferry_receive_dispatch") return bind_to(tensorferry_receive_dispatch, argument);
+  if (wanted == "tensorferry_common_receive_dispatch") return bind_to(tensorferry_common_receive_dispatch, argument);
   if (wanted == "tensorferry_send_combine") return bind_to(tensorferry_send_combine, argument);
+  if (wanted == "tensorferry_common_send_combine") return bind_to(tensorferry_common_send_combine, argument);
   if (wanted == "tensorferry_receive_combine") return bind_to(tensorferry_receive_combine, argument);
+  if (wanted == "tensorferry_common_receive_combine") return bind_to(tensorferry_common_receive_combine, argument);
   if (wanted == "tensorferry_rank_major_dispatch") return bind_to(tensorferry_rank_major_dispatch, argument);
   if (wanted == "tensorferry_rank_major_combine") return bind_to(tensorferry_rank_major_combine, argument);
   if (wanted == "tensorferry_whole_dispatch") return bind_to(tensorferry_whole_dispatch, argument);
+  if (wanted == "tensorferry_common_whole_dispatch") return bind_to(tensorferry_common_whole_dispatch, argument);
   if (wanted == "tensorferry_whole_combine") return bind_to(tensorferry_whole_combine, argument);
+  if (wanted == "tensorferry_common_whole_combine") return bind_to(tensorferry_common_whole_combine, argument);
   if (wanted == "tensorferry_send_signalled") return bind_to(tensorferry_send_signalled, argument);
   if (wanted == "tensorferry_send_repeat") return bind_to(tensorferry_send_repeat, argument);
   if (wanted == "tensorferry_receive_repeat") return bind_to(tensorferry_receive_repeat, argument);

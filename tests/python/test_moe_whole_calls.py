@@ -90,6 +90,28 @@ def test_few_tokens_or_exposed_rows_take_one_kernel(lockstep, layout, tokens, ex
     group.device.synchronize()
 
 
+@pytest.mark.parametrize(("tokens", "kind"), [(4, "whole"), (5, "receive")])
+@pytest.mark.parametrize(
+    ("dispatch_options", "has_bias", "prefixes"),
+    [
+        ({}, False, ["common_", "common_"]),
+        ({"format": "fp8"}, False, ["common_", "common_"]),
+        ({"format": "fp8_ue8m0"}, True, ["common_", ""]),
+        ({"row_weights": True}, False, ["", "common_"]),
+    ],
+)
+def test_the_common_case_has_kernels_of_its_own(lockstep, tokens, kind, dispatch_options, has_bias, prefixes):
+    require_fake_driver()
+    group = lockstep(small_shape(ranks=1, hidden=512))
+    (rank,), (x, *routes) = group.ranks, group.upload(batches_of(group, [tokens])[0])
+    arrivals = group.keep(rank.dispatch(x, *routes, **dispatch_options))
+    assert latest_kernel() == f"{prefixes[0]}{kind}_dispatch"
+    (results,) = group.upload([np.zeros(arrivals.rows.shape, np.uint16)])
+    group.keep(rank.combine(results, arrivals.handle, bias=x if has_bias else None))
+    assert latest_kernel() == f"{prefixes[1]}{kind}_combine"
+    group.device.synchronize()
+
+
 @pytest.mark.parametrize("seed", range(12))
 def test_rank_major_calls_of_random_shapes(lockstep, blocks, seed):
     random = np.random.default_rng(seed)

@@ -34,7 +34,7 @@ struct OwedReturns {
     const Geometry& geometry = phase.geometry;
     const Return owed = (*this)[item];
     for (uint32_t k = 0; k < geometry.carried_weights; ++k) carry_weight(phase, owed.source_rows, k, owed.row);
-    if (syncs.rows()[owed.rank].is_exposed()) {
+    if (syncs.rows()[owed.rank].is_exposed(phase.group)) {
       exposed_index_in(owed.row) = owed.source_rows->row;
       return;
     }

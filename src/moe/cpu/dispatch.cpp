@@ -29,7 +29,7 @@ class Router {
       if (!pick.opens_rank || peers_[pick.rank].message == nullptr) continue;
       std::byte* row = peers_[pick.rank].message + geometry_.offset_of(rank_tokens_[pick.rank] - 1);
       for (uint32_t j = 0; j < geometry_.top_k; ++j) choices_in(geometry_, row)[j] = picks_[j].choice;
-      if (phase_.bypasses(pick.rank) || peers_[pick.rank].is_exposed()) continue;
+      if (phase_.bypasses(pick.rank) || peers_[pick.rank].is_exposed(phase_.group)) continue;
       targets[k] = target_in_message(geometry_, row);
       travels = true;
     }
@@ -37,7 +37,7 @@ class Router {
   }
 
   void write_counts(uint32_t rank) const {
-    write_header<Host>(phase_, rank, peers_[rank].message, peers_[rank].is_exposed(), rank_tokens_[rank],
+    write_header<Host>(phase_, rank, peers_[rank].message, peers_[rank].is_exposed(phase_.group), rank_tokens_[rank],
                        rank_rows_[rank]);
     if (peers_[rank].message == nullptr) return;
     for (uint32_t expert = 0; expert < geometry_.experts_per_rank; ++expert) {

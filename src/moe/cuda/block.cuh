@@ -2,6 +2,7 @@
 
 #include <type_traits>
 
+#include "moe/cuda/common_case.h"
 #include "moe/cuda/launch.h"
 #include "moe/cuda/ptx.cuh"
 #include "moe/protocol/phases.h"
@@ -42,6 +43,15 @@
 #define TENSORFERRY_KERNEL_WITH(threads, name, Arguments)                            \
   extern "C" __global__ void __launch_bounds__(tensorferry::detail::moe::threads, 1) \
       name(const __grid_constant__ Arguments phase)
+
+// Defines tensorferry_`name`, which calls name::run(), and the same for the common case. See common_case.h.
+#define TENSORFERRY_KERNELS(name, Arguments)                                              \
+  TENSORFERRY_KERNEL(tensorferry_##name, tensorferry::detail::moe::Arguments) {           \
+    tensorferry::detail::moe::name::run(phase);                                           \
+  }                                                                                       \
+  TENSORFERRY_KERNEL(tensorferry_common_##name, tensorferry::detail::moe::Arguments) {    \
+    tensorferry::detail::moe::name::run(tensorferry::detail::moe::as_common_case(phase)); \
+  }
 
 namespace tensorferry::detail::moe {
 

@@ -58,14 +58,6 @@ __device__ __forceinline__ void run(const WholeCall<Combine>& call) {
 
 }  // namespace tensorferry::detail::moe::whole_combine
 
-TENSORFERRY_KERNEL(tensorferry_send_combine, tensorferry::detail::moe::Combine) {
-  tensorferry::detail::moe::send_combine::run(phase);
-}
-
-TENSORFERRY_KERNEL(tensorferry_receive_combine, tensorferry::detail::moe::Combine) {
-  tensorferry::detail::moe::receive_combine::run(phase);
-}
-
-TENSORFERRY_KERNEL(tensorferry_whole_combine, tensorferry::detail::moe::WholeCall<tensorferry::detail::moe::Combine>) {
-  tensorferry::detail::moe::whole_combine::run(phase);
-}
+TENSORFERRY_KERNELS(send_combine, Combine)
+TENSORFERRY_KERNELS(receive_combine, Combine)
+TENSORFERRY_KERNELS(whole_combine, WholeCall<tensorferry::detail::moe::Combine>)

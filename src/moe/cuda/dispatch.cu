@@ -51,15 +51,6 @@ __device__ __forceinline__ void run(const WholeCall<Dispatch>& call) {
 
 }  // namespace tensorferry::detail::moe::whole_dispatch
 
-TENSORFERRY_KERNEL(tensorferry_send_dispatch, tensorferry::detail::moe::Dispatch) {
-  tensorferry::detail::moe::send_dispatch::run(phase);
-}
-
-TENSORFERRY_KERNEL(tensorferry_receive_dispatch, tensorferry::detail::moe::Dispatch) {
-  tensorferry::detail::moe::receive_dispatch::run(phase);
-}
-
-TENSORFERRY_KERNEL(tensorferry_whole_dispatch,
-                   tensorferry::detail::moe::WholeCall<tensorferry::detail::moe::Dispatch>) {
-  tensorferry::detail::moe::whole_dispatch::run(phase);
-}
+TENSORFERRY_KERNELS(send_dispatch, Dispatch)
+TENSORFERRY_KERNELS(receive_dispatch, Dispatch)
+TENSORFERRY_KERNELS(whole_dispatch, WholeCall<tensorferry::detail::moe::Dispatch>)

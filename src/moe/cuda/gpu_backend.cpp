@@ -3,6 +3,7 @@
 #include <thread>
 
 #include "moe/backend.h"
+#include "moe/cuda/common_case.h"
 #include "moe/cuda/launch.h"
 #include "moe/waiting.h"
 #include "platform/pinned_pool.h"
@@ -175,6 +176,13 @@ class GpuBackend final : public Backend {
     unsigned threads;
   };
 
+  struct Kernels {
+    GpuKernel general;
+    GpuKernel common = general;
+
+    GpuKernel choose(const auto& arguments) const { return is_common_case(arguments) ? common : general; }
+  };
+
   // Grids follow from the shape, not from the membership, which a graph cannot know.
   static uint64_t most_arrivals(const Phase& phase) {
     return phase.tokens + uint64_t{phase.geometry.ranks - 1} * phase.geometry.max_tokens;
@@ -223,12 +231,12 @@ class GpuBackend final : public Backend {
   bool stages() const { return staged_peers_.count() > kStagingBlocks; }
 
   template <class Kind>
-  void launch_phase(GpuKernel wait_kernel, GpuKernel kernel, uint64_t rows, Kind phase, Stream stream) {
+  void launch_phase(GpuKernel wait_kernel, const Kernels& kernels, uint64_t rows, Kind phase, Stream stream) {
     phase.has_wait_kernel = needs_wait_kernel(phase.group);
     phase.stages = stages();
     const unsigned wait_threads = phase.stages ? kMostWaitThreads : round_up(phase.group.ranks + 1, kWarpThreads);
     if (phase.has_wait_kernel) launch(wait_kernel, {1, wait_threads}, &phase, stream);
-    launch(kernel, grid_for(rows, phase), &phase, stream);
+    launch(kernels.choose(phase), grid_for(rows, phase), &phase, stream);
   }
 
   void send_staged(const Group& group, Stream stream) {
@@ -236,7 +244,7 @@ class GpuBackend final : public Backend {
   }
 
   template <class Kind>
-  bool launch_whole(GpuKernel rank_major, GpuKernel general, uint64_t rows, const WholeCall<Kind>& call,
+  bool launch_whole(GpuKernel rank_major, const Kernels& whole, uint64_t rows, const WholeCall<Kind>& call,
                     Stream stream) {
     const Kind& phase = call.receive;
     if (needs_wait_kernel(phase.group)) return false;
@@ -247,7 +255,7 @@ class GpuBackend final : public Backend {
       return true;
     }
     if (phase.tokens > kFewTokens && phase.exposure.place == 0) return false;
-    launch(general, grid, &call, stream);
+    launch(whole.choose(call), grid, &call, stream);
     return true;
   }
 
@@ -258,17 +266,23 @@ class GpuBackend final : public Backend {
   std::bitset<kMaxRanks> channels_;  // The peers on network links and the proxy.
   std::bitset<kMaxRanks> staged_peers_;
   std::unique_ptr<GpuLauncher> launcher_ = gpu_.make_launcher();
-  GpuKernel send_dispatch_ = load(tensorferry_dispatch_image, "tensorferry_send_dispatch");
-  GpuKernel receive_dispatch_ = load(tensorferry_dispatch_image, "tensorferry_receive_dispatch");
-  GpuKernel send_combine_ = load(tensorferry_combine_image, "tensorferry_send_combine");
-  GpuKernel receive_combine_ = load(tensorferry_combine_image, "tensorferry_receive_combine");
-  GpuKernel whole_dispatch_ = load(tensorferry_dispatch_image, "tensorferry_whole_dispatch");
-  GpuKernel whole_combine_ = load(tensorferry_combine_image, "tensorferry_whole_combine");
+  Kernels send_dispatch_{load(tensorferry_dispatch_image, "tensorferry_send_dispatch"),
+                         load(tensorferry_dispatch_image, "tensorferry_common_send_dispatch")};
+  Kernels receive_dispatch_{load(tensorferry_dispatch_image, "tensorferry_receive_dispatch"),
+                            load(tensorferry_dispatch_image, "tensorferry_common_receive_dispatch")};
+  Kernels send_combine_{load(tensorferry_combine_image, "tensorferry_send_combine"),
+                        load(tensorferry_combine_image, "tensorferry_common_send_combine")};
+  Kernels receive_combine_{load(tensorferry_combine_image, "tensorferry_receive_combine"),
+                           load(tensorferry_combine_image, "tensorferry_common_receive_combine")};
+  Kernels whole_dispatch_{load(tensorferry_dispatch_image, "tensorferry_whole_dispatch"),
+                          load(tensorferry_dispatch_image, "tensorferry_common_whole_dispatch")};
+  Kernels whole_combine_{load(tensorferry_combine_image, "tensorferry_whole_combine"),
+                         load(tensorferry_combine_image, "tensorferry_common_whole_combine")};
   GpuKernel rank_major_dispatch_ = load(tensorferry_rank_major_dispatch_image, "tensorferry_rank_major_dispatch");
   GpuKernel rank_major_combine_ = load(tensorferry_rank_major_combine_image, "tensorferry_rank_major_combine");
-  GpuKernel send_signalled_ = load(tensorferry_send_signalled_image, "tensorferry_send_signalled");
-  GpuKernel send_repeat_ = load(tensorferry_send_repeat_image, "tensorferry_send_repeat");
-  GpuKernel receive_repeat_ = load(tensorferry_receive_repeat_image, "tensorferry_receive_repeat");
+  Kernels send_signalled_{load(tensorferry_send_signalled_image, "tensorferry_send_signalled")};
+  Kernels send_repeat_{load(tensorferry_send_repeat_image, "tensorferry_send_repeat")};
+  Kernels receive_repeat_{load(tensorferry_receive_repeat_image, "tensorferry_receive_repeat")};
   GpuKernel wait_to_send_dispatch_ = load(tensorferry_wait_image, "tensorferry_wait_to_send_dispatch");
   GpuKernel wait_to_receive_dispatch_ = load(tensorferry_wait_image, "tensorferry_wait_to_receive_dispatch");
   GpuKernel wait_to_send_combine_ = load(tensorferry_wait_image, "tensorferry_wait_to_send_combine");

@@ -83,7 +83,8 @@ __device__ __forceinline__ void finish(const Combine& phase, const BlockPeers& p
     if constexpr (!std::is_same_v<Record, Nothing>) reclaim_in_call(phase, step.sync);
   });
   finish_reading(phase.group, step.sync, true, [&] {
-    if (peers[lane_index()].is_exposed()) check_exposure(phase, peers.data(), step.sync, part_of_block(phase).tokens);
+    if (peers[lane_index()].is_exposed(phase.group))
+      check_exposure(phase, peers.data(), step.sync, part_of_block(phase).tokens);
   });
 }
 

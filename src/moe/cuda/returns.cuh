@@ -30,7 +30,7 @@ __device__ __forceinline__ Return find_return(const Phase& phase, const PeerRows
 
 // For whole warps. False if all of a combine's rows are read in place. A large group is not searched.
 __device__ __forceinline__ bool any_may_travel(const Group& group, const PeerRows* peers) {
-  const bool travels = has_peer(group) && !peers[lane_index()].is_exposed() && rows_from(peers, lane_index()) != 0;
+  const bool travels = has_peer(group) && !peers[lane_index()].is_exposed(group) && rows_from(peers, lane_index()) != 0;
   return __ballot_sync(kAllLanes, travels) != 0 || group.ranks > kWarp;
 }
 

@@ -27,7 +27,7 @@ __device__ __forceinline__ void route(const Combine& phase, Shared& shared, cons
     const bool is_choice = chunk.k() < phase.geometry.top_k;
     shared.reduction.terms[threadIdx.x] = is_choice ? term_to_send(phase, task.source_rows, chunk.k()) : Term{};
     if (chunk.k() == 0) shared.reduction.outputs[chunk.row()] = task.row;
-  } else if (peers[task.rank].is_exposed()) {
+  } else if (peers[task.rank].is_exposed(phase.group)) {
     shared.fan_out.target_counts[threadIdx.x] = 0;
   } else {
     const Source source = source_to_send(phase, *task.source_rows);
@@ -41,7 +41,7 @@ __device__ __forceinline__ void route(const Combine& phase, Shared& shared, cons
 __device__ __forceinline__ void expose_rows(const Combine& phase, const PeerRows* peers, Share share, uint32_t total) {
   for_each_in(share, total, [&](uint32_t item) {
     const Return task = find_return(phase, peers, item);
-    if (peers[task.rank].is_exposed()) exposed_index_in(task.row) = task.source_rows->row;
+    if (peers[task.rank].is_exposed(phase.group)) exposed_index_in(task.row) = task.source_rows->row;
   });
 }
 

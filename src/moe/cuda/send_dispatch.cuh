@@ -130,7 +130,7 @@ __device__ __forceinline__ void route(const Dispatch& phase, Shared& shared, con
   std::byte* message = pick.opens_rank() ? peers[pick.rank()].message : nullptr;
   std::byte* row = shared.rows[threadIdx.x] =
       message == nullptr ? nullptr : message + geometry.offset_of(numbers.message_row);
-  const bool travels = row != nullptr && !phase.bypasses(pick.rank()) && !peers[pick.rank()].is_exposed();
+  const bool travels = row != nullptr && !phase.bypasses(pick.rank()) && !peers[pick.rank()].is_exposed(phase.group);
   shared.fan_out.add(chunk, phase.source_of(token), travels ? target_in_message(geometry, row) : Target{});
 }
 
@@ -159,8 +159,8 @@ __device__ __forceinline__ void write_headers(const Dispatch& phase, const Share
         rank < geometry.ranks ? shared.expert_rows[expert] : 0;
   }
   if (index >= phase.group.ranks) return;
-  write_header<Device>(phase, index, peers[index].message, peers[index].is_exposed(), shared.rank_tokens[index],
-                       shared.rank_rows[index]);
+  write_header<Device>(phase, index, peers[index].message, peers[index].is_exposed(phase.group),
+                       shared.rank_tokens[index], shared.rank_rows[index]);
 }
 
 // For all workers. A block's first share also waits for its link threads.

@@ -128,7 +128,7 @@ TENSORFERRY_PORTABLE Source row_to_receive(const Combine& phase, const PeerRows*
   if (phase.bypasses(slot.rank())) return source_to_send(phase, result_for<Machine>(phase, slot.rank(), slot.row()));
   std::byte* row = peers[slot.rank()].message + geometry.offset_of(slot.row());
   const Source& exposed = peers[slot.rank()].exposed;
-  if (exposed.channels == nullptr) return source_in_message(geometry, row);
+  if (!peers[slot.rank()].is_exposed(phase.group)) return source_in_message(geometry, row);
   if (has_consecutive_returns(geometry)) return exposed_row(geometry, exposed, slot.row());
   return exposed_index_in(row) < 0 ? Source{} : exposed_row(geometry, exposed, exposed_index_in(row));
 }

@@ -182,7 +182,7 @@ TENSORFERRY_PORTABLE void retract_counts(const Dispatch& phase, uint32_t index) 
 
 TENSORFERRY_PORTABLE Source source_of_arrival(const Dispatch& phase, const PeerRows* peers, uint32_t rank,
                                               std::byte* row, uint32_t token) {
-  if (peers[rank].is_exposed()) return exposed_row(phase.geometry, peers[rank].exposed, token);
+  if (peers[rank].is_exposed(phase.group)) return exposed_row(phase.geometry, peers[rank].exposed, token);
   return phase.bypasses(rank) ? phase.source_of(token) : source_in_message(phase.geometry, row);
 }
 

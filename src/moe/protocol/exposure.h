@@ -75,7 +75,7 @@ TENSORFERRY_PORTABLE Source exposed_row(const Geometry& geometry, const Source& 
 // For after the last read of exposed rows. True, and reported, if their owner may have overwritten them.
 template <class Machine>
 TENSORFERRY_PORTABLE bool has_exposure_ended(const Group& group, const PeerSync<Machine>& sync, const Source& exposed) {
-  if (exposed.channels == nullptr) return false;
+  if (!group.has_send_buffers || exposed.channels == nullptr) return false;
   Machine::acquire_fence();
   if (Machine::load(&header_of(sync.link().inbox).close_reason) == 0) return false;
   report_fault<Machine>(group, Fault::ExposureEnded);

@@ -96,7 +96,10 @@ struct alignas(16) PeerRows {
   uint32_t first;            // The rows of the lower ranks. Until those are summed, this rank's own.
   uint32_t first_in_output;  // For a round of a dispatch: where the rank's rows go, or kWithheld.
 
-  TENSORFERRY_PORTABLE bool is_exposed() const { return exposed.channels != nullptr; }
+  // The first test lets the compiler drop all that follows from the kernels for the common case.
+  TENSORFERRY_PORTABLE bool is_exposed(const Group& group) const {
+    return group.has_send_buffers && exposed.channels != nullptr;
+  }
 };
 
 TENSORFERRY_PORTABLE uint32_t rows_from(const PeerRows* peers, uint32_t rank) {
