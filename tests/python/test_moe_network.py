@@ -72,6 +72,16 @@ def test_each_replay_of_a_graph_wakes_the_nics_thread_once(lockstep, route, link
     assert fake_count("host_nodes_run") - before == 2 * host_nodes * len(group.ranks)
 
 
+@on([UCX_VRAM])
+@pytest.mark.parametrize(("in_flight", "kernels"), [(1, 4), (2, 3)])
+def test_a_send_phase_has_a_wait_kernel_only_if_its_credit_may_be_missing(lockstep, route, in_flight, kernels):
+    group = lockstep(small_shape(), link="network", in_flight=in_flight)
+    batches, before = group.new_batches(), fake_count("launches")
+    arrivals = group.dispatch(batches)
+    assert fake_count("launches") - before == kernels * len(group.ranks)
+    group.finish(arrivals, batches)
+
+
 def cpu_and_gpu(cleanup, device, **options):
     """They cannot map each other, like ranks on two hosts."""
     group = Lockstep(cleanup, device(), tiny_shape(2), connect=False, **options)

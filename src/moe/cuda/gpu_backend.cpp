@@ -105,24 +105,22 @@ class GpuBackend final : public Backend {
   Stream own_stream() const override { return gpu_.stream(); }
 
   void send(const Dispatch& phase, Stream stream) override {
-    launch_phase(wait_to_send_dispatch_, phase.repeats ? send_repeat_ : send_dispatch_,
-                 phase.totals_only ? 1 : phase.tokens, phase, stream);
-    send_staged(phase.group, stream);
+    launch_send(wait_to_send_dispatch_, phase.repeats ? send_repeat_ : send_dispatch_,
+                phase.totals_only ? 1 : phase.tokens, phase, stream);
   }
 
   void receive(const Dispatch& phase, Stream stream) override {
-    launch_phase(wait_to_receive_dispatch_, phase.repeats ? receive_repeat_ : receive_dispatch_,
-                 phase.counts_only ? 1 : most_arrivals(phase), phase, stream);
+    launch_receive(wait_to_receive_dispatch_, phase.repeats ? receive_repeat_ : receive_dispatch_,
+                   phase.counts_only ? 1 : most_arrivals(phase), phase, stream);
   }
 
   void send(const Combine& phase, Stream stream) override {
-    launch_phase(wait_to_send_combine_, phase.signals.words != nullptr ? send_signalled_ : send_combine_,
-                 rows_to_return(phase), phase, stream);
-    send_staged(phase.group, stream);
+    launch_send(wait_to_send_combine_, phase.signals.words != nullptr ? send_signalled_ : send_combine_,
+                rows_to_return(phase), phase, stream);
   }
 
   void receive(const Combine& phase, Stream stream) override {
-    launch_phase(wait_to_receive_combine_, receive_combine_, parts_of_sums(phase), phase, stream);
+    launch_receive(wait_to_receive_combine_, receive_combine_, parts_of_sums(phase), phase, stream);
   }
 
   bool run_as_one(const WholeCall<Dispatch>& call, Stream stream) override {
@@ -141,7 +139,7 @@ class GpuBackend final : public Backend {
     for (uint32_t peer = 0; peer < command.group.ranks; ++peer) {
       if (!command.peers.has(peer)) continue;
       channels_[peer] = is_channel;
-      staged_peers_[peer] = command.staging_buffer != nullptr;
+      proxy_peers_[peer] = command.staging_buffer != nullptr;
     }
   }
 
@@ -228,19 +226,32 @@ class GpuBackend final : public Backend {
   // A graph keeps the choice that was made at its capture, which is right for any links.
   bool needs_wait_kernel(const Group& group) const { return group.ranks > kMostRanksOfLinkWarp || channels_.any(); }
 
-  bool stages() const { return staged_peers_.count() > kStagingBlocks; }
+  // With two slots its credit has come with the peer's last flag, so on a network link it has nothing to poll.
+  bool needs_wait_kernel_to_send(const Group& group) const {
+    return group.ranks > kMostRanksOfLinkWarp || (group.slots == 1 ? channels_ : proxy_peers_).any();
+  }
+
+  bool stages() const { return proxy_peers_.count() > kStagingBlocks; }
 
   template <class Kind>
-  void launch_phase(GpuKernel wait_kernel, const Kernels& kernels, uint64_t rows, Kind phase, Stream stream) {
+  void launch_send(GpuKernel wait_kernel, const Kernels& kernels, uint64_t rows, Kind phase, Stream stream) {
+    phase.has_wait_kernel = needs_wait_kernel_to_send(phase.group);
+    launch_phase(wait_kernel, kernels, rows, phase, stream);
+    if (stages()) launch(send_staged_, {kStagingBlocks, kBlockThreads}, &phase.group, stream);
+  }
+
+  template <class Kind>
+  void launch_receive(GpuKernel wait_kernel, const Kernels& kernels, uint64_t rows, Kind phase, Stream stream) {
     phase.has_wait_kernel = needs_wait_kernel(phase.group);
+    launch_phase(wait_kernel, kernels, rows, phase, stream);
+  }
+
+  template <class Kind>
+  void launch_phase(GpuKernel wait_kernel, const Kernels& kernels, uint64_t rows, Kind& phase, Stream stream) {
     phase.stages = stages();
     const unsigned wait_threads = phase.stages ? kMostWaitThreads : round_up(phase.group.ranks + 1, kWarpThreads);
     if (phase.has_wait_kernel) launch(wait_kernel, {1, wait_threads}, &phase, stream);
     launch(kernels.choose(phase), grid_for(rows, phase), &phase, stream);
-  }
-
-  void send_staged(const Group& group, Stream stream) {
-    if (stages()) launch(send_staged_, {kStagingBlocks, kBlockThreads}, &group, stream);
   }
 
   template <class Kind>
@@ -264,7 +275,7 @@ class GpuBackend final : public Backend {
   unsigned sm_budget_;
   bool early_start_;
   std::bitset<kMaxRanks> channels_;  // The peers on network links and the proxy.
-  std::bitset<kMaxRanks> staged_peers_;
+  std::bitset<kMaxRanks> proxy_peers_;
   std::unique_ptr<GpuLauncher> launcher_ = gpu_.make_launcher();
   Kernels send_dispatch_{load(tensorferry_dispatch_image, "tensorferry_send_dispatch"),
                          load(tensorferry_dispatch_image, "tensorferry_common_send_dispatch")};
