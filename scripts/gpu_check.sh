@@ -69,7 +69,7 @@ step_network_links() {
   toolkit=$(dirname "$(realpath "$(command -v nvcc)")")/..
   rm -rf "$site" && cp -r build/gpu/site "$site" &&
     c++ -std=c++20 -O2 -shared -fPIC -w -DFMT_HEADER_ONLY -Iinclude -Isrc -I"$toolkit/include" bench/copy_engine_nic.cpp \
-      -L"$toolkit/lib64/stubs" -lcuda -o "$site/tensorferry/libtensorferry_ucx.so" || exit
+      -L"$toolkit/lib64/stubs" -lcuda -o "$site/tensorferry/libtensorferry_ucx.so" || { status=1; return; }
   PYTHONPATH=$site TEST_COPY_ENGINE_NIC=1 python3 -m pytest -q --tb=short tests/python/test_copy_engine_nic.py || status=1
   PYTHONPATH=$site python3 bench/moe_links.py || status=1
 }

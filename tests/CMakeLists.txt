@@ -86,8 +86,8 @@ if(TENSORFERRY_HAS_CUDA)
     set_target_properties(${fake} PROPERTIES CXX_VISIBILITY_PRESET default EXCLUDE_FROM_ALL ON
                                              LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/fake_cuda)
   endforeach()
-  # Only so that CI compiles and lints it. scripts/gpu_check.sh builds the plugin that runs.
-  add_library(copy_engine_nic OBJECT ${PROJECT_SOURCE_DIR}/bench/copy_engine_nic.cpp)
+  # Only for clang-tidy. scripts/gpu_check.sh builds the plugin that runs.
+  add_library(copy_engine_nic OBJECT EXCLUDE_FROM_ALL ${PROJECT_SOURCE_DIR}/bench/copy_engine_nic.cpp)
   target_include_directories(copy_engine_nic PRIVATE ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/include)
   target_link_libraries(copy_engine_nic PRIVATE fake_cuda fmt::fmt-header-only)
   target_compile_options(copy_engine_nic PRIVATE ${TENSORFERRY_WARNINGS})
