@@ -25,6 +25,14 @@ def device(route, cleanup, monkeypatch):
     return cleanup.enter_context(using_device("gpu" if route.local == "vram" else "cpu"))
 
 
+def all_refuse_to_connect(ranks, cause):
+    def is_refused(rank):
+        with raises("NO_PATH", f"a network link is required, but .*{cause}"):
+            rank.connect()
+
+    at_once(*(lambda rank=rank: is_refused(rank) for rank in ranks))
+
+
 def links(rank):
     return [report.link for report in rank.ranks()]
 
@@ -96,6 +104,17 @@ def test_ranks_that_cannot_map_each_other_take_the_network_and_that_is_no_fallba
     assert [links(rank) for rank in ranks] == [[None, "network"], ["network", None]]
 
 
+@on([UCX_VRAM])
+def test_a_graph_has_no_host_node_after_a_failed_trial(lockstep, route, fabric):
+    fabric.refuse("remote access")
+    group = lockstep(small_shape(), connect=False, link="network")
+    all_refuse_to_connect(group.ranks, "(UCX|libfabric)")
+    batches, before = group.new_batches(), fake_count("host_nodes_run")
+    group.device.capture(lambda: group.keep(group.dispatch(batches)))()
+    group.device.synchronize()
+    assert fake_count("host_nodes_run") == before
+
+
 @on([UCX_VRAM, EFA_VRAM])
 @pytest.mark.parametrize("refusal", ["gpu direct", "vram registration", "remote access"])
 def test_a_failed_registration_or_trial_leads_to_the_proxy_or_to_an_error(cleanup, device, route, fabric, refusal):
@@ -105,13 +124,8 @@ def test_a_failed_registration_or_trial_leads_to_the_proxy_or_to_an_error(cleanu
     for report in (ranks[0].ranks()[1], ranks[1].ranks()[0]):
         assert report.link == "proxy"
         assert "the other on the CPU, and RDMA failed: " in report.reason
-
-    def is_refused(rank):
-        with raises("NO_PATH", "a network link is required, but .*(UCX|libfabric)"):
-            rank.connect()
-
     ranks = cpu_and_gpu(cleanup, device, link="network")
-    at_once(*(lambda rank=rank: is_refused(rank) for rank in ranks))
+    all_refuse_to_connect(ranks, "(UCX|libfabric)")
     fabric.refuse()
     if refusal != "gpu direct":  # libfabric looks for that only as it starts.
         at_once(*(rank.connect for rank in ranks))
@@ -158,9 +172,4 @@ def test_close_delivers_and_a_dead_process_is_not_waited_for(cleanup, device, ro
 def test_a_network_link_without_rdma_is_refused_by_name(cleanup, paths, cause):
     require_library_of(paths)
     ranks = Ranks(cleanup, tiny_shape(2), link="network", paths=paths)
-
-    def is_refused(rank):
-        with raises("NO_PATH", f"a network link is required, but .*{cause}"):
-            ranks.here(rank).connect()
-
-    at_once(lambda: is_refused(0), lambda: is_refused(1))
+    all_refuse_to_connect([ranks.here(0), ranks.here(1)], cause)

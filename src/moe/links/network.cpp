@@ -139,6 +139,7 @@ void Network::wake() {
 }
 
 void Network::wake_at_each_replay(Stream stream) {
+  if (!has_had_link_) return;
   const std::optional<uint64_t> capture = backend_.capture_of(stream);
   if (!capture || capture == latest_capture_) return;
   backend_.call_at_each_replay(stream, wake_if_live, this);
@@ -226,6 +227,7 @@ void Network::Channel::start(const UniqueFd& liveness_socket) {
     attention_ = {};
     nic_.loop.activate(doorbell_);
   });
+  network_.has_had_link_ = true;
 }
 
 void Network::Channel::on_failure(const Error& failure) const {

@@ -55,6 +55,7 @@ class Network {
   std::map<const RdmaLibrary*, WriteNics> nics_;
   std::mutex mutex_;
   std::vector<WriteNic*> chosen_nics_;
+  std::atomic<bool> has_had_link_{false};  // Not if every trial failed, and the peers took the proxy.
   std::optional<uint64_t> latest_capture_;
 };
 
