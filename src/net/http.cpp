@@ -125,7 +125,9 @@ class HttpExchange {
     const Clock::duration longest_nap = request_.stop != nullptr || can_be_interrupted() ? 10ms : 10s;
     const auto left = std::chrono::ceil<std::chrono::milliseconds>(
         std::min({request_.until - now, request_.longest_stall - (now - moved_at_), longest_nap}));
-    if (left <= 0ms || (request_.stop != nullptr && *request_.stop) || is_interrupted()) return false;
+    if (!stopped_at_ && request_.stop != nullptr && *request_.stop) stopped_at_ = now;
+    const bool stops = stopped_at_ && now - *stopped_at_ >= request_.grace_after_stop;
+    if (left <= 0ms || stops || is_interrupted()) return false;
     curl_waitfd interrupt{request_.interrupt, CURL_WAIT_POLLIN, 0};
     curl().multi_poll(transfers_, &interrupt, interrupt.fd >= 0 ? 1 : 0, static_cast<int>(left.count()), nullptr);
     return interrupt.revents == 0;
@@ -187,6 +189,7 @@ class HttpExchange {
   std::unique_ptr<CURL, decltype(Curl::easy_cleanup)> handle_;
   bool has_moved_ = true;
   TimePoint moved_at_;
+  std::optional<TimePoint> stopped_at_;
   bool declined_ = false;
   MaybeError failure_;
 };

@@ -52,6 +52,7 @@ struct HttpRequest {
   Clock::duration longest_stall = Clock::duration::max();
   int interrupt = -1;  // A descriptor, by becoming readable.
   const std::atomic<bool>* stop = nullptr;
+  Clock::duration grace_after_stop = {};
 };
 
 // A blocking client that keeps its connections, for one thread at a time. It loads libcurl when the first is made.

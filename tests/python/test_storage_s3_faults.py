@@ -3,6 +3,7 @@
 import os
 import subprocess
 import threading
+import time
 from pathlib import Path
 
 import numpy as np
@@ -172,6 +173,22 @@ def test_cancelling_waits_neither_for_a_stalled_store_nor_for_a_turn(new_node, m
         transfer.cancel(PATIENCE / 2)
         assert codes(transfer) == {"kv": "CANCELLED"}
     assert mock_s3.count("get") == 1
+
+
+@pytest.mark.parametrize("answers", [True, False])
+def test_cancelling_waits_a_little_for_the_id_of_an_upload_and_aborts_it(new_node, mock_s3, answers):
+    def answer_late(reply):
+        time.sleep(0.3)
+        return reply if answers else Reply(stalls=True)
+
+    node = new_node("keeper", timeout=10 * PATIENCE)
+    stored = node.agent.open_bucket("bucket", **mock_s3.options).register_object("kv")
+    mock_s3.fault = failing("start", answer_late)
+    transfer = whole(node.agent, "write", node.add("dram", LARGE), stored)
+    eventually(lambda: mock_s3.count("start") == 1)
+    transfer.cancel(PATIENCE / 2)
+    assert codes(transfer) == {"kv": "CANCELLED"}
+    assert (mock_s3.count("abort"), len(mock_s3.uploads)) == ((1, 0) if answers else (0, 1))
 
 
 def test_closing_ends_a_stalled_query(node, bucket, mock_s3):

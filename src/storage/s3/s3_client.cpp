@@ -147,7 +147,8 @@ void S3Client::try_once(const S3Call& call, const Attempt& attempt, S3Reply& rep
       .tls = {ca_bundle_},
       .may_use_proxy = true,
       .longest_stall = time_after(attempt.longest_stall, {}).time_since_epoch(),
-      .stop = call.stop};
+      .stop = call.stop,
+      .grace_after_stop = call.grace_after_stop};
   if (call.rewind) call.rewind();
   bool has_ended = false;
   const MaybeError broken = error_from([&] { has_ended = http.send(request, reply) || has_enough; });

@@ -22,8 +22,9 @@ struct S3Call {
   bool may_be_missing = false;  // Makes a missing key or upload a reply, not an error.
 
   const std::atomic<bool>* stop = nullptr;
-  TimePoint began_at = Clock::now();    // Of the transfer that it is part of, if any.
-  std::optional<Seconds> timeout = {};  // Cuts the client's timeout short.
+  Clock::duration grace_after_stop = {};  // For a request that is already on its way.
+  TimePoint began_at = Clock::now();      // Of the transfer that it is part of, if any.
+  std::optional<Seconds> timeout = {};    // Cuts the client's timeout short.
 };
 
 // What the user wants of a bucket's checksums, and what its store has shown of them.

@@ -6,6 +6,9 @@
 namespace tensorferry::detail {
 namespace {
 
+// For each request that a cancellation waits for.
+constexpr auto kTimeToCleanUp = 3s;
+
 struct PartBuffer {
   std::unique_ptr<std::array<char, kPartBytes>> bytes = std::make_unique_for_overwrite<std::array<char, kPartBytes>>();
 };
@@ -157,6 +160,7 @@ class Upload final : public S3Job {
     S3Reply reply;
     multipart.checksums = with_known_checksums(item, [&](Checksums checksums) {
       S3Call request{.method = "POST", .query = {{"uploads", ""}}, .verify = requiring("UploadId")};
+      request.grace_after_stop = kTimeToCleanUp;  // The store may have begun an upload, which only its id can abort.
       // A CRC of the whole, unlike one of the parts' CRCs, lets a read with other ranges be checked.
       if (checksums.crc) request.headers = {{"x-amz-checksum-algorithm", "CRC32C"}, {kTypeHeader, "FULL_OBJECT"}};
       reply = call(item, request);
@@ -188,12 +192,14 @@ class Upload final : public S3Job {
                 .verify = requiring("ETag")});
   }
 
-  // Its parts would cost money, unseen. A cancellation waits for this, so its timeout is short.
+  // Its parts would cost money, unseen.
   void abandon(size_t item) override {
     const Multipart* multipart = multiparts_[item].get();
     if (multipart == nullptr || multipart->id.empty()) return;
-    call(item, {.method = "DELETE", .query = {{"uploadId", multipart->id}}, .may_be_missing = true, .timeout = 3s},
-         false);
+    call(
+        item,
+        {.method = "DELETE", .query = {{"uploadId", multipart->id}}, .may_be_missing = true, .timeout = kTimeToCleanUp},
+        false);
   }
 
   static constexpr const char* kTypeHeader = "x-amz-checksum-type";
