@@ -28,7 +28,7 @@ step_test() {
   # Those that read the GPU's free memory must have it to themselves.
   local alone='40_gib or comes_back'
   # VRAM limits the number of workers that use the GPU, so the tests that seldom do get workers of their own.
-  local on_gpu='gpu or vram or chunked or pinned or cuda or gds or moe or ep_standins or examples or resizing or soak'
+  local on_gpu='gpu or vram or chunked or pinned or cuda or gds or moe or ep_standins or ep_prefill or examples or resizing or soak'
   local selection
   for selection in "($on_gpu)" "not ($on_gpu)"; do
     # Verbose, so that the log names each failure even if the run is cut short.

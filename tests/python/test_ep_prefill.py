@@ -1,9 +1,8 @@
 """The high-throughput mode of the EP stand-ins with any number of tokens, on one host and on several.
 
-A host is a process, whose ranks are threads on the CPU. The hosts reach each other through the proxy.
+A rank is a process, on a GPU if any. The ranks of a host share a boot id, and hosts reach each other over loopback.
 """
 
-import contextlib
 import importlib
 import re
 import urllib.request
@@ -11,10 +10,11 @@ from unittest import mock
 
 import pytest
 
+from boot_ids import REACHABLE, require_mount_namespaces, take_boot_id
+from buffers import require_real_gpu
 from harness import raises
-from moe_harness import at_once, scenario_runner
+from moe_harness import scenario_runner
 from ports import free_port
-from rack import join_rack, on_another_host
 from tensorferry import moe
 from tensorferry.testing.worker import Worker
 
@@ -24,20 +24,17 @@ EXPERTS = RANKS * LOCAL
 SMALL_BUFFER = 16 << 20  # So that a few hundred tokens take several rounds.
 
 
-class Host:
-    def __init__(self, host, store, port):
-        global torch, nixl_ep, hops
-        torch, nixl_ep, hops = map(importlib.import_module, ("torch", "nixl_ep", "_tensorferry_ep.prefill_hops"))
-        hops.BUFFER_BYTES = SMALL_BUFFER
+class Rank:
+    def __init__(self, rank, boot_id, store, port):
+        global torch, nixl_ep
+        take_boot_id(boot_id)
+        torch, nixl_ep = map(importlib.import_module, ("torch", "nixl_ep"))
+        importlib.import_module("_tensorferry_ep.prefill_hops").BUFFER_BYTES = SMALL_BUFFER
         importlib.import_module("_tensorferry_ep.buffer").NORMAL_TOKENS = 40
-        self.ranks, self.store, self.port = range(host * RANKS_PER_HOST, (host + 1) * RANKS_PER_HOST), store, port
+        self.rank, self.store, self.port = rank, store, port
 
     def run(self, scenario, *arguments):
-        at_once(*(lambda rank=rank: self._run_rank(rank, scenario, arguments) for rank in self.ranks))
-        return "passed"
-
-    def _run_rank(self, rank, scenario, arguments):
-        buffer = nixl_ep.Buffer(rank=rank, low_latency_mode=False, tcp_store_group=self.store, timeout_ms=30_000)
+        buffer = nixl_ep.Buffer(rank=self.rank, low_latency_mode=False, tcp_store_group=self.store, timeout_ms=30_000)
         buffer.update_memory_buffers(RANKS, LOCAL, 0)
         buffer.connect_ranks(range(RANKS))
         try:
@@ -45,34 +42,39 @@ class Host:
             buffer.barrier()
         finally:
             buffer.destroy()
+        return "passed"
 
-    def bytes_through_proxy(self, buffer, operation):
-        host, place = divmod(buffer.rank, RANKS_PER_HOST)
+    def bytes_from_other_hosts(self, operation):
+        host, place = divmod(self.rank, RANKS_PER_HOST)
         text = urllib.request.urlopen(f"http://127.0.0.1:{self.port}/metrics").read().decode()
-        labels = f'exchange="normal/place{place}",rank="{host}",operation="{operation}",link="proxy"'
-        return float(re.search(rf"moe_received_bytes_total{{{labels}}} (\S+)", text)[1])
+        labels = f'exchange="normal/place{place}",rank="{host}",operation="{operation}",link="(?:proxy|network)"'
+        return sum(map(float, re.findall(rf"moe_received_bytes_total{{{labels}}} (\S+)", text)))
 
 
 @pytest.fixture(scope="module")
-def on_all_hosts():
-    with contextlib.ExitStack() as cleanup, moe.StoreServer() as store:
-        join_rack(cleanup)
+def on_all_hosts(tmp_path_factory):
+    require_mount_namespaces()
+    boot_ids = [tmp_path_factory.mktemp("host") / "boot_id" for _ in range(HOSTS)]
+    for host, file in enumerate(boot_ids):
+        file.write_text(f"host {host}")
+    with moe.StoreServer() as store:
         workers = []
-        for host, port in enumerate(free_port() for _ in range(HOSTS)):
-            variables = {"OMP_NUM_THREADS": "1", "TENSORFERRY_LOG": "error", "CUDA_VISIBLE_DEVICES": ""}
-            variables["TENSORFERRY_METRICS_PORT"] = str(port)
-            workers.append(Worker(on_another_host, Host, host, store.address, port, environment=variables))
+        for rank, port in enumerate(free_port() for _ in range(RANKS)):
+            variables = {"OMP_NUM_THREADS": "1", "TENSORFERRY_LOG": "error", "TENSORFERRY_METRICS_PORT": str(port)}
+            arguments = rank, boot_ids[rank // RANKS_PER_HOST], store.address, port
+            workers.append(Worker(Rank, *arguments, environment=variables | REACHABLE))
         yield from scenario_runner(workers)
 
 
-def batch_of(rank, tokens):
+def batch_of(rank, tokens, seed=0):
     """Small whole numbers, so that no sum is rounded."""
-    random = torch.Generator().manual_seed(rank)
+    random = torch.Generator().manual_seed(seed * RANKS + rank)
     count = tokens * (rank % 3) // 2
     ids = torch.rand(count, EXPERTS, generator=random).topk(TOP_K).indices
     ids[::5, 1] = -1
     weights = torch.randint(1, 3, (count, TOP_K), generator=random).float()
-    return torch.randint(-3, 4, (count, HIDDEN), generator=random).bfloat16(), ids, weights
+    x = torch.randint(-3, 4, (count, HIDDEN), generator=random).bfloat16()
+    return tuple(each.to("cuda" if torch.cuda.is_available() else "cpu") for each in (x, ids, weights))
 
 
 def dispatch(buffer, x, ids, weights, **keywords):
@@ -80,18 +82,21 @@ def dispatch(buffer, x, ids, weights, **keywords):
     return buffer.ht_dispatch(x, None, per_rank, None, in_rank, per_expert, ids, weights, **keywords)[:5]
 
 
-def layer(buffer, x, ids, weights, **keywords):
+def experts(rows, local_ids, local_weights):
     """Expert e multiplies by e % 2 + 1."""
+    return rows * (local_weights * (local_ids + 1)).sum(1, True).bfloat16()
+
+
+def layer(buffer, x, ids, weights, **keywords):
     rows, local_ids, local_weights, _, handle = dispatch(buffer, x, ids, weights, **keywords)
-    y = rows * (local_weights * (local_ids + 1)).sum(1, True).bfloat16()
-    return buffer.ht_combine(y, handle)[0]
+    return buffer.ht_combine(experts(rows, local_ids, local_weights), handle)[0]
 
 
 def factors_of(ids, weights):
     return (weights * (ids % LOCAL + 1) * (ids >= 0)).sum(1, True).bfloat16()
 
 
-def order_and_sums(host, buffer, tokens):
+def order_and_sums(me, buffer, tokens):
     x, ids, weights = batch = batch_of(buffer.rank, tokens)
     batches = [batch_of(rank, tokens) for rank in range(RANKS)]
     all_x, all_ids, all_weights = map(torch.cat, zip(*batches, strict=True))
@@ -115,7 +120,8 @@ def order_and_sums(host, buffer, tokens):
     (again, scales), *_ = buffer.ht_dispatch((x.to(torch.float8_e4m3fn), weights), handle=handle)
     assert torch.equal(again.bfloat16(), rows)
     assert torch.equal(scales, all_weights[chosen])
-    assert sum(hop.exchange.shape.ranks for hop in buffer._prefill.hops) == HOSTS + RANKS_PER_HOST
+    is_mapped = [[peer.link == "mapped" for peer in hop.exchange.ranks() if peer.link] for hop in buffer._prefill.hops]
+    assert is_mapped == [[False] * (HOSTS - 1), [True] * (RANKS_PER_HOST - 1)]
 
 
 @pytest.mark.parametrize("tokens", [0, 6, 400])
@@ -123,12 +129,12 @@ def test_forwarded_rows_come_in_the_order_of_their_sources(on_all_hosts, tokens)
     on_all_hosts(order_and_sums, tokens)
 
 
-def crossings(host, buffer):
+def crossings(me, buffer):
     x, ids, weights = batch_of(buffer.rank, 200)
     layer(buffer, *batch_of(buffer.rank, 0))  # It connects.
-    before = [host.bytes_through_proxy(buffer, operation) for operation in ("dispatch", "combine")]
+    before = [me.bytes_from_other_hosts(operation) for operation in ("dispatch", "combine")]
     assert torch.equal(layer(buffer, x, ids, weights), x * factors_of(ids, weights))
-    after = [host.bytes_through_proxy(buffer, operation) for operation in ("dispatch", "combine")]
+    after = [me.bytes_from_other_hosts(operation) for operation in ("dispatch", "combine")]
 
     def tokens_for_host(source, target):
         return int((batch_of(source, 200)[1] // (LOCAL * RANKS_PER_HOST) == target).any(1).sum())
@@ -145,7 +151,7 @@ def test_a_token_crosses_to_each_host_once_and_one_sum_comes_back(on_all_hosts):
     on_all_hosts(crossings)
 
 
-def without_waiting(host, buffer):
+def without_waiting(me, buffer):
     x, ids, weights = batch = batch_of(buffer.rank, 40)
     assert torch.equal(layer(buffer, *batch, num_worst_tokens=200 * (buffer.rank != 2)), x * factors_of(ids, weights))
     with raises("LIMIT_EXCEEDED", "41 tokens; with num_worst_tokens the limit is 40"):
@@ -156,10 +162,47 @@ def test_ranks_that_never_wait_forward_too_and_stay_in_step_with_one_that_does(o
     on_all_hosts(without_waiting)
 
 
-def compiled(host, buffer):
+def beside_compute(me, buffer):
+    """Each call's rows are freed while it may still run, and the compute stream then asks for memory of their size."""
+    for seed in range(3):
+        x, ids, weights = batch_of(buffer.rank, 400, seed)
+        per_rank, _, per_expert, in_rank, _ = buffer.get_dispatch_layout(ids, EXPERTS)
+        rows, local_ids, local_weights, _, handle, event = buffer.ht_dispatch(
+            x.clone(), None, per_rank, None, in_rank, per_expert, ids, weights, async_finish=True
+        )
+        expected = x * factors_of(ids, weights)
+        event.current_stream_wait()
+        sums, _, event = buffer.ht_combine(experts(rows, local_ids, local_weights), handle, async_finish=True)
+        torch.zeros_like(rows)
+        event.current_stream_wait()
+        assert torch.equal(sums, expected)
+
+
+def test_asynchronous_calls_keep_their_rows_through_both_hops(on_all_hosts):
+    on_all_hosts(beside_compute)
+
+
+def graphs(me, buffer):
+    x, ids, weights = batch = batch_of(buffer.rank, 40)
+    layer(buffer, *batch, num_worst_tokens=200)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        sums = layer(buffer, *batch, num_worst_tokens=200)
+    for seed in (1, 2, 3):
+        for tensor, values in zip(batch, batch_of(buffer.rank, 40, seed), strict=True):
+            tensor.copy_(values)
+        graph.replay()
+        assert torch.equal(sums, x * factors_of(ids, weights))
+
+
+def test_a_graph_forwards_each_new_batch(on_all_hosts):
+    require_real_gpu()
+    on_all_hosts(graphs)
+
+
+def compiled(me, buffer):
     x, ids, weights = batch = batch_of(buffer.rank, 40)
     step = torch.compile(layer, fullgraph=True, backend="aot_eager") if buffer.rank == 4 else layer
-    layer(buffer, *batch)  # The compiler sets flags for its whole process, so the neighbour must not connect meanwhile.
+    layer(buffer, *batch)  # It connects.
     assert torch.equal(step(buffer, *batch), x * factors_of(ids, weights))
 
 
@@ -167,7 +210,7 @@ def test_a_forwarded_layer_compiles_without_a_break(on_all_hosts):
     on_all_hosts(compiled)
 
 
-def gradients(host, buffer):
+def gradients(me, buffer):
     x, ids, weights = batch_of(buffer.rank, 400)
     x.requires_grad_(), weights.requires_grad_()
     of_x, of_weights = torch.autograd.grad(layer(buffer, x, ids, weights)[:, :8].sum(), (x, weights))
