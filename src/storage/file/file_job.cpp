@@ -114,7 +114,10 @@ class FileJob final : public StorageJob {
     // Without DMA to the GPU, cuFile stages as the file path does, and gains little if anything.
     if (!is_only_path && (absent || mode == CuFileMode::Compatibility)) return false;
     const MaybeError refusal = absent ? absent : error_from([&] { move_with_cufile(file.cufile(*gpu), pieces); });
-    if (!refusal) cufile_mode_ = mode;
+    if (!refusal) {
+      cufile_mode_ = mode;
+      used_cufile_ = true;
+    }
     if (refusal && (is_only_path || refusal->code() != ErrorCode::NoPath)) throw Error(*refusal);
     if (refusal) note_fallback("gds", fmt::format("for {}, {}", file_of(item).describe(), refusal->what()));
     return !refusal;
@@ -191,12 +194,11 @@ class FileJob final : public StorageJob {
   void add_to(StorageReport& report) const override {
     report.indirect_bytes = indirect_bytes_;
     report.used_fallback = has_fallen_;
-    const std::optional<CuFileMode> mode = cufile_mode_;
     if (used_file_path_) {
       report.transport = used_uring_ ? "io_uring" : "threads";
-    } else if (mode) {
+    } else if (used_cufile_) {
       report.path = Path::Gds;
-      report.transport = to_string(*mode);
+      report.transport = to_string(cufile_mode_.load());
     }
   }
 
@@ -210,7 +212,8 @@ class FileJob final : public StorageJob {
   std::atomic<bool> used_file_path_{false};
   std::atomic<bool> has_fallen_{false};
   std::atomic<bool> used_uring_{false};
-  std::atomic<std::optional<CuFileMode>> cufile_mode_;
+  std::atomic<bool> used_cufile_{false};  // For an atomic optional, Clang would need libatomic.
+  std::atomic<CuFileMode> cufile_mode_{};
   std::atomic<uint64_t> indirect_bytes_{0};
 };
 
