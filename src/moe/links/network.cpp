@@ -125,21 +125,17 @@ std::vector<const RdmaLibrary*> Network::libraries_for(const Config& config) {
 std::unique_ptr<Network::Channel> Network::open(const RdmaLibrary& library, uint32_t peer) {
   free_unused(0s);
   WriteNic& nic = nics_.try_emplace(&library, config_, library, gpu_, log_).first->second.choose(group_.rank + peer);
-  {
-    const std::lock_guard lock(mutex_);
-    if (std::ranges::count(chosen_nics_, &nic) == 0) chosen_nics_.push_back(&nic);
-  }
   return std::make_unique<Channel>(*this, nic, peer);
 }
 
 void Network::wake() {
   const std::lock_guard lock(mutex_);
   // The nap ends by itself, so a lack of memory costs only time.
-  for (WriteNic* nic : chosen_nics_) ignore_error([nic] { nic->loop.post([] {}); });
+  for (WriteNic* nic : nics_with_links_) ignore_error([nic] { nic->loop.post([] {}); });
 }
 
 void Network::wake_at_each_replay(Stream stream) {
-  if (!has_had_link_) return;
+  if (const std::lock_guard lock(mutex_); nics_with_links_.empty()) return;
   const std::optional<uint64_t> capture = backend_.capture_of(stream);
   if (!capture || capture == latest_capture_) return;
   backend_.call_at_each_replay(stream, wake_if_live, this);
@@ -227,7 +223,8 @@ void Network::Channel::start(const UniqueFd& liveness_socket) {
     attention_ = {};
     nic_.loop.activate(doorbell_);
   });
-  network_.has_had_link_ = true;
+  const std::lock_guard lock(network_.mutex_);
+  network_.nics_with_links_.insert(&nic_);
 }
 
 void Network::Channel::on_failure(const Error& failure) const {

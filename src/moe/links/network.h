@@ -3,6 +3,7 @@
 #include <list>
 #include <map>
 #include <mutex>
+#include <set>
 
 #include "moe/backend.h"
 #include "moe/links/channel.h"
@@ -54,8 +55,7 @@ class Network {
   std::list<Boxes> unused_;
   std::map<const RdmaLibrary*, WriteNics> nics_;
   std::mutex mutex_;
-  std::vector<WriteNic*> chosen_nics_;
-  std::atomic<bool> has_had_link_{false};  // Not if every trial failed, and the peers took the proxy.
+  std::set<WriteNic*> nics_with_links_;  // Now or earlier. Not those whose every trial failed.
   std::optional<uint64_t> latest_capture_;
 };
 
