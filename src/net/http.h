@@ -52,7 +52,7 @@ struct HttpRequest {
   Clock::duration longest_stall = Clock::duration::max();
   int interrupt = -1;  // A descriptor, by becoming readable.
   const std::atomic<bool>* stop = nullptr;
-  Clock::duration grace_after_stop = {};
+  Clock::duration grace_after_stop = {};  // How long the wait goes on once `stop` is set.
 };
 
 // A blocking client that keeps its connections, for one thread at a time. It loads libcurl when the first is made.
