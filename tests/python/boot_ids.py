@@ -7,7 +7,7 @@ import pytest
 
 # Another host is dialled at the address that it advertises.
 REACHABLE = {"TENSORFERRY_ADVERTISE": "127.0.0.1"}
-_NEW_MOUNTS = 0x20000
+NEW_MOUNTS = 0x20000
 
 
 def require_mount_namespaces():
@@ -17,6 +17,6 @@ def require_mount_namespaces():
 
 def take_boot_id(file="/proc/sys/kernel/random/uuid"):
     """Gives this process mounts of its own. Those that name the same file share a host; by default, none does."""
-    assert ctypes.CDLL(None).unshare(_NEW_MOUNTS) == 0
+    assert ctypes.CDLL(None).unshare(NEW_MOUNTS) == 0
     subprocess.run(["mount", "--make-rprivate", "/"], check=True)
     subprocess.run(["mount", "--bind", file, "/proc/sys/kernel/random/boot_id"], check=True)

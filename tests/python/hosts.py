@@ -10,11 +10,12 @@ import subprocess
 
 import pytest
 
+from boot_ids import NEW_MOUNTS, take_boot_id
 from buffers import MIB
 from harness import PATIENCE, Node, ending
 from tensorferry.testing.worker import Worker
 
-NEW_MOUNTS, NEW_IPC, NEW_PIDS, NEW_NETWORK = 0x20000, 0x8000000, 0x20000000, 0x40000000
+NEW_IPC, NEW_PIDS, NEW_NETWORK = 0x8000000, 0x20000000, 0x40000000
 
 
 def run(*commands):
@@ -38,7 +39,7 @@ class Host(Node):
                 run("mount --make-rprivate /", "mount -t sysfs sysfs /sys")
                 bring_up_loopback()
             if self.isolated and boot_id_file:
-                run(f"mount --bind {boot_id_file} /proc/sys/kernel/random/boot_id")
+                take_boot_id(boot_id_file)
         except (subprocess.CalledProcessError, OSError):
             self.isolated = False
 

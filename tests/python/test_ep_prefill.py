@@ -79,7 +79,7 @@ def batch_of(rank, tokens, seed=0):
 
 def dispatch(buffer, x, ids, weights, **keywords):
     per_rank, _, per_expert, in_rank, _ = buffer.get_dispatch_layout(ids, EXPERTS)
-    return buffer.ht_dispatch(x, None, per_rank, None, in_rank, per_expert, ids, weights, **keywords)[:5]
+    return buffer.ht_dispatch(x, None, per_rank, None, in_rank, per_expert, ids, weights, **keywords)
 
 
 def experts(rows, local_ids, local_weights):
@@ -88,7 +88,7 @@ def experts(rows, local_ids, local_weights):
 
 
 def layer(buffer, x, ids, weights, **keywords):
-    rows, local_ids, local_weights, _, handle = dispatch(buffer, x, ids, weights, **keywords)
+    rows, local_ids, local_weights, _, handle, _ = dispatch(buffer, x, ids, weights, **keywords)
     return buffer.ht_combine(experts(rows, local_ids, local_weights), handle)[0]
 
 
@@ -103,7 +103,7 @@ def order_and_sums(me, buffer, tokens):
     mine = all_ids // LOCAL == buffer.rank
     chosen = mine.any(1)
 
-    rows, local_ids, local_weights, counts, handle = dispatch(buffer, *batch)
+    rows, local_ids, local_weights, counts, handle, _ = dispatch(buffer, *batch)
     assert torch.equal(rows, all_x[chosen])
     assert torch.equal(local_ids, torch.where(mine, all_ids % LOCAL, -1)[chosen])
     assert torch.equal(local_weights, (all_weights * mine)[chosen])
@@ -166,10 +166,7 @@ def beside_compute(me, buffer):
     """Each call's rows are freed while it may still run, and the compute stream then asks for memory of their size."""
     for seed in range(3):
         x, ids, weights = batch_of(buffer.rank, 400, seed)
-        per_rank, _, per_expert, in_rank, _ = buffer.get_dispatch_layout(ids, EXPERTS)
-        rows, local_ids, local_weights, _, handle, event = buffer.ht_dispatch(
-            x.clone(), None, per_rank, None, in_rank, per_expert, ids, weights, async_finish=True
-        )
+        rows, local_ids, local_weights, _, handle, event = dispatch(buffer, x.clone(), ids, weights, async_finish=True)
         expected = x * factors_of(ids, weights)
         event.current_stream_wait()
         sums, _, event = buffer.ht_combine(experts(rows, local_ids, local_weights), handle, async_finish=True)

@@ -14,9 +14,10 @@ import numpy as np
 import pytest
 
 import tensorferry
+from boot_ids import NEW_MOUNTS
 from buffers import KIB, MIB, HeldStream, noise, require_gpu
 from harness import PATIENCE, Node, ending, eventually, open_descriptors, raises
-from hosts import NEW_MOUNTS, run
+from hosts import run
 from seccomp import forbid
 from storing import add, codes, each_its_own, move_pieces, whole
 from tensorferry import StoredRun

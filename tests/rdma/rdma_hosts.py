@@ -4,15 +4,13 @@ import ctypes
 import os
 import resource
 import time
-import uuid
-from pathlib import Path
 
 import numpy as np
 
+from boot_ids import take_boot_id
 from buffers import noise
 from forked_workers import forked_worker
 from harness import PATIENCE, Node, ending
-from hosts import NEW_MOUNTS
 from soft_roce import RAIL
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -21,15 +19,6 @@ _libc = ctypes.CDLL(None, use_errno=True)
 def _check(result):
     if result != 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-
-
-def _take_own_boot_id():
-    bind, private_recursively = 0x1000, 0x44000
-    file = Path(f"/run/boot-id-{os.getpid()}")
-    file.write_text(f"{uuid.uuid4()}\n")
-    _check(_libc.unshare(NEW_MOUNTS))
-    _check(_libc.mount(None, b"/", None, private_recursively, None))
-    _check(_libc.mount(bytes(file), b"/proc/sys/kernel/random/boot_id", None, bind, None))
 
 
 def _limit_locked_memory(limit):
@@ -44,7 +33,7 @@ def _limit_locked_memory(limit):
 
 
 def _build(factory, *arguments):
-    _take_own_boot_id()
+    take_boot_id()
     return factory(*arguments)
 
 
