@@ -24,7 +24,7 @@ LAYERS = (
 )
 RANKS = {folder: rank for rank, layer in enumerate(LAYERS) for folder in layer.split()}
 # What the folders outside src/ may include, besides the public headers. waiting.h lets Ctrl-C end a MoE wait, and
-# private_calls.h serves PyTorch's operators and DeepEP V2's handles.
+# private_calls.h has the MoE calls that only the Python package needs.
 BINDINGS_MAY_USE = (
     "python/bindings/",
     "src/base/",

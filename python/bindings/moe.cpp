@@ -16,6 +16,7 @@ namespace tensorferry::python {
 namespace {
 
 using detail::moe::Interrupted;
+using detail::moe::PrivateCalls;
 using moe::Exchange;
 using moe::Handle;
 using moe::Shape;
@@ -257,8 +258,9 @@ void dispatch(Exchange& exchange, Progress& progress, const Shape& shape, const 
 }
 
 void send_dispatch(Exchange& exchange, Progress& progress, const Shape& shape, const TokenFields& tokens,
-                   uint64_t routing, Stream stream, bool rows_stay) {
-  progress.record_send(exchange.send_dispatch(shape, to_tokens(tokens), at(routing), stream, rows_stay));
+                   uint64_t routing, Stream stream, uint64_t output_rows, bool rows_stay) {
+  progress.record_send(
+      PrivateCalls::send_dispatch(exchange, shape, to_tokens(tokens), at(routing), stream, rows_stay, at(output_rows)));
 }
 
 void count_dispatch(Exchange& exchange, const Progress& progress, uint64_t experts, uint64_t ranks, Stream stream) {
@@ -277,14 +279,14 @@ void repeat_dispatch(Exchange& exchange, Progress& progress, const Progress& dis
 }
 
 void send_repeated_dispatch(Exchange& exchange, Progress& progress, const Progress& dispatch, const TokenFields& tokens,
-                            Stream stream) {
-  progress.record_send(exchange.send_repeated_dispatch(dispatch.handle(), to_tokens(tokens), stream));
+                            Stream stream, uint64_t output_rows) {
+  progress.record_send(
+      PrivateCalls::send_repeated_dispatch(exchange, dispatch.handle(), to_tokens(tokens), stream, at(output_rows)));
 }
 
 void restore_dispatch(Exchange& exchange, Progress& progress, const Shape& shape, uint64_t routing, uint32_t tokens,
                       uint32_t capacity, bool has_weights) {
-  progress.record_send(
-      detail::moe::PrivateCalls::restore(exchange, {shape, at(routing), tokens, capacity, has_weights}));
+  progress.record_send(PrivateCalls::restore(exchange, {shape, at(routing), tokens, capacity, has_weights}));
   progress.is_received = true;
 }
 
@@ -301,8 +303,7 @@ void summarize(Exchange& exchange, const SummaryPart& sent_ids, const SummaryPar
     return detail::moe::RunningSum{at<int32_t>(fields[0]), at<int32_t>(fields[1]), static_cast<uint32_t>(fields[2]),
                                    static_cast<uint32_t>(fields[3]), fields[4] != 0};
   };
-  detail::moe::PrivateCalls::summarize(
-      exchange, {to_copy(sent_ids), to_copy(received_ids), to_sum(ranks), to_sum(experts)}, stream);
+  PrivateCalls::summarize(exchange, {to_copy(sent_ids), to_copy(received_ids), to_sum(ranks), to_sum(experts)}, stream);
 }
 
 void combine(Exchange& exchange, Progress& progress, const Progress& dispatch, const ResultFields& results,
@@ -311,9 +312,9 @@ void combine(Exchange& exchange, Progress& progress, const Progress& dispatch, c
 }
 
 void send_combine(Exchange& exchange, Progress& progress, const Progress& dispatch, const ResultFields& results,
-                  uint64_t weights, Stream stream, bool rows_stay) {
-  progress.record_send(
-      exchange.send_combine(dispatch.handle(), to_results(results), stream, rows_stay, at<float>(weights)));
+                  uint64_t weights, Stream stream, uint64_t output_rows, bool rows_stay) {
+  progress.record_send(PrivateCalls::send_combine(exchange, dispatch.handle(), to_results(results), stream, rows_stay,
+                                                  at<float>(weights), at(output_rows)));
 }
 
 void receive_combine(Exchange& exchange, Progress& progress, const SumFields& sums, Stream stream) {

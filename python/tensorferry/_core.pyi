@@ -240,6 +240,7 @@ class Exchange:
         tokens: Sequence[int],
         routing: int,
         stream: int,
+        output_rows: int,
         rows_stay: bool,
         /,
     ) -> None: ...
@@ -256,7 +257,7 @@ class Exchange:
         /,
     ) -> None: ...
     def send_repeated_dispatch(
-        self, progress: MoeProgress, dispatch: MoeProgress, tokens: Sequence[int], stream: int, /
+        self, progress: MoeProgress, dispatch: MoeProgress, tokens: Sequence[int], stream: int, output_rows: int, /
     ) -> None: ...
     def summarize(
         self,
@@ -280,6 +281,7 @@ class Exchange:
         results: Sequence[int],
         weights: int,
         stream: int,
+        output_rows: int,
         rows_stay: bool,
         /,
     ) -> None: ...

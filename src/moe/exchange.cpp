@@ -6,15 +6,10 @@
 
 namespace tensorferry::moe {
 
+using detail::moe::PrivateCalls;
 using detail::moe::Sequencer;
 
 namespace {
-
-// Later rounds would read the input after the send phase has ended.
-void require_one_round(const Shape& shape, const char* call) {
-  if (detail::moe::count_rounds(shape) == 1) return;
-  detail::fail(ErrorCode::InvalidArgument, "{} takes no shape with several rounds; use the whole call", call);
-}
 
 // An interrupted caller needs the handle, since the peers have its message already.
 template <class Receive>
@@ -116,23 +111,11 @@ void Exchange::repeat_dispatch(const Handle& dispatch, const Tokens& tokens, con
 }
 
 Handle Exchange::send_repeated_dispatch(const Handle& dispatch, const Tokens& tokens, Stream stream) {
-  const detail::TraceScope trace("send_repeated_dispatch");
-  return rank_->exclusively([&](const Sequencer& sequencer) {
-    auto operation = sequencer.plan_repeat(*dispatch.operation_, tokens);
-    require_one_round(operation->shape, "send_repeated_dispatch");
-    rank_->send(operation, stream);
-    return Handle(std::move(operation));
-  });
+  return PrivateCalls::send_repeated_dispatch(*this, dispatch, tokens, stream, nullptr);
 }
 
 Handle Exchange::send_dispatch(const Shape& shape, const Tokens& tokens, void* routing, Stream stream, bool rows_stay) {
-  const detail::TraceScope trace("send_dispatch");
-  return rank_->exclusively([&](const Sequencer& sequencer) {
-    auto operation = sequencer.plan_dispatch(shape, tokens, routing, rows_stay);
-    if (!rows_stay) require_one_round(shape, "send_dispatch");
-    rank_->send(operation, stream);
-    return Handle(std::move(operation));
-  });
+  return PrivateCalls::send_dispatch(*this, shape, tokens, routing, stream, rows_stay, nullptr);
 }
 
 void Exchange::count_dispatch(const Handle& dispatch, int32_t* expert_counts, int32_t* rank_counts, Stream stream) {
@@ -156,13 +139,7 @@ Handle Exchange::send_combine(const Handle& dispatch, const Results& results, St
 
 Handle Exchange::send_combine(const Handle& dispatch, const Results& results, Stream stream, bool rows_stay,
                               const float* weights) {
-  const detail::TraceScope trace("send_combine");
-  return rank_->exclusively([&](const Sequencer& sequencer) {
-    auto operation = sequencer.plan_combine(*dispatch.operation_, results, rows_stay, weights);
-    require_one_round(operation->shape, "send_combine");
-    rank_->send(operation, stream);
-    return Handle(std::move(operation));
-  });
+  return PrivateCalls::send_combine(*this, dispatch, results, stream, rows_stay, weights, nullptr);
 }
 
 void Exchange::receive_combine(const Handle& combine, const Sums& sums, Stream stream) {
@@ -173,16 +150,3 @@ void Exchange::receive_combine(const Handle& combine, const Sums& sums, Stream s
 }
 
 }  // namespace tensorferry::moe
-
-namespace tensorferry::detail::moe {
-
-tensorferry::moe::Handle PrivateCalls::restore(tensorferry::moe::Exchange& exchange, const PastDispatch& dispatch) {
-  return tensorferry::moe::Handle(
-      exchange.rank_->exclusively([&](const Sequencer& sequencer) { return sequencer.restore(dispatch); }));
-}
-
-void PrivateCalls::summarize(tensorferry::moe::Exchange& exchange, const Summary& summary, Stream stream) {
-  exchange.rank_->summarize(summary, stream);
-}
-
-}  // namespace tensorferry::detail::moe

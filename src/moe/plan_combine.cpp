@@ -44,7 +44,7 @@ std::shared_ptr<Operation> Sequencer::plan_combine(Operation& dispatch, const Re
                  .conversion = results.as_fp8 && !has_scales ? Conversion::ToFp8 : Conversion::None};
   phase.scale_copy.count = geometry.scale_words();
   const bool moves_as_is = !is_packed && phase.signals.words == nullptr;
-  phase.exposure = send_buffers_.exposure_for(phase, dispatch.dispatch->capacity, moves_as_is);
+  phase.exposure = exposure_for(phase, dispatch.dispatch->capacity, moves_as_is);
   // Own rows are summed by rank or quantised as all others are, so that the bits never depend on `rows_stay`. Only in
   // a send buffer are FP8 rows known to lie near their scales.
   phase.bypass =
@@ -61,14 +61,14 @@ std::shared_ptr<Operation> Sequencer::plan_combine(Operation& dispatch, const Re
   return combine;
 }
 
-Combine Sequencer::plan_receive(const Operation& combine, const Sums& sums) const {
+Combine Sequencer::plan_receive(Operation& combine, const Sums& sums) const {
   check_unreceived(combine, false);
   Combine phase = *combine.combine;
   const bool any = phase.tokens > 0;
   const bool carries_weights = phase.geometry.carried_weights != 0;
   check_weights(sums.weights, combine.shape);
   check_array(sums.rows, "sums", kVectorBytes, any);
-  check_output(phase.exposure, sums.rows);
+  plan_output(combine, sums.rows);
   check_array(sums.carried_weights, "carried weights of the sums", sizeof(float), any && carries_weights);
   for (const void* bias : sums.biases) check_optional(bias, "biases", kVectorBytes);
   if (sums.weights != nullptr && phase.geometry.unweighted) {

@@ -96,7 +96,7 @@ std::shared_ptr<Operation> Sequencer::plan_dispatch(const Shape& shape, const To
   phase.routing = routing_in(routing, geometry);
   phase.ids = tokens.ids;
   phase.wide_ids = tokens.wide_ids;
-  phase.exposure = send_buffers_.exposure_for(phase, tokens.count, true);
+  phase.exposure = exposure_for(phase, tokens.count, true);
   check_rounds(shape, phase.exposure, false);
   rows_stay |= phase.exposure.place != 0;
   // The receive phase reads every row alike. Quantising there would also hold up the few blocks that get own rows.
@@ -125,7 +125,7 @@ std::shared_ptr<Operation> Sequencer::plan_repeat(Operation& dispatch, const Tok
   check_optional(tokens.weights, "weights", sizeof(float));
   Dispatch phase = read_tokens(geometry, tokens);
   phase.repeats = true;
-  phase.exposure = send_buffers_.exposure_for(phase, tokens.count, false);
+  phase.exposure = exposure_for(phase, tokens.count, false);
   phase.routing = first.routing;
   phase.capacity = first.capacity;
   if (phase.weights == nullptr) phase.weights = dispatch.kept_weights;
@@ -159,7 +159,7 @@ Dispatch Sequencer::plan_count(const Operation& dispatch, int32_t* expert_counts
   return phase;
 }
 
-Dispatch Sequencer::plan_receive(const Operation& dispatch, const Arrivals& arrivals) const {
+Dispatch Sequencer::plan_receive(Operation& dispatch, const Arrivals& arrivals) const {
   check_unreceived(dispatch, true);
   Dispatch phase = *dispatch.dispatch;
   const Geometry& geometry = phase.geometry;
@@ -183,7 +183,7 @@ Dispatch Sequencer::plan_receive(const Operation& dispatch, const Arrivals& arri
   const bool any = arrivals.capacity > 0;
   check_array(arrivals.rows, "output rows", kVectorBytes, any && geometry.channel_bytes != 0);
   check_array(arrivals.scales, "output scales", phase.scale_copy.unit, any && geometry.scale_bytes != 0);
-  check_output(phase.exposure, arrivals.rows);
+  plan_output(dispatch, arrivals.rows);
   check_optional(arrivals.expert_counts, "counts of the experts", sizeof(int32_t));
   check_optional(arrivals.rank_counts, "counts of the ranks", sizeof(int32_t));
   check_optional(arrivals.source_tokens, "source tokens", sizeof(int32_t));

@@ -16,10 +16,24 @@ struct PastDispatch {
 
 // What the Python package needs beyond the public calls.
 struct PrivateCalls {
+  using Exchange = tensorferry::moe::Exchange;
+  using Handle = tensorferry::moe::Handle;
+  using Stream = tensorferry::moe::Stream;
+
+  // The send phases, for a caller that has fixed the rows of the output already. If those lie in a send buffer, they
+  // are checked before anything is sent, and the buffer can be neither sent nor handed out until the receive phase.
+  static Handle send_dispatch(Exchange& exchange, const tensorferry::moe::Shape& shape,
+                              const tensorferry::moe::Tokens& tokens, void* routing, Stream stream, bool rows_stay,
+                              const void* output_rows);
+  static Handle send_repeated_dispatch(Exchange& exchange, const Handle& dispatch,
+                                       const tensorferry::moe::Tokens& tokens, Stream stream, const void* output_rows);
+  static Handle send_combine(Exchange& exchange, const Handle& dispatch, const tensorferry::moe::Results& results,
+                             Stream stream, bool rows_stay, const float* weights, const void* output_rows);
+
   // For PyTorch's operators, whose arguments can be tensors and numbers but no Handle.
-  static tensorferry::moe::Handle restore(tensorferry::moe::Exchange& exchange, const PastDispatch& dispatch);
+  static Handle restore(Exchange& exchange, const PastDispatch& dispatch);
   // Its arrays are not checked.
-  static void summarize(tensorferry::moe::Exchange& exchange, const Summary& summary, tensorferry::moe::Stream stream);
+  static void summarize(Exchange& exchange, const Summary& summary, Stream stream);
 };
 
 }  // namespace tensorferry::detail::moe

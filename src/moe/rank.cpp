@@ -236,7 +236,10 @@ void Rank::read_mask(int32_t* mask, Stream stream) {
 }
 
 std::shared_ptr<void> Rank::send_buffer(uint64_t bytes, Stream stream) {
-  return exclusively([&](Sequencer&) { return send_buffers_.hand_out(bytes, stream); });
+  return exclusively([&](const Sequencer& sequencer) {
+    sequencer.check_delivered(send_buffers_.next_buffer());
+    return send_buffers_.hand_out(bytes, stream);
+  });
 }
 
 void Rank::summarize(const Summary& summary, Stream stream) {

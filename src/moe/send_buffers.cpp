@@ -72,14 +72,21 @@ uint32_t SendBuffers::buffer_holding(const void* address) const {
   return index < group_.slots ? 1U << index : 0;
 }
 
+// The address must lie in a buffer.
+const SendBuffers::View& SendBuffers::unsent_view_at(const void* address, const char* what) const {
+  const View& view = views_[std::countr_zero(buffer_holding(address))];
+  if (view.is_unsent && offset_of(address) == view.offset) return view;
+  fail(ErrorCode::Stale,
+       "{} in a send buffer, but not at the start of one that is still to be sent; only the last {} that were handed "
+       "out can be used",
+       what, group_.slots);
+}
+
 Exposure SendBuffers::exposure_for(const Phase& phase, uint64_t rows, bool can_expose) const {
   Exposure exposure{buffer_holding(phase.input.rows)};
   if (exposure.buffer == 0 || rows == 0) return {};
-  const uint64_t offset = offset_of(phase.input.rows);
-  const View& view = views_[std::countr_zero(exposure.buffer)];
-  if (!view.is_unsent || offset != view.offset) {
-    fail(ErrorCode::Stale, "the rows lie in a send buffer, but not at the start of one that is still to be sent");
-  }
+  const View& view = unsent_view_at(phase.input.rows, "the rows lie");
+  const uint64_t offset = view.offset;
   if (rows * phase.input.row_bytes > view.bytes) {
     fail(ErrorCode::InvalidArgument, "the rows have {} bytes, but their send buffer has {}",
          rows * phase.input.row_bytes, view.bytes);
@@ -96,6 +103,15 @@ Exposure SendBuffers::exposure_for(const Phase& phase, uint64_t rows, bool can_e
   }
   exposure.place = place_of(offset, scales);
   return exposure;
+}
+
+void SendBuffers::check_output(const Exposure& of_input, const void* rows) const {
+  const uint32_t buffer = buffer_holding(rows);
+  if (buffer == 0) return;
+  if (buffer == of_input.buffer) {
+    fail(ErrorCode::InvalidArgument, "the output cannot overwrite input in a send buffer, which peers read meanwhile");
+  }
+  unsent_view_at(rows, "the output lies");
 }
 
 void SendBuffers::record_send(const Exposure& exposure, const std::shared_ptr<Operation>& operation) {

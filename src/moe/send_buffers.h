@@ -16,6 +16,8 @@ class SendBuffers {
 
   const ShareableBuffer* memory() const { return memory_.get(); }  // Null if there are none.
 
+  // The bit of the buffer that hand_out() takes next, or 0 if there are none.
+  uint32_t next_buffer() const { return memory_ ? 1U << next_index() : 0; }
   // Queues the wait for the next buffer's readers.
   std::shared_ptr<void> hand_out(uint64_t bytes, Stream stream);
   // For before the links to these peers end.
@@ -26,6 +28,8 @@ class SendBuffers {
   // For a send phase that reads so many rows. Throws if they lie in a buffer, but not as it was handed out.
   // `can_expose` is false for a phase that must copy its rows wherever they lie.
   Exposure exposure_for(const Phase& phase, uint64_t rows, bool can_expose) const;
+  // Throws if the rows of an operation's output lie in a buffer that peers may read while they are written.
+  void check_output(const Exposure& of_input, const void* rows) const;
   void record_send(const Exposure& exposure, const std::shared_ptr<Operation>& operation);
 
   // Calls `run(reclaims)` for a whole call, and gives what that gives. In a graph, a call that exposes its rows also
@@ -53,6 +57,7 @@ class SendBuffers {
   using Capture = std::pair<uint64_t, Stream>;
 
   uint64_t offset_of(const void* address) const;
+  const View& unsent_view_at(const void* address, const char* what) const;
   uint32_t next_index() const { return handed_out_ % group_.slots; }
   bool can_reclaim_next(const Exposure& exposure) const;
   std::optional<Capture> capture_of(Stream stream) const;

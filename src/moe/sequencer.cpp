@@ -30,10 +30,25 @@ void Sequencer::check_weights(const float* weights, const Shape& shape) const {
   check_optional(weights, "weights", sizeof(float));
 }
 
-void Sequencer::check_output(const Exposure& exposure, const void* rows) const {
-  if (exposure.place != 0 && send_buffers_.buffer_holding(rows) == exposure.buffer) {
-    fail(ErrorCode::InvalidArgument, "the output cannot overwrite input in a send buffer, which peers read meanwhile");
+void Sequencer::plan_output(Operation& operation, const void* rows) const {
+  send_buffers_.check_output(operation.exposure(), rows);
+  operation.output_rows = rows;
+}
+
+void Sequencer::check_delivered(uint32_t send_buffer) const {
+  if (send_buffer == 0) return;
+  for (const std::shared_ptr<Operation>& each : latest_) {
+    if (each && !each->received && send_buffers_.buffer_holding(each->output_rows) == send_buffer) {
+      fail(ErrorCode::Busy, "the send buffer is the output of a {} that must be received first",
+           each->dispatch ? "dispatch" : "combine");
+    }
   }
+}
+
+Exposure Sequencer::exposure_for(const Phase& phase, uint64_t rows, bool can_expose) const {
+  const Exposure exposure = send_buffers_.exposure_for(phase, rows, can_expose);
+  check_delivered(exposure.buffer);
+  return exposure;
 }
 
 void Sequencer::check_rounds(const Shape& shape, const Exposure& exposure, bool overwrites) const {
@@ -85,8 +100,7 @@ void Sequencer::check_can_follow(const Operation& dispatch) const {
 }
 
 void Sequencer::record_send(std::shared_ptr<Operation> operation) {
-  send_buffers_.record_send(operation->dispatch ? operation->dispatch->exposure : operation->combine->exposure,
-                            operation);
+  send_buffers_.record_send(operation->exposure(), operation);
   if (count_rounds(operation->shape) > 1) latest_.fill(operation);
   latest_[sent_++ % group_.slots] = std::move(operation);
 }

@@ -19,12 +19,15 @@ struct Operation {
   std::optional<Dispatch> dispatch = {};
   std::optional<Combine> combine = {};
   const float* kept_weights = nullptr;  // In the routing. An expert-major combine applies them unless it gets others.
+  const void* output_rows = nullptr;    // Where its receive phase is to deliver, once that is known.
   uint32_t scale_size = 4;
   uint64_t result_rows = 0;  // Of a combine's input.
   uint32_t sent_messages = 0;
   uint32_t received_messages = 0;
   bool received = false;
   std::weak_ptr<Operation> last_follow_up = {};
+
+  const Exposure& exposure() const { return dispatch ? dispatch->exposure : combine->exposure; }
 };
 
 // Checks the caller's arrays and the order of the calls, and turns them into phases. A call that it refuses has sent
@@ -41,8 +44,12 @@ class Sequencer {
                                           const float* weights = nullptr) const;
 
   Dispatch plan_count(const Operation& dispatch, int32_t* expert_counts, int32_t* rank_counts) const;
-  Dispatch plan_receive(const Operation& dispatch, const Arrivals& arrivals) const;
-  Combine plan_receive(const Operation& combine, const Sums& sums) const;
+  Dispatch plan_receive(Operation& dispatch, const Arrivals& arrivals) const;
+  Combine plan_receive(Operation& combine, const Sums& sums) const;
+  // Part of plan_receive(). A caller that knows the output earlier can have it refused before anything is sent.
+  void plan_output(Operation& operation, const void* rows) const;
+  // Throws if an operation in flight has yet to deliver into the send buffer with this bit.
+  void check_delivered(uint32_t send_buffer) const;
 
   void record_send(std::shared_ptr<Operation> operation);
 
@@ -53,10 +60,10 @@ class Sequencer {
 
  private:
   Dispatch read_tokens(const Geometry& geometry, const Tokens& tokens) const;
+  Exposure exposure_for(const Phase& phase, uint64_t rows, bool can_expose) const;
   RowSignals read_signals(const Geometry& geometry, const tensorferry::moe::Signals& signals) const;
 
   void check_weights(const float* weights, const Shape& shape) const;
-  void check_output(const Exposure& exposure, const void* rows) const;
   void check_rounds(const Shape& shape, const Exposure& exposure, bool overwrites) const;
   void check_room(uint64_t bytes, const Shape& shape) const;
   void check_handle(const Operation& operation, bool wants_dispatch) const;

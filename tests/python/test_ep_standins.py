@@ -167,11 +167,12 @@ def low_latency_tensors(me, package):
         next_buffer = getattr(buffer, "get_next_combine_buffer", None) or buffer.get_next_low_latency_combine_buffer
         y = me.experts(received)
         results = next_buffer(handle).copy_(y)
-        assert results.data_ptr() in buffer._low_latency._send_buffers[-1]
         out = torch.empty_like(x)
         sums, _, _ = buffer.low_latency_combine(y * 0 if ue8m0 else y, ids, weights, handle, zero_copy=ue8m0, out=out)
         assert sums is out
         me.check(out, batch, rtol=0.08)
+    with raises("STALE", "in a send buffer"):  # So the last combine has sent them from there.
+        buffer.low_latency_combine(results, ids, weights, handle)
     buffer.destroy()
 
 

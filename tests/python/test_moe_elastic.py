@@ -65,7 +65,8 @@ def test_random_histories_with_repeats_and_signals(cleanup, device, layout, form
 @threads_and_processes
 def test_random_histories_with_send_buffers(cleanup, device, processes, seed):
     random = np.random.default_rng([seed, processes, 2])
-    workload = Workload(small_shape(LAYOUTS[(2 * seed + processes) % 4], ranks=4), "bf16", (0, 9), True, exposes=True)
+    shape = small_shape(LAYOUTS[(2 * seed + processes) % 4], ranks=4)
+    workload = Workload(shape, "bf16", (0, 9), ragged=True, exposes=True, views=True)
     group = new_group(cleanup, device, workload, [0, 1], processes=processes)
     group.admit([2], **({"link": "proxy", "paths": "tcp"} if processes else {}))
     run_random_history(group, random)
@@ -74,7 +75,8 @@ def test_random_histories_with_send_buffers(cleanup, device, processes, seed):
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("exposes", [False, True])
 def test_random_histories_of_few_rank_major_tokens(cleanup, device, exposes, seed):
-    workload = Workload(small_shape("rank_major", ranks=4), "bf16", (0, 1, 4, 9), ragged=True, exposes=exposes)
+    shape = small_shape("rank_major", ranks=4)
+    workload = Workload(shape, "bf16", (0, 1, 4, 9), ragged=True, exposes=exposes, views=exposes)
     group = new_group(cleanup, device, workload, [0, 1])
     group.admit([2], **({} if exposes else {"link": "proxy", "paths": "tcp"}))
     run_random_history(group, np.random.default_rng([seed, exposes, 3]))

@@ -198,8 +198,8 @@ class TENSORFERRY_API Exchange {
 
   // Hands out the next of the `in_flight` send buffers, for the rows of one dispatch or combine, which must start
   // there. Their scales may follow at a multiple of 16 bytes. Mapped peers read such rows in place. The stream first
-  // waits until they have read the buffer's earlier rows. It may be written from then until the operation is sent. The
-  // pointer keeps the memory, also after close().
+  // waits until they have read the buffer's earlier rows. From then until the operation is sent it may be written,
+  // also as the rows of an earlier operation's output. The pointer keeps the memory, also after close().
   std::shared_ptr<void> send_buffer(uint64_t bytes, Stream stream);
 
   // Replaces the placement table, for captured graphs too. All ranks must set the same one between the same two

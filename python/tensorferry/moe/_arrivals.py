@@ -7,13 +7,17 @@ import functools
 import math
 import operator
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tensorferry import _core
 from tensorferry._errors import invalid
 from tensorferry.moe._libraries import Library
 from tensorferry.moe._plans import READERS
+from tensorferry.moe._send_buffer import hand_out
 from tensorferry.moe._shape import Shape
+
+if TYPE_CHECKING:
+    from tensorferry.moe._exchange import Exchange
 
 _TILE_ROWS = 128
 
@@ -78,6 +82,7 @@ class Wanted(NamedTuple):
     row_weights: bool
     tiled_scales: bool
     rank_counts: bool
+    view: bool  # The rows and their scales lie in a send buffer.
 
 
 class ArrayForm(NamedTuple):
@@ -142,12 +147,16 @@ class Output:
     def __init__(self, library: Library, shape: Shape, wanted: Wanted, leading: tuple[int, ...]) -> None:
         self.leading, self._library = leading, library
         forms = enumerate(zip(ARRAYS, array_forms(shape, wanted, leading), strict=True), 1)
-        self._forms = [(name, place, form) for place, (name, form) in forms if form is not None]
+        present = [(name, place, form) for place, (name, form) in forms if form is not None]
+        self._views = [each for each in present if wanted.view and each[0] in ("rows", "scales")]
+        self._forms = [each for each in present if each not in self._views]
         self._recipes = tuple((name, place, library.recipe(*form)) for name, place, form in self._forms)
         self._fields = [math.prod(leading), *[0] * len(ARRAYS), wanted.tiled_scales]
 
-    def make(self, handle: Handle, out: Arrivals | None, allocate: Callable[..., Any]) -> tuple[Arrivals, list[int]]:
-        """Gives the arrays, new or those of `out`, and the fields of their C++ description."""
+    def make(
+        self, exchange: Exchange, handle: Handle, out: Arrivals | None, allocate: Callable[..., Any]
+    ) -> tuple[Arrivals, list[int]]:
+        """Gives the arrays and the fields of their C++ description. Any but views are new, or those of `out`."""
         arrays, fields = _NO_ARRIVALS.copy(), self._fields.copy()
         arrays["handle"] = handle
         if out is None:
@@ -156,12 +165,21 @@ class Output:
             for name, place, form in self._forms:
                 arrays[name] = _reused(self._library, out, name, form)
                 fields[place] = self._library.address(arrays[name])
+        if self._views:  # Last, so that a refused `out` takes no send buffer.
+            self._add_views(exchange, arrays, fields)
         arrivals = object.__new__(Arrivals)  # The constructor of a frozen class takes as long as two allocations.
         object.__setattr__(arrivals, "__dict__", arrays)
         return arrivals, fields
 
+    def _add_views(self, exchange: Exchange, arrays: dict[str, Any], fields: list[int]) -> None:
+        library = self._library
+        views = hand_out(exchange, library, [(form.sizes, library.dtype_for(form.kind)) for _, _, form in self._views])
+        for (name, place, form), view in zip(self._views, views, strict=True):
+            arrays[name] = view.swapaxes(-1, -2) if form.is_transposed else view
+            fields[place] = library.address(view)
+
     def clear(self, arrivals: Arrivals) -> None:
-        for name, _, _ in self._forms:
+        for name, _, _ in (*self._views, *self._forms):
             self._library.clear(getattr(arrivals, name))
 
 

@@ -146,12 +146,11 @@ class CombinePlan:
         output, results, fields = self._begin(exchange, inputs, out)
         y, rows, sums, native = inputs[0], results[_ROWS], fields[_SUMS], exchange._native
         if out is not None and rows < sums + out.nbytes and sums < rows + y.nbytes:
-            exchange._refuse_output_over(rows, sums)
             rows_stay = False
         weights, fields[_WEIGHTS] = fields[_WEIGHTS], 0  # The send phase keeps them.
         read = inputs[1], y if rows_stay else None
         pending = Pending(exchange, _core.MoeProgress(), output, native.receive_combine, fields, read)
-        return pending._send(native.send_combine, dispatch, results, weights, exchange._stream(), rows_stay)
+        return pending._send(native.send_combine, dispatch, results, weights, exchange._stream(), sums, rows_stay)
 
     def _begin(self, exchange: Exchange, inputs: Inputs, out: Any) -> tuple[Any, list[int], list[int]]:
         """Gives the output, and the fields of the results and of the sums. Nothing is sent yet."""

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 FP8_GROUP = 128
 _NVFP4_GROUP = 16
 _ROWS, _SCALES, _IDS, _WEIGHTS, _GLOBAL_SCALE = 1, 2, 3, 5, 12  # The addresses among the fields of the tokens.
+_OUTPUT_ROWS = 1  # And among those of the arrivals.
 
 
 class DispatchCall(NamedTuple):
@@ -39,6 +40,7 @@ class DispatchCall(NamedTuple):
     row_weights: bool = False
     sm_budget: int = 0
     zeroed: bool = False
+    view: bool = False
     rank_counts: bool = True  # A stand-in that would drop them saves their allocation.
 
 
@@ -71,7 +73,8 @@ def row_form(library: Library, call: DispatchCall, hidden: int) -> RowForm:
 def wanted_by(call: DispatchCall, row: RowForm) -> Wanted:
     repeats = isinstance(call.ids, Handle)
     has_weights = call.weights is not None
-    return Wanted(row, repeats, has_weights, bool(call.row_weights), bool(call.tiled_scales), call.rank_counts)
+    options = bool(call.row_weights), bool(call.tiled_scales), call.rank_counts, bool(call.view)
+    return Wanted(row, repeats, has_weights, *options)
 
 
 def shape_of_call(call: DispatchCall, default: Shape) -> Shape:
@@ -167,7 +170,7 @@ class DispatchPlan:
         if self._is_exact:
             if out is not None or self.library.is_capturing() or stream != self.library.stream():
                 raise invalid("rows='exact' waits for the current stream: it goes with no graph, `out` or other stream")
-            return self._send(_ExactDispatch(exchange, progress, self, handle, inputs), arguments, True).receive()
+            return self._send(_ExactDispatch(exchange, progress, self, handle, inputs), arguments, 0, True).receive()
         arrivals, fields = self.make_output(exchange, handle, out, allocate)
         both_phases: Callable[..., None] = native.repeat_dispatch if self._repeats else native.dispatch
         try:
@@ -185,11 +188,9 @@ class DispatchPlan:
         allocate = self.library.allocator()
         progress, handle, arguments = self._begin(exchange, inputs, allocate)
         arrivals, fields = self.make_output(exchange, handle, out, allocate)
-        if out is not None:
-            exchange._refuse_output_over(arguments[1][_ROWS], fields[1])
         read = inputs[:2] if rows_stay else ()
         pending = Pending(exchange, progress, arrivals, exchange._native.receive_dispatch, fields, read)
-        return self._send(pending, arguments, rows_stay)
+        return self._send(pending, arguments, fields[_OUTPUT_ROWS], rows_stay)
 
     def _begin(
         self, exchange: Exchange, inputs: Inputs, allocate: Callable[..., Any]
@@ -236,16 +237,18 @@ class DispatchPlan:
         if rows is not None:
             output = output_for(self.library, self.shape, self._wanted, leading_sizes(self.shape, rows))
             handle._leading_sizes = output.leading
-        made = output.make(handle, out, allocate)
+        made = output.make(exchange, handle, out, allocate)
         if self._is_zeroed:
             output.clear(made[0])
         return made
 
-    def _send(self, pending: Pending[Any], arguments: tuple[Any, ...], rows_stay: bool) -> Pending[Arrivals]:
+    def _send(
+        self, pending: Pending[Any], arguments: tuple[Any, ...], output_rows: int, rows_stay: bool
+    ) -> Pending[Arrivals]:
         exchange = pending._exchange
         if self._repeats:
-            return pending._send(exchange._native.send_repeated_dispatch, *arguments, exchange._stream())
-        return pending._send(exchange._native.send_dispatch, *arguments, exchange._stream(), rows_stay)
+            return pending._send(exchange._native.send_repeated_dispatch, *arguments, exchange._stream(), output_rows)
+        return pending._send(exchange._native.send_dispatch, *arguments, exchange._stream(), output_rows, rows_stay)
 
 
 _plan_for = Plans(DispatchPlan).find

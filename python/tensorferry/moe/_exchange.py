@@ -1,6 +1,5 @@
 from __future__ import annotations
 
-import collections
 import enum
 import itertools
 import math
@@ -118,7 +117,6 @@ class Exchange:
         self.shape = shape
         self._fixed_stream = None if stream is None else stream_handle(stream, "stream")
         self._library: Library | None = None
-        self._send_buffers: collections.deque[range] = collections.deque(maxlen=2)  # The addresses of the latest.
         self._pending: dict[_core.MoeProgress, Pending[Any]] = {}
         self._native = _core.Exchange(
             self.rank,
@@ -267,15 +265,16 @@ class Exchange:
         tiled_scales: bool = False,
         row_weights: bool = False,
         zeroed: bool = False,
+        view: bool = False,
         sm_budget: int = 0,
     ) -> Arrivals:
         """Sends each token to the ranks of its experts, and returns the tokens for this rank's.
 
-        With an earlier dispatch's handle in place of `ids`, the rows take the very places that its rows took.
+        With an earlier dispatch's handle in place of `ids`, the rows take the very places that its rows took. With
+        `view`, the rows and their scales arrive in the next send buffer, from which a combine can send them in place.
         """
-        call = DispatchCall(
-            x, ids, weights, format, scales, rows, shape, global_scale, tiled_scales, row_weights, sm_budget, zeroed
-        )
+        options = global_scale, tiled_scales, row_weights, sm_budget, zeroed, view
+        call = DispatchCall(x, ids, weights, format, scales, rows, shape, *options)
         run = _torch_calls().dispatch if is_traced(x, weights, scales) else _dispatch.dispatch
         return run(self, call, out)
 
@@ -295,15 +294,15 @@ class Exchange:
         tiled_scales: bool = False,
         row_weights: bool = False,
         zeroed: bool = False,
+        view: bool = False,
         sm_budget: int = 0,
     ) -> Pending[Arrivals]:
         """The send phase of dispatch(), after which its input may be reused.
 
         `rows_stay` promises to leave `x` and `scales` alone until the receive phase, which saves a copy of own tokens.
         """
-        call = DispatchCall(
-            x, ids, weights, format, scales, rows, shape, global_scale, tiled_scales, row_weights, sm_budget, zeroed
-        )
+        options = global_scale, tiled_scales, row_weights, sm_budget, zeroed, view
+        call = DispatchCall(x, ids, weights, format, scales, rows, shape, *options)
         send = _torch_calls().send_dispatch if is_traced(x, weights, scales) else _dispatch.send_dispatch
         return send(self, call, out, bool(rows_stay))
 
@@ -373,11 +372,6 @@ class Exchange:
         if self._finishes_interrupted_calls and self._pending:
             for pending in [each for each in self._pending.values() if each._is_of_whole_call]:
                 pending.receive()
-
-    def _refuse_output_over(self, rows: int, output: int) -> None:
-        """The receive phase would refuse it too, but only after the send phase."""
-        if any(rows in buffer and output in buffer for buffer in self._send_buffers):
-            raise invalid("the output cannot overwrite input in a send buffer, which peers read meanwhile")
 
     def _require_own(self, handle: Handle) -> None:
         if handle._exchange_number != self._number:

@@ -44,6 +44,9 @@ class Library:
         """For an object with the array interfaces of NumPy and of CUDA."""
         raise NotImplementedError
 
+    def dtype_for(self, kind: str) -> Any:
+        raise NotImplementedError
+
     def kind_of(self, array: Any) -> str:
         raise NotImplementedError
 
@@ -108,7 +111,7 @@ class _Torch(Library):
         return f"a PyTorch tensor on {self._device}"
 
     def empty(self, shape: tuple[int, ...], kind: str) -> Any:
-        return self._torch.empty(shape, dtype=getattr(self._torch, kind), device=self._device)
+        return self._torch.empty(shape, dtype=self.dtype_for(kind), device=self._device)
 
     def recipe(self, shape: tuple[int, ...], kind: str, is_transposed: bool = False) -> Recipe:
         if kind.startswith(("qint", "quint")):  # Made directly, such a tensor would lack its quantiser.
@@ -119,7 +122,7 @@ class _Torch(Library):
             strides[axis - 1] = strides[axis] * max(sizes[axis], 1)
         if is_transposed:
             sizes[-2:], strides[-2:] = (sizes[-1], sizes[-2]), (strides[-1], strides[-2])
-        return tuple(sizes), tuple(strides), getattr(self._torch, kind)
+        return tuple(sizes), tuple(strides), self.dtype_for(kind)
 
     def allocator(self) -> Callable[..., Any]:
         state = self._state
@@ -153,6 +156,9 @@ class _Torch(Library):
             return self._torch.from_numpy(np.asarray(memory))
         return self._torch.as_tensor(memory, device=self._device)
 
+    def dtype_for(self, kind: str) -> Any:
+        return getattr(self._torch, kind)
+
     def kind_of(self, array: Any) -> str:
         return type_name(array.dtype)
 
@@ -179,12 +185,11 @@ class _NumPy(Library):
     def __str__(self) -> str:
         return "a NumPy array"
 
-    @staticmethod
-    def _type(kind: str) -> np.dtype[Any]:
+    def dtype_for(self, kind: str) -> np.dtype[Any]:
         return np.dtype({"bfloat16": "uint16", "float8_e4m3fn": "uint8"}.get(kind, kind))
 
     def empty(self, shape: tuple[int, ...], kind: str) -> Any:
-        array = np.empty(shape, self._type(kind))
+        array = np.empty(shape, self.dtype_for(kind))
         if array.ctypes.data % ROW_ALIGNMENT == 0:
             return array
         padded = np.empty(math.prod(shape) * array.itemsize + ROW_ALIGNMENT, np.uint8)
@@ -224,7 +229,7 @@ class _CuPy(_NumPy):
 
     def empty(self, shape: tuple[int, ...], kind: str) -> Any:
         with self._cupy.cuda.Device(self._device):
-            return self._cupy.empty(shape, self._type(kind))
+            return self._cupy.empty(shape, self.dtype_for(kind))
 
     def bytes_over(self, memory: Any) -> Any:
         with self._cupy.cuda.Device(self._device):

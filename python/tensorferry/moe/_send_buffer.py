@@ -11,7 +11,7 @@ import numpy as np
 
 from tensorferry import _core
 from tensorferry._errors import invalid
-from tensorferry.moe._libraries import ROW_ALIGNMENT, is_compiling, library_for
+from tensorferry.moe._libraries import ROW_ALIGNMENT, Library, is_compiling, library_for
 from tensorferry.moe._shape import natural
 
 if TYPE_CHECKING:
@@ -47,12 +47,16 @@ def arrays_in_send_buffer(exchange: Exchange, forms: Sequence[Form]) -> list[Any
     if len({_is_of_torch(dtype) for _, dtype in forms}) > 1:
         raise invalid("the rows and the scales of a send buffer have types of different libraries")
     library = library_for(_is_of_torch(forms[0][1]), exchange.device)
+    exchange._begin_call(library)
+    return hand_out(exchange, library, forms)
+
+
+def hand_out(exchange: Exchange, library: Library, forms: Sequence[Form]) -> list[Any]:
+    """Gives rows, and perhaps their scales, in the next send buffer."""
     lengths = [_bytes_of(form) for form in forms]
     starts = [0, lengths[0] + -lengths[0] % ROW_ALIGNMENT]
     size = natural("the size of the send buffer", starts[len(forms) - 1] + lengths[-1], 63)
-    exchange._begin_call(library)
     buffer = exchange._native.send_buffer(size, exchange._stream())
-    exchange._send_buffers.append(range(buffer.address(), buffer.address() + size))
     whole = library.bytes_over(_Bytes(buffer, size))
     return [
         whole[start : start + length].view(dtype).reshape(tuple(sizes))

@@ -75,11 +75,16 @@ def _mark_arrivals(reason: str, call: DispatchCall, arrivals: Arrivals) -> None:
     _keep_weights(call, arrivals.handle)
 
 
+def _without_view(call: DispatchCall) -> DispatchCall:
+    """A backward pass reads the rows after their send buffer has been used again."""
+    return call._replace(view=False)
+
+
 def dispatch(exchange: Exchange, call: DispatchCall, out: Arrivals | None) -> Arrivals:
     x, ids, weights, scales = call.x, call.ids, call.weights, call.scales
     repeats = isinstance(ids, Handle)
     if reason := _why_no_operator(exchange, (x, None if repeats else ids, weights, scales, call.global_scale), out):
-        arrivals = _dispatch.dispatch(exchange, call, out)
+        arrivals = _dispatch.dispatch(exchange, _without_view(call), out)
         _mark_arrivals(reason, call, arrivals)
         return arrivals
 
@@ -132,7 +137,7 @@ def dispatch(exchange: Exchange, call: DispatchCall, out: Arrivals | None) -> Ar
 def send_dispatch(exchange: Exchange, call: DispatchCall, out: Arrivals | None, rows_stay: bool) -> Pending[Arrivals]:
     if is_compiling():
         return Finished(dispatch(exchange, call, out))
-    pending = _dispatch.send_dispatch(exchange, call, out, rows_stay)
+    pending = _dispatch.send_dispatch(exchange, _without_view(call), out, rows_stay)
     _mark_arrivals("a dispatch in two phases", call, pending.output)
     return pending
 

@@ -33,6 +33,7 @@ class Workload:
     summing: reference.Summing = reference.Summing()  # noqa: RUF009 (it is immutable)
     repeats: bool = False  # A repeated dispatch comes before each combine.
     exposes: bool = False  # Tokens and results go through the send buffers.
+    views: bool = False  # With `exposes` and BF16: odd ranks take views, and write their results over them.
     signalled: bool = False  # The combines of odd ranks take signals, which have all come.
 
     @property
@@ -68,10 +69,11 @@ class Fault:
 class _BatchBuffers:
     """The arrays and graphs for one batch size."""
 
-    _captured: moe.Handle
+    _captured: moe.Arrivals
 
     def __init__(self, workload: Workload, exchange: moe.Exchange, device: Cpu, tokens: int) -> None:
         self._exchange, self._device, self._lends = exchange, device, workload.exposes
+        self._takes_view = workload.views and exchange.rank % 2 == 1
         x, ids, weights = reference.random_batch(workload.shape, np.random.default_rng(0), tokens)
         id_type = (np.int64, np.int32)[exchange.rank % 2]
         self.inputs = device.upload(x), device.upload(ids.astype(id_type)), device.upload(weights)
@@ -85,14 +87,15 @@ class _BatchBuffers:
             self._to_combine["signals"] = moe.Signals(words, 1)
 
         self.arrivals = exchange.dispatch(*self.inputs, **self._to_dispatch)
+        self._first = self.arrivals  # Queued kernels still read its routing when the capture replaces `arrivals`.
         self.y = device.upload(summing.results(np.zeros((*self.arrivals.source_tokens.shape, x.shape[1]), np.uint16)))
         self.sums = exchange.combine(self.y, self.arrivals.handle, **self._to_combine)
         if workload.repeats:
             self.repeated = exchange.dispatch(self.inputs[0], self.arrivals.handle)
         self.dispatch_graph = device.capture(lambda: setattr(self, "_captured", self.dispatch()))
         if workload.repeats:
-            self.repeat_graph = device.capture(lambda: self.repeat(self._captured))
-        self.combine_graph = device.capture(lambda: self.combine(self._captured))
+            self.repeat_graph = device.capture(lambda: self.repeat(self._captured.handle))
+        self.combine_graph = device.capture(lambda: self.combine(self._captured.handle))
 
     def _to_send(self, rows: Any) -> Any:
         if not self._lends:
@@ -104,20 +107,33 @@ class _BatchBuffers:
     def _tokens(self) -> tuple[Any, ...]:
         return self._to_send(self.inputs[0]), *self.inputs[1:]
 
-    def dispatch(self) -> moe.Handle:
-        return self._exchange.dispatch(*self._tokens(), out=self.arrivals, **self._to_dispatch).handle
+    def _results(self) -> Any:
+        if not self._takes_view:
+            return self._to_send(self.y)
+        self._device.copy(self.arrivals.rows, self.y)
+        return self.arrivals.rows
+
+    def dispatch(self) -> moe.Arrivals:
+        options = {"out": self.arrivals, "view": self._takes_view, **self._to_dispatch}
+        self.arrivals = self._exchange.dispatch(*self._tokens(), **options)
+        return self.arrivals
+
+    def replay_dispatch(self) -> None:
+        self.dispatch_graph()
+        self.arrivals = self._captured
 
     def send_dispatch(self, rows_stay: bool) -> moe.Pending[moe.Arrivals]:
-        return self._exchange.send_dispatch(
-            *self._tokens(), out=self.arrivals, rows_stay=rows_stay, **self._to_dispatch
-        )
+        options = {"out": self.arrivals, "view": self._takes_view, **self._to_dispatch}
+        pending = self._exchange.send_dispatch(*self._tokens(), rows_stay=rows_stay, **options)
+        self.arrivals = pending.output
+        return pending
 
     def combine(self, handle: moe.Handle) -> None:
-        self._exchange.combine(self._to_send(self.y), handle, out=self.sums, **self._to_combine)
+        self._exchange.combine(self._results(), handle, out=self.sums, **self._to_combine)
 
     def send_combine(self, handle: moe.Handle, rows_stay: bool) -> moe.Pending[Any]:
         return self._exchange.send_combine(
-            self._to_send(self.y), handle, out=self.sums, rows_stay=rows_stay, **self._to_combine
+            self._results(), handle, out=self.sums, rows_stay=rows_stay, **self._to_combine
         )
 
     def repeat(self, handle: moe.Handle) -> None:
@@ -192,9 +208,9 @@ class CheckedRank:
 
         self._inject(faults.get("before dispatch"))
         if style == "graph":
-            buffers.dispatch_graph()
+            buffers.replay_dispatch()
         elif style == "whole":
-            handle = buffers.dispatch()
+            handle = buffers.dispatch().handle
         else:
             sent = buffers.send_dispatch(rows_stay)
             self._inject(faults.get("in dispatch"))
