@@ -105,6 +105,13 @@ if(TARGET tensorferry_ucx)
                                             LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/fake_ucx)
   compile_together(fake_ucx)
   export_only(fake_ucx ucp_* ucs_*)
+  # It is linked to no library, because it uses the one that the Python package has loaded.
+  add_library(device_link_calls MODULE EXCLUDE_FROM_ALL python/device_link_calls.cpp)
+  target_include_directories(device_link_calls PRIVATE $<TARGET_PROPERTY:tensorferry,INTERFACE_INCLUDE_DIRECTORIES>)
+  target_compile_options(device_link_calls PRIVATE ${TENSORFERRY_WARNINGS})
+  set_target_properties(device_link_calls PROPERTIES CXX_VISIBILITY_PRESET default
+                                                     LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/fake_ucx)
+  add_dependencies(fake_ucx device_link_calls)
 endif()
 
 if(TARGET fake_ucx AND TARGET tensorferry_libfabric)

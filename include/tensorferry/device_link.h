@@ -44,6 +44,10 @@ class TENSORFERRY_API DeviceLink {
   device::Link* handle() const;
   bool is_mapped(size_t window) const;
 
+  // The thread behind network windows naps when it has had no request for 5 ms. This makes it poll for 5 ms again, so
+  // call it before launching a kernel or graph after a pause. It does not wait.
+  void wake();
+
   // Throws if a peer has failed, which lasts, or if a kernel's call has failed since the last check.
   void check() const;
 

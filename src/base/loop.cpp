@@ -16,16 +16,17 @@ namespace {
 // An assisting caller that leaves without a word delays the loop by at most this long.
 constexpr auto kStandby = 250us;
 constexpr auto kShortestNap = 20us;
-constexpr auto kLongestNap = 1ms;
+constexpr auto kIdleAfter = 1s;
 constexpr auto kLongestSleep = 1s;
 // Assisting callers leave the system call out of most passes, which are about shared memory.
 constexpr auto kDescriptorInterval = 10us;
 
 }  // namespace
 
-Loop::Loop(const Log& log, const char* thread_name, Clock::duration spin)
+Loop::Loop(const Log& log, const char* thread_name, Clock::duration spin, Clock::duration idle_nap)
     : log_(log),
       spin_(spin),
+      idle_nap_(idle_nap),
       epoll_(check_system(epoll_create1(EPOLL_CLOEXEC), "create an epoll descriptor")),
       thread_(start_thread(thread_name, [this] { drive(); })) {}
 
@@ -174,14 +175,18 @@ void Loop::drive() {
       if (activity != Activity::Busy) std::this_thread::yield();
       continue;
     }
-    const auto nap = std::clamp<Clock::duration>((now - busy_at) / 16, kShortestNap, kLongestNap);
-    sleeps_until_ = now + (was_idle ? kLongestSleep : nap);
+    sleeps_until_ = now + (was_idle ? kLongestSleep : nap_after(now - busy_at));
     if (!timers_.empty()) sleeps_until_ = std::min(sleeps_until_, timers_.begin()->first.first);
     const auto span = sleeps_until_ - now;
     driver_ = Driver::Sleeping;
     unlock();
     sleep(has_queued_ ? Clock::duration{} : span, true);
   }
+}
+
+Clock::duration Loop::nap_after(Clock::duration without_work) const {
+  if (without_work >= kIdleAfter) return idle_nap_;
+  return std::clamp<Clock::duration>(without_work / 16, kShortestNap, kLongestNap);
 }
 
 void Loop::sleep(Clock::duration span, bool watch_descriptors) {

@@ -67,9 +67,12 @@ class Loop {
 
   // Sleeping and waking costs about as much as spinning for this long.
   static constexpr Clock::duration kUsualSpin = 100us;
+  static constexpr Clock::duration kLongestNap = 1ms;
 
-  // While a pollable waits, the loop's thread polls for `spin` after the last work, and then naps.
-  explicit Loop(const Log& log, const char* thread_name = "tf-loop", Clock::duration spin = kUsualSpin);
+  // While a pollable waits, the loop's thread polls for `spin` after the last work, and then naps. Its naps grow to
+  // kLongestNap, and after a second without work they last `idle_nap`.
+  explicit Loop(const Log& log, const char* thread_name = "tf-loop", Clock::duration spin = kUsualSpin,
+                Clock::duration idle_nap = kLongestNap);
   ~Loop() { stop(); }
 
   // From any thread; tasks keep their order. run() uses the calling thread if the loop is free, post() never does,
@@ -107,6 +110,7 @@ class Loop {
   void wake_if_sleeping();
   void drain_after_stop();
   void drive();
+  Clock::duration nap_after(Clock::duration without_work) const;
   void sleep(Clock::duration span, bool watch_descriptors);
 
   Activity pass(TimePoint now, bool check_descriptors);
@@ -120,6 +124,7 @@ class Loop {
 
   const Log& log_;
   const Clock::duration spin_;
+  const Clock::duration idle_nap_;
   UniqueFd epoll_;
   EventFd wakeup_;
 

@@ -32,6 +32,7 @@ DeviceLink::~DeviceLink() {
 
 device::Link* DeviceLink::handle() const { return state_->handle(); }
 bool DeviceLink::is_mapped(size_t window) const { return state_->is_mapped(window); }
+void DeviceLink::wake() { state_->wake(); }
 void DeviceLink::check() const { state_->check(); }
 void DeviceLink::close() { state_->close(); }
 

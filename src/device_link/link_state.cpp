@@ -207,6 +207,11 @@ bool DeviceLinkState::is_mapped(size_t window) {
   return windows_[window].mapped != nullptr;
 }
 
+void DeviceLinkState::wake() {
+  const auto lock = lock_open();
+  if (forwarder_) nic_->wake();
+}
+
 void DeviceLinkState::check() {
   const auto lock = lock_open();
   services_.loop.call([this] { watch_peers(); });

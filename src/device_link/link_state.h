@@ -23,6 +23,7 @@ class DeviceLinkState {
   bool is_inherited() const { return !agent_->lifetime().in_own_process(); }
   device::Link* handle();
   bool is_mapped(size_t window);
+  void wake();
   void check();
   void close();
 

@@ -11,7 +11,7 @@ namespace tensorferry::detail {
 // no CUDA call that could queue behind a kernel, since that kernel may be waiting for those writes.
 class WriteNic {
  public:
-  WriteNic(RdmaNic nic, const RdmaLibrary& library, Gpu* gpu, const Log& log);
+  WriteNic(RdmaNic nic, const RdmaLibrary& library, Gpu* gpu, const Log& log, Clock::duration idle_nap);
   WriteNic(const WriteNic&) = delete;
   WriteNic& operator=(const WriteNic&) = delete;
   // After its queues have been closed. Their operations end here at the latest.
@@ -19,6 +19,9 @@ class WriteNic {
 
   // From any thread. Throws unless the NIC itself reaches VRAM. Dropping the result makes its key useless.
   rdma::Registration register_memory(uint64_t address, uint64_t length, bool is_vram) const;
+
+  // From any thread: ends the thread's nap, for a caller who knows that work is coming.
+  void wake();
 
   const RdmaLibrary& library;
   Gpu* const gpu;  // Null for links without VRAM.
@@ -30,7 +33,9 @@ class WriteNic {
 // second.
 class WriteNics {
  public:
-  WriteNics(const Config& config, const RdmaLibrary& library, Gpu* gpu, const Log& log);
+  enum class Use : uint8_t { One, All };
+
+  WriteNics(const Config& config, const RdmaLibrary& library, Gpu* gpu, const Log& log, Use use = Use::One);
 
   // Any number chooses one. Two ends with as many NICs pair them in order if they give the same number.
   WriteNic& choose(uint64_t number);
@@ -40,6 +45,7 @@ class WriteNics {
   Gpu* const gpu_;
   const Log& log_;
   const std::vector<RdmaNic> nics_;
+  const Clock::duration idle_nap_;
   std::vector<std::unique_ptr<WriteNic>> running_;  // Null until it is chosen.
 };
 

@@ -18,6 +18,7 @@ TEST(DeviceLinks, PinTheirWindowsUntilTheyClose) {
   EXPECT_EQ(error_of([&] { DeviceLink(near, windows, {.timeout = Seconds(0)}); }), ErrorCode::InvalidArgument);
 
   DeviceLink link(near, windows);
+  link.wake();
   link.check();
   EXPECT_NE(link.handle(), nullptr);
   EXPECT_FALSE(link.is_mapped(0));
@@ -29,6 +30,7 @@ TEST(DeviceLinks, PinTheirWindowsUntilTheyClose) {
   link.close();
   far.deregister(region);
   EXPECT_EQ(error_of([&] { link.handle(); }), ErrorCode::Released);
+  EXPECT_EQ(error_of([&] { link.wake(); }), ErrorCode::Released);
   EXPECT_EQ(error_of([&] { DeviceLink(near, windows); }), ErrorCode::Stale);
 }
 

@@ -6,7 +6,6 @@ import hashlib
 import os
 import select
 import time
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -25,6 +24,7 @@ from harness import (
     open_descriptors,
     raises,
 )
+from library_threads import library_threads, wake_ups
 
 pytestmark = pytest.mark.usefixtures("forked_peers")
 
@@ -315,17 +315,6 @@ class TestNoSilentSlowPath:
         link = connect(Route("cuda_ipc", "dram", "dram"))
         with raises("NO_PATH", "cuda_ipc: the remote memory is not VRAM; shm: it is not among this agent's"):
             link.transfer("read").post().wait()
-
-
-def library_threads():
-    for task in Path("/proc/self/task").iterdir():
-        status = dict(line.split(":\t", 1) for line in (task / "status").read_text().splitlines() if ":\t" in line)
-        if status["Name"].startswith("tf-"):
-            yield status
-
-
-def wake_ups():
-    return sum(int(status["voluntary_ctxt_switches"]) for status in library_threads())
 
 
 @on(ROUTES)

@@ -1,5 +1,6 @@
 """Kernels that write into a peer's VRAM, over mapped and network links, by the library's calls and by NIXL's."""
 
+import ctypes
 import os
 import shutil
 import subprocess
@@ -32,9 +33,10 @@ from device_links import (
     initial_bytes,
     nvcc,
 )
-from fake_fabric import FAR_PORTS, NEAR_PORTS, using_ports
+from fake_fabric import FAKE_UCX, FAR_PORTS, NEAR_PORTS, using_ports
 from forked_workers import forked_worker
 from harness import EFA_ROUTES, REORDERING_ROUTES, Route, eventually, on
+from library_threads import assert_wakes_link_threads
 from tensorferry.testing.gpu import first_gpu
 
 LOCAL, IPC = Route("local", "vram", "vram"), Route("cuda_ipc", "vram", "chunked")
@@ -266,6 +268,26 @@ def test_a_failed_registration_is_named(sides, route, fabric):
         sides()
 
 
+def own_library():
+    (library,) = Path(tensorferry.__file__).parent.glob("libtensorferry.so*")
+    return library
+
+
+@on([UCX])
+def test_wake_ends_the_threads_nap(route, monkeypatch):
+    require_gpu()
+    monkeypatch.setenv("TENSORFERRY_PATHS", "ucx")
+    ctypes.CDLL(str(own_library()), ctypes.RTLD_GLOBAL)
+    calls = ctypes.CDLL(f"{FAKE_UCX}/libdevice_link_calls.so")
+    calls.open_link.restype = ctypes.c_void_p
+    buffer = Buffer("vram", LENGTH)
+    link = ctypes.c_void_p(calls.open_link(ctypes.c_void_p(buffer.address), ctypes.c_uint64(LENGTH)))
+    try:
+        assert_wakes_link_threads(lambda: calls.wake_link(link))
+    finally:
+        calls.close_link(link)
+
+
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
 def test_nvcc_compiles_every_call_and_the_example():
     assert b"test_device_link" in compile_kernel()
@@ -274,7 +296,7 @@ def test_nvcc_compiles_every_call_and_the_example():
 
 def test_the_example_runs(tmp_path):
     require_real_gpu()
-    (library,) = Path(tensorferry.__file__).parent.glob("libtensorferry.so*")
+    library = own_library()
     linking = "-Xlinker", library, f"-Xlinker=-rpath,{library.parent}"
     nvcc(ROOT / "examples/device_link.cu", "-std=c++20", "-o", tmp_path / "example", *linking)
     assert "all 262144 values arrived" in subprocess.check_output([tmp_path / "example"], text=True)

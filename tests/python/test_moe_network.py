@@ -1,10 +1,14 @@
 """MoE ranks on network links: over the fake fabric, which tears, reorders and holds back writes, and over libfabric."""
 
+import time
+
 import numpy as np
 import pytest
 
 from fake_fabric import NEAR_PORTS
 from harness import EFA_ROUTES, PROVIDERS, REORDERING_ROUTES, Route, on, raises, require_library_of
+from kv_moves import hold_launches
+from library_threads import assert_wakes_link_threads, library_threads, wake_ups
 from moe_harness import LAYOUTS, PATIENCE, Lockstep, at_once, fake_count, new_group, small_shape, using_device
 from moe_histories import SEEDS, run_random_history
 from moe_processes import NOTHING, Ranks, states, step, tiny_shape
@@ -78,6 +82,32 @@ def test_each_replay_of_a_graph_wakes_the_nics_thread_once(lockstep, route, link
         replay()
     group.check_arrivals(arrivals[-1], batches)
     assert fake_count("host_nodes_run") - before == 2 * host_nodes * len(group.ranks)
+
+
+@on([UCX_VRAM])
+def test_an_eager_call_wakes_the_nics_thread_before_its_kernel_rings(lockstep, route):
+    group = lockstep(small_shape(), link="network")
+    batches, sent = group.new_batches(), []
+    hold_launches(None, True)
+    try:
+        assert_wakes_link_threads(lambda: sent.append(group.send_dispatch(batches)))
+    finally:
+        hold_launches(None, False)
+    for pending in sent:
+        group.check_arrivals(group.receive(pending), batches)
+
+
+@on([UCX_VRAM, EFA_VRAM])
+def test_the_threads_of_an_idle_rank_share_one_rate_of_naps(lockstep, route):
+    group = lockstep(small_shape(ranks=3), link="network")
+    group.run_rounds()
+    assert len(list(library_threads("tf-link"))) > len(group.ranks)
+    time.sleep(1.2)
+    start, before = time.monotonic(), wake_ups("tf-link")
+    time.sleep(0.3)
+    naps = wake_ups("tf-link") - before
+    assert naps / (time.monotonic() - start) / len(group.ranks) < 600  # One in 2 ms, where each thread took one in 1.
+    group.run_rounds()
 
 
 @on([UCX_VRAM])

@@ -124,14 +124,13 @@ std::vector<const RdmaLibrary*> Network::libraries_for(const Config& config) {
 
 std::unique_ptr<Network::Channel> Network::open(const RdmaLibrary& library, uint32_t peer) {
   free_unused(0s);
-  WriteNic& nic = nics_.try_emplace(&library, config_, library, gpu_, log_).first->second.choose(group_.rank + peer);
-  return std::make_unique<Channel>(*this, nic, peer);
+  WriteNics& nics = nics_.try_emplace(&library, config_, library, gpu_, log_, WriteNics::Use::All).first->second;
+  return std::make_unique<Channel>(*this, nics.choose(group_.rank + peer), peer);
 }
 
 void Network::wake() {
   const std::lock_guard lock(mutex_);
-  // The nap ends by itself, so a lack of memory costs only time.
-  for (WriteNic* nic : nics_with_links_) ignore_error([nic] { nic->loop.post([] {}); });
+  for (WriteNic* nic : nics_with_links_) nic->wake();
 }
 
 void Network::wake_at_each_replay(Stream stream) {
