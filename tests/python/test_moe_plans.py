@@ -79,8 +79,11 @@ def test_bad_tensors_are_refused(torch, exchange, batch):
         exchange.combine(arrivals.rows, arrivals.handle, weights, out=shifted)
     with raises("INVALID_ARGUMENT", "weights has the shape"):
         exchange.combine(arrivals.rows, exchange.dispatch(x[:4], ids[:4]).handle, weights)
+    for view in (False, True):
+        with raises("INVALID_ARGUMENT", "qint8 cannot be exchanged"):
+            exchange.dispatch(x.view(torch.qint8), ids, format="opaque", view=view)
     with raises("INVALID_ARGUMENT", "qint8 cannot be exchanged"):
-        exchange.dispatch(x.view(torch.qint8), ids, format="opaque")
+        exchange.send_buffer(x.shape, torch.qint8)
     with pytest.raises(TypeError, match="sm_budget must be an integer"):
         exchange.dispatch(x, ids, sm_budget=0.0)
     x.t_()

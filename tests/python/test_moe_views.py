@@ -127,6 +127,15 @@ def test_a_view_without_room_is_refused_before_anything_is_sent(lockstep):
     group.run_rounds()
 
 
+def test_the_next_call_works_after_exact_rows_found_no_room():
+    """Their number is known only after the send phase."""
+    x, ids = np.ones((4, 128), np.uint16), np.zeros((4, 3), np.int64)
+    with moe.Exchange(0, small_shape("flat", ranks=1), device="cpu", log="error") as exchange:
+        with raises("LIMIT_EXCEEDED", "needs moe_send_buffer_mib=1"):
+            exchange.dispatch(x, ids, rows="exact", view=True)
+        np.testing.assert_array_equal(exchange.dispatch(x, ids, rows="exact").rows, x)
+
+
 def test_a_view_may_be_zeroed_and_is_an_ordinary_tensor_where_a_gradient_is_recorded():
     torch = pytest.importorskip("torch")
     with moe.Exchange(0, small_shape("rank_major", ranks=1), device="cpu", moe_send_buffer_mib=1) as exchange:

@@ -114,8 +114,6 @@ class _Torch(Library):
         return self._torch.empty(shape, dtype=self.dtype_for(kind), device=self._device)
 
     def recipe(self, shape: tuple[int, ...], kind: str, is_transposed: bool = False) -> Recipe:
-        if kind.startswith(("qint", "quint")):  # Made directly, such a tensor would lack its quantiser.
-            raise invalid(f"tensors of the type {kind} cannot be exchanged")
         sizes = [int(size) for size in shape]
         strides = [1] * len(sizes)
         for axis in range(len(sizes) - 1, 0, -1):
@@ -157,6 +155,8 @@ class _Torch(Library):
         return self._torch.as_tensor(memory, device=self._device)
 
     def dtype_for(self, kind: str) -> Any:
+        if kind.startswith(("qint", "quint")):  # Made directly, such a tensor would lack its quantiser.
+            raise invalid(f"tensors of the type {kind} cannot be exchanged")
         return getattr(self._torch, kind)
 
     def kind_of(self, array: Any) -> str:

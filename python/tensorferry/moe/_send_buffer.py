@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tensorferry import _core
+from tensorferry._arrays import type_name
 from tensorferry._errors import invalid
 from tensorferry.moe._libraries import ROW_ALIGNMENT, Library, is_compiling, library_for
 from tensorferry.moe._shape import natural
@@ -47,6 +48,8 @@ def arrays_in_send_buffer(exchange: Exchange, forms: Sequence[Form]) -> list[Any
     if len({_is_of_torch(dtype) for _, dtype in forms}) > 1:
         raise invalid("the rows and the scales of a send buffer have types of different libraries")
     library = library_for(_is_of_torch(forms[0][1]), exchange.device)
+    if _is_of_torch(forms[0][1]):
+        forms = [(sizes, library.dtype_for(type_name(dtype))) for sizes, dtype in forms]  # It refuses some types.
     exchange._begin_call(library)
     return hand_out(exchange, library, forms)
 
