@@ -30,6 +30,10 @@ class UsingOpenSsl {
     std::free(room);
     OPENSSL_init_crypto(OPENSSL_INIT_NO_ATEXIT, nullptr);
   }
+  UsingOpenSsl(const UsingOpenSsl&) = delete;
+  UsingOpenSsl& operator=(const UsingOpenSsl&) = delete;
+  // Otherwise OpenSSL frees the thread's state when the thread ends, and takes a lock then that no fork waits for.
+  ~UsingOpenSsl() { OPENSSL_thread_stop(); }
 
  private:
   ForkDelay delay_;
