@@ -281,6 +281,7 @@ set_stack_size(8 << 20)
 agent.send_local_metadata(*place)
 while not listening.find_peer("short"):
     time.sleep(0.001)
+del agent  # This waits for the listener's answer, which the exit would not.
 """
 
 
