@@ -148,6 +148,7 @@ def low_latency_tensors(me, package):
     x, ids, weights = batch = me.batch(1)
     everyone = [me.batch(1, rank)[1] for rank in range(RANKS)]
     totals = torch.ones(LOCAL, dtype=torch.int32, device=me.device)
+    combine_buffers = []
     for calls, (round_scale, ue8m0) in enumerate([(False, False), (True, False), (True, True)], 1):
         received, counts, handle, event, hook = buffer.low_latency_dispatch(
             x, ids.int(), TOKENS, EXPERTS, totals, round_scale=round_scale, use_ue8m0=ue8m0, async_finish=True
@@ -166,13 +167,17 @@ def low_latency_tensors(me, package):
             assert counts[expert] == sum(map(len, wanted))
         next_buffer = getattr(buffer, "get_next_combine_buffer", None) or buffer.get_next_low_latency_combine_buffer
         y = me.experts(received)
-        results = next_buffer(handle).copy_(y)
+        combine_buffers.append(next_buffer(handle).copy_(y))
         out = torch.empty_like(x)
         sums, _, _ = buffer.low_latency_combine(y * 0 if ue8m0 else y, ids, weights, handle, zero_copy=ue8m0, out=out)
         assert sums is out
         me.check(out, batch, rtol=0.08)
     with raises("STALE", "in a send buffer"):  # So the last combine has sent them from there.
-        buffer.low_latency_combine(results, ids, weights, handle)
+        buffer.low_latency_combine(combine_buffers[-1], ids, weights, handle)
+    next_buffer(handle)  # This ends the one before the last, which was never sent.
+    for results in combine_buffers:
+        with raises("STALE", "in a send buffer"):
+            buffer.low_latency_combine(results, ids, weights, handle)
     buffer.destroy()
 
 
