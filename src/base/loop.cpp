@@ -16,17 +16,17 @@ namespace {
 // An assisting caller that leaves without a word delays the loop by at most this long.
 constexpr auto kStandby = 250us;
 constexpr auto kShortestNap = 20us;
-constexpr auto kIdleAfter = 1s;
+constexpr auto kLongPause = 1s;
 constexpr auto kLongestSleep = 1s;
 // Assisting callers leave the system call out of most passes, which are about shared memory.
 constexpr auto kDescriptorInterval = 10us;
 
 }  // namespace
 
-Loop::Loop(const Log& log, const char* thread_name, Clock::duration spin, Clock::duration idle_nap)
+Loop::Loop(const Log& log, const char* thread_name, Clock::duration spin, Clock::duration long_pause_nap)
     : log_(log),
       spin_(spin),
-      idle_nap_(idle_nap),
+      long_pause_nap_(long_pause_nap),
       epoll_(check_system(epoll_create1(EPOLL_CLOEXEC), "create an epoll descriptor")),
       thread_(start_thread(thread_name, [this] { drive(); })) {}
 
@@ -185,7 +185,7 @@ void Loop::drive() {
 }
 
 Clock::duration Loop::nap_after(Clock::duration without_work) const {
-  if (without_work >= kIdleAfter) return idle_nap_;
+  if (without_work >= kLongPause) return long_pause_nap_;
   return std::clamp<Clock::duration>(without_work / 16, kShortestNap, kLongestNap);
 }
 

@@ -70,9 +70,9 @@ class Loop {
   static constexpr Clock::duration kLongestNap = 1ms;
 
   // While a pollable waits, the loop's thread polls for `spin` after the last work, and then naps. Its naps grow to
-  // kLongestNap, and after a second without work they last `idle_nap`.
+  // kLongestNap, and after a second without work they last `long_pause_nap`.
   explicit Loop(const Log& log, const char* thread_name = "tf-loop", Clock::duration spin = kUsualSpin,
-                Clock::duration idle_nap = kLongestNap);
+                Clock::duration long_pause_nap = kLongestNap);
   ~Loop() { stop(); }
 
   // From any thread; tasks keep their order. run() uses the calling thread if the loop is free, post() never does,
@@ -124,7 +124,7 @@ class Loop {
 
   const Log& log_;
   const Clock::duration spin_;
-  const Clock::duration idle_nap_;
+  const Clock::duration long_pause_nap_;
   UniqueFd epoll_;
   EventFd wakeup_;
 

@@ -33,6 +33,7 @@ class WriteNic {
 // second.
 class WriteNics {
  public:
+  // How many of the NICs the owner will choose. With all, idle threads nap longer, so that CPU time does not add up.
   enum class Use : uint8_t { One, All };
 
   WriteNics(const Config& config, const RdmaLibrary& library, Gpu* gpu, const Log& log, Use use = Use::One);

@@ -145,3 +145,8 @@ def device(request, cleanup):
 @pytest.fixture
 def lockstep(device, cleanup):
     return lambda *arguments, **options: Lockstep(cleanup, device(), *arguments, **options)
+
+
+@pytest.fixture
+def with_send_buffers(lockstep):
+    return lambda shape, **options: lockstep(shape, moe_send_buffer_mib=1, **options)

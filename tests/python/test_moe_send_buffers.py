@@ -12,11 +12,6 @@ from tensorferry import moe
 from tensorferry.testing.moe import checks, reference
 
 
-@pytest.fixture
-def with_send_buffers(lockstep):
-    return lambda shape, **options: lockstep(shape, moe_send_buffer_mib=1, **options)
-
-
 def in_send_buffer(group, rank, rows, scales=None):
     """Gives the arrays, filled."""
     values = [rows] if scales is None else [rows, scales]

@@ -10,11 +10,6 @@ from tensorferry.testing.moe import checks, reference
 
 
 @pytest.fixture
-def with_send_buffers(lockstep):
-    return lambda shape, **options: lockstep(shape, moe_send_buffer_mib=1, **options)
-
-
-@pytest.fixture
 def alone(with_send_buffers):
     """The group, its one rank, and that rank's x and ids. Each token arrives, so a combine of the rows gives x."""
     group = with_send_buffers(small_shape("flat", ranks=1))

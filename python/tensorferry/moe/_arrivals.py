@@ -150,6 +150,7 @@ class Output:
         present = [(name, place, form) for place, (name, form) in forms if form is not None]
         self._views = [each for each in present if wanted.view and each[0] in ("rows", "scales")]
         self._forms = [each for each in present if each not in self._views]
+        self._view_forms = [(form.sizes, library.dtype_for(form.kind)) for _, _, form in self._views]
         self._recipes = tuple((name, place, library.recipe(*form)) for name, place, form in self._forms)
         self._fields = [math.prod(leading), *[0] * len(ARRAYS), wanted.tiled_scales]
 
@@ -172,11 +173,10 @@ class Output:
         return arrivals, fields
 
     def _add_views(self, exchange: Exchange, arrays: dict[str, Any], fields: list[int]) -> None:
-        library = self._library
-        views = hand_out(exchange, library, [(form.sizes, library.dtype_for(form.kind)) for _, _, form in self._views])
+        views = hand_out(exchange, self._library, self._view_forms)
         for (name, place, form), view in zip(self._views, views, strict=True):
             arrays[name] = view.swapaxes(-1, -2) if form.is_transposed else view
-            fields[place] = library.address(view)
+            fields[place] = self._library.address(view)
 
     def clear(self, arrivals: Arrivals) -> None:
         for name, _, _ in (*self._views, *self._forms):
