@@ -133,10 +133,11 @@ def test_the_next_call_works_after_exact_rows_found_no_room():
 
 def test_a_view_may_be_zeroed_and_is_an_ordinary_tensor_where_a_gradient_is_recorded():
     torch = pytest.importorskip("torch")
-    with moe.Exchange(0, small_shape("rank_major", ranks=1), device="cpu", moe_send_buffer_mib=1) as exchange:
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    with moe.Exchange(0, small_shape("rank_major", ranks=1), device=device, moe_send_buffer_mib=1) as exchange:
         for _ in range(2):
             exchange.send_buffer((1 << 20,), torch.uint8).fill_(255)
-        x, ids = torch.ones(4, 128, dtype=torch.bfloat16), torch.zeros(4, 3, dtype=torch.int64)
+        x, ids = torch.ones(4, 128, device=device).bfloat16(), torch.zeros(4, 3, device=device).long()
         view = exchange.dispatch(x, ids, view=True, zeroed=True)
         assert view.rows.sum() == x.sum()
 
