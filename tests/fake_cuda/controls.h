@@ -27,9 +27,10 @@ bool fake_cuda_latest_starts_early();
 
 // How often a thread of a MoE kernel has allowed the next kernel to start early.
 uint64_t fake_cuda_early_starts_allowed();
-// How often one has tried a compare-and-swap, and has loaded 16 bytes of a row or a message.
+// How often one has tried a compare-and-swap, has loaded 16 bytes of a row or a message, and has prefetched a row.
 uint64_t fake_cuda_swaps();
 uint64_t fake_cuda_vector_loads();
+uint64_t fake_cuda_row_prefetches();
 
 // By default a kernel's blocks run one after the other, as if only one fitted on the GPU.
 void fake_cuda_run_blocks_side_by_side(bool yes);

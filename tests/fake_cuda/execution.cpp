@@ -78,6 +78,7 @@ std::atomic<uint64_t> host_nodes_run{0};
 std::atomic<uint64_t> early_starts_allowed{0};
 std::atomic<uint64_t> swaps{0};
 std::atomic<uint64_t> vector_loads{0};
+std::atomic<uint64_t> row_prefetches{0};
 std::atomic<unsigned> latest_blocks{0};
 std::atomic<const char*> latest_kernel{""};
 std::atomic<bool> latest_starts_early{false};
@@ -131,6 +132,8 @@ uint64_t fake_cuda_swaps() { return swaps; }
 void fake_cuda::count_swap() { ++swaps; }
 uint64_t fake_cuda_vector_loads() { return vector_loads; }
 void fake_cuda::count_vector_load() { vector_loads.fetch_add(1, std::memory_order_relaxed); }
+uint64_t fake_cuda_row_prefetches() { return row_prefetches; }
+void fake_cuda::count_row_prefetch() { ++row_prefetches; }
 void fake_cuda_run_blocks_side_by_side(bool yes) { blocks_take_turns = yes; }
 void fake_cuda_delay_launches(uint64_t microseconds) { launch_delay_microseconds = microseconds; }
 

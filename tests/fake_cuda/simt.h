@@ -38,6 +38,7 @@ void let_others_run();
 void allow_early_start();
 void count_swap();
 void count_vector_load();
+void count_row_prefetch();
 
 // Copies the argument of the named kernel and gives the body of its threads. Empty for an unknown name.
 std::function<void()> bind_kernel(const char* name, const void* argument);

@@ -30,7 +30,8 @@
 //    - In receive_combine, the return slots and the source rows. The dispatch wrote them, and send_combine ran after
 //      that, so the dispatch has ended, by 1. A whole call reads only the return slots early, which a dispatch has
 //      written before it records its receive phase. A rank-major one may not have, so in that layout neither is read.
-//    The caller's arrays may be the output of N, so they are only prefetched into L2, which is coherent.
+//    The caller's arrays may be the output of N, so they are only prefetched into L2, which is coherent. A prefetch
+//    may follow numbers that N still writes, if it checks their bounds.
 // 4. An SM's L1 cache may still hold lines from before those writes. So the early reads of 3 use Device::load or
 //    load_uncached, which bypass it, or else follow an acquire.
 // 5. N + 1 writes early only shared memory, heartbeats, fault reports, the words for outcomes and the count of taken
@@ -134,6 +135,7 @@ struct Chunk {
   __device__ uint32_t vote(bool yes) const { return __ballot_sync(kAllLanes, yes) >> (lane_index() - k()); }
 };
 
+__device__ __forceinline__ uint32_t bit_width(uint32_t value) { return kWarp - __clz(value); }
 __device__ __forceinline__ uint32_t bits_below(uint32_t index) { return (1U << index) - 1; }
 
 // For whole warps.
@@ -165,11 +167,10 @@ __device__ __forceinline__ void exclusive_sum(uint32_t* values, uint32_t count) 
 }
 
 // The rank whose rows hold `item`.
-template <uint32_t kMostRanks = kMaxRanks>
 __device__ __forceinline__ uint32_t rank_holding(const PeerRows* peers, uint32_t ranks, uint32_t item) {
   uint32_t rank = 0;
-#pragma unroll
-  for (uint32_t step = kMostRanks / 2; step > 0; step /= 2) {
+#pragma unroll 1
+  for (uint32_t step = 1U << bit_width(ranks - 1) >> 1; step > 0; step /= 2) {
     if (rank + step < ranks && peers[rank + step].first <= item) rank += step;
   }
   return rank;

@@ -29,6 +29,8 @@ constexpr unsigned kMostBlocksForFewTokens = 32;
 // So many fill PCIe. With no more of the proxy's peers than these blocks, all messages would leave at once anyway.
 constexpr unsigned kStagingBlocks = 4;
 
+bool has_few_tokens(const Phase& phase) { return phase.tokens <= kFewTokens; }
+
 // With `bypass`, no output overlaps an input, and the rows travel as they are.
 bool is_plain_rank_major(const Phase& phase) {
   return phase.geometry.layout == Layout::RankMajor && phase.bypass && phase.geometry.ranks == phase.group.ranks &&
@@ -210,9 +212,11 @@ class GpuBackend final : public Backend {
     const unsigned budget = phase.sm_budget != 0 ? phase.sm_budget : sm_budget_;
     const unsigned most_blocks = budget == 0 ? gpu_.sm_count() : std::min(budget, gpu_.sm_count());
     const auto blocks = static_cast<unsigned>(std::clamp<uint64_t>(rows, 1, most_blocks));
-    // A short phase leaves room on its SMs for the next one, which can then wait for its peers meanwhile.
-    const bool shares_sms = most_blocks == gpu_.sm_count() && rows <= kMostRowsOfShortPhase * blocks;
-    return {blocks, shares_sms ? kBlockThreads / 2 : kBlockThreads};
+    // A short phase leaves room on its SMs for the next one, which can then wait for its peers meanwhile. Within a
+    // budget it needs all its threads, unless it has few tokens.
+    const bool is_short =
+        most_blocks == gpu_.sm_count() ? rows <= kMostRowsOfShortPhase * blocks : has_few_tokens(phase);
+    return {blocks, is_short ? kBlockThreads / 2 : kBlockThreads};
   }
 
   Grid grid_for_items(uint32_t items) const {
@@ -254,18 +258,24 @@ class GpuBackend final : public Backend {
     launch(kernels.choose(phase), grid_for(rows, phase), &phase, stream);
   }
 
+  // One kernel saves the host a launch, which a graph does not pay for. There a kernel for each phase is quicker, since
+  // the receive phase waits for its peers while the send phase signals them.
+  bool is_quicker_as_one(const Phase& phase, Stream stream) const {
+    return has_few_tokens(phase) && (phase.group.ranks == 1 || !capture_of(stream));
+  }
+
   template <class Kind>
   bool launch_whole(GpuKernel rank_major, const Kernels& whole, uint64_t rows, const WholeCall<Kind>& call,
                     Stream stream) {
     const Kind& phase = call.receive;
     if (needs_wait_kernel(phase.group)) return false;
     Grid grid = grid_for(rows, phase);
-    if (phase.tokens <= kFewTokens) grid = {std::min(grid.blocks, kMostBlocksForFewTokens), kBlockThreads / 2};
+    if (has_few_tokens(phase)) grid = {std::min(grid.blocks, kMostBlocksForFewTokens), kBlockThreads / 2};
     if (suits_rank_major_kernel(phase)) {
       launch(rank_major, grid, &phase, stream);
       return true;
     }
-    if (phase.tokens > kFewTokens && phase.exposure.place == 0) return false;
+    if (phase.exposure.place == 0 && !is_quicker_as_one(phase, stream)) return false;
     launch(whole.choose(call), grid, &call, stream);
     return true;
   }

@@ -48,7 +48,9 @@ template <class Waits, class Kind>
 __device__ __forceinline__ void describe_peers(const Kind& phase, PeerStep<Device>& step, BlockPeers& peers) {
   PeerRows rows = has_peer(phase.group) ? Waits::describe(phase, step) : PeerRows{};
   if constexpr (Waits::kCountsRows) {
-    const uint32_t end = inclusive_sum(rows.first);
+    // The workers wait for each step of this sum, so it covers only the ranks and the total behind them.
+    __syncwarp();
+    const uint32_t end = inclusive_sum(rows.first, lesser(bit_width(phase.group.ranks), kWarpBits));
     rows.first = end - rows.first;
     if (lane_index() == kWarp - 1) peers[kWarp].first = end;
   }

@@ -119,6 +119,13 @@ __device__ __forceinline__ void prefetch(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
+// The same for a whole row, in one instruction. Earlier GPUs have none, and do without.
+__device__ __forceinline__ void prefetch_row([[maybe_unused]] const void* row, [[maybe_unused]] uint32_t bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(row), "r"(bytes));
+#endif
+}
+
 // For rows, which are read once: a streaming load, whose cache lines are the first to be evicted.
 __device__ __forceinline__ uint4 load_vector(const void* address) { return __ldcs(static_cast<const uint4*>(address)); }
 

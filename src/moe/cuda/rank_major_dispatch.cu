@@ -141,7 +141,7 @@ __device__ __forceinline__ void receive_rows(const Dispatch& phase, const PeerRo
   for (uint32_t first = warps.index; first < units; first += kWarp * warps.count) {
     const uint32_t unit = lesser(first + lane_index() * warps.count, units - 1);
     const uint32_t item = unit / segments;
-    const uint32_t rank = rank_holding<kWarp>(incoming, phase.group.ranks, item);
+    const uint32_t rank = rank_holding(incoming, phase.group.ranks, item);
     const uint32_t row = item - incoming[rank].first;
     std::byte* sent = incoming[rank].message + geometry.offset_of(row);
     const Source exposed = incoming[rank].exposed;

@@ -29,11 +29,26 @@ __device__ __forceinline__ ReturnSlot load_return_slot(const Combine& phase, Chu
   return {Device::load(&phase.routing.return_slots[choice].bits)};
 }
 
+// The memory is idle while the block waits for its peers, and this rank's own results are known before theirs. Those of
+// more than one token would hold up the flags. The wait has yet to show that the routing is valid, so its numbers are
+// checked here, against the size that the results always have in this layout.
+__device__ __forceinline__ void prefetch_own_results(const Combine& phase, ReturnSlot slot) {
+  const Geometry& geometry = phase.geometry;
+  if (geometry.layout != Layout::ExpertMajor || !phase.bypasses(slot.rank()) || slot.row() >= geometry.max_returns) {
+    return;
+  }
+  const auto row = static_cast<uint32_t>(result_for<Device>(phase, slot.rank(), slot.row()).row);
+  if (row < geometry.experts_per_rank * geometry.rows_per_expert()) {
+    prefetch_row(phase.row_of(row), geometry.channel_bytes);
+  }
+}
+
 __device__ __forceinline__ void work(const Combine& phase, Reduction& reduction, const PeerRows* peers) {
   const Chunk chunk = chunk_of_terms(phase.geometry);
   const Part part = part_of_block(phase);
   Span left = part.tokens;
   ReturnSlot return_slot = load_return_slot(phase, chunk, left);
+  if (return_slot.exists() && chunk.row() == 0 && part.slice.index == 0) prefetch_own_results(phase, return_slot);
   barrier_sync<kPeersSynced>(blockDim.x);
   Source row = row_to_receive<Device>(phase, peers, return_slot);
   await_previous_kernel();

@@ -31,7 +31,7 @@ struct ExposedSegment : CopySegment {
 __device__ __forceinline__ void count_experts(const Dispatch& phase, Shared& shared, const PeerRows* peers) {
   const Geometry& geometry = phase.geometry;
   const uint32_t threads = worker_count();
-  const Chunk lanes{lesser<uint32_t>(kWarp - __clz(geometry.ranks - 1), kWarpBits)};
+  const Chunk lanes{lesser(bit_width(geometry.ranks - 1), kWarpBits)};
   const uint32_t first_of_warp = (threadIdx.x - lane_index()) >> lanes.bits;
 #pragma unroll 1
   for (uint32_t first = 0; first + first_of_warp < geometry.experts_per_rank; first += threads >> lanes.bits) {

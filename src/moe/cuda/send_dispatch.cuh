@@ -41,6 +41,13 @@ __device__ __forceinline__ RawId load_choice(const Dispatch& phase, Chunk chunk,
   return token < end && chunk.k() < top_k ? load_id(phase, token * top_k + chunk.k()) : RawId{};
 }
 
+__device__ __forceinline__ float load_weight(const Dispatch& phase, Chunk chunk, Span tokens) {
+  const uint32_t top_k = phase.geometry.top_k;
+  const uint32_t token = tokens.begin + chunk.row();
+  const bool has_weight = phase.weights != nullptr && token < tokens.end && chunk.k() < top_k;
+  return has_weight ? phase.weights[token * top_k + chunk.k()] : 0;
+}
+
 // For whole warps. Adds the choice to the counts.
 __device__ __forceinline__ Pick count(const Dispatch& phase, Shared& shared, Chunk chunk, RawId id) {
   constexpr uint32_t kAtOnce = 8;  // Shuffles wrap round within a token, which only sets bits above its own.
@@ -75,13 +82,15 @@ __device__ __forceinline__ Pick count(const Dispatch& phase, Shared& shared, Chu
 }
 
 // Each block counts the tokens before its own again, which is quicker than waiting for the blocks that have them.
+// The last warps come first, since the first ones have the block's own tokens to count.
 __device__ __forceinline__ void count_earlier(const Dispatch& phase, Shared& shared, Chunk chunk, uint32_t end) {
   const uint32_t step = worker_count() >> chunk.bits;
-  const uint32_t first_of_warp = (threadIdx.x - lane_index()) >> chunk.bits;
-  RawId id = load_choice(phase, chunk, chunk.row(), end);
+  const uint32_t first_of_warp = (worker_count() - kWarp - (threadIdx.x - lane_index())) >> chunk.bits;
+  const uint32_t token = first_of_warp + (lane_index() >> chunk.bits);
+  RawId id = load_choice(phase, chunk, token, end);
 #pragma unroll 1
   for (uint32_t first = 0; first + first_of_warp < end; first += step) {
-    const RawId next = load_choice(phase, chunk, first + step + chunk.row(), end);
+    const RawId next = load_choice(phase, chunk, first + step + token, end);
     count(phase, shared, chunk, id);
     id = next;
   }
@@ -175,7 +184,7 @@ __device__ __forceinline__ void send_share(const Dispatch& phase, Shared& shared
   for (uint32_t expert = threadIdx.x; expert < geometry.experts(); expert += workers) shared.expert_rows[expert] = 0;
   if (threadIdx.x < phase.group.ranks) shared.rank_rows[threadIdx.x] = shared.rank_tokens[threadIdx.x] = 0;
   if (const uint32_t line = threadIdx.x * kRowAlignment; share.begin < share.end) {
-    if (line < phase.input.row_bytes) prefetch(phase.row_of(share.begin) + line);
+    if (line < uint64_t{share.end - share.begin} * phase.input.row_bytes) prefetch(phase.row_of(share.begin) + line);
     if (threadIdx.x == 0) prefetch(phase.id_of(share.begin * geometry.top_k));
     if (threadIdx.x == 0 && phase.weights != nullptr) prefetch(phase.weights + share.begin * geometry.top_k);
   }
@@ -184,12 +193,11 @@ __device__ __forceinline__ void send_share(const Dispatch& phase, Shared& shared
 
   Span tokens{share.begin, lesser(share.begin + chunk.most_rows(), share.end)};
   RawId id = load_choice(phase, chunk, tokens.begin + chunk.row(), tokens.end);
+  float weight = load_weight(phase, chunk, tokens);
   count_earlier(phase, shared, chunk, share.begin);
   do {
     const uint32_t rows = tokens.end - tokens.begin;
     const bool routes = threadIdx.x < round_up(rows << chunk.bits, kWarp);
-    const bool is_weighted = phase.weights != nullptr && chunk.row() < rows && chunk.k() < geometry.top_k;
-    const float weight = is_weighted ? phase.weights[(tokens.begin + chunk.row()) * geometry.top_k + chunk.k()] : 0;
     const Pick pick = routes ? count(phase, shared, chunk, id) : Pick{};
     if (routes) shared.picks[threadIdx.x] = pick.bits;
     is_first&& tokens.begin == share.begin ? barrier_sync<kPeersSynced>(blockDim.x) : sync_workers();
@@ -198,6 +206,7 @@ __device__ __forceinline__ void send_share(const Dispatch& phase, Shared& shared
     sync_workers();
     tokens = {tokens.end, lesser(tokens.end + chunk.most_rows(), share.end)};
     id = load_choice(phase, chunk, tokens.begin + chunk.row(), tokens.end);
+    weight = load_weight(phase, chunk, tokens);
     write_choices(phase, shared, chunk, rows);
     fan_out_tokens(phase, shared.fan_out, chunk, rows);
   } while (tokens.begin < tokens.end);

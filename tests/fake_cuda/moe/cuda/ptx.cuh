@@ -112,6 +112,11 @@ Vector& vector_at(const void* address) {
   return *static_cast<Vector*>(const_cast<void*>(address));
 }
 
+inline void prefetch_row(const void* row, uint32_t bytes) {
+  if (reinterpret_cast<uintptr_t>(row) % sizeof(uint4) != 0 || bytes % sizeof(uint4) != 0) std::abort();
+  fake_cuda::count_row_prefetch();
+}
+
 inline uint4 load_vector(const void* address) {
   fake_cuda::count_vector_load();
   return vector_at<uint4>(address);
