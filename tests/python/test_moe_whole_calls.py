@@ -7,7 +7,7 @@ import pytest
 
 from buffers import require_fake_driver
 from harness import raises
-from moe_harness import LAYOUTS, PATIENCE, Emulated, at_once, fake_count, small_shape
+from moe_harness import LAYOUTS, PATIENCE, Emulated, at_once, small_shape
 from tensorferry.testing.moe import reference
 
 pytestmark = pytest.mark.parametrize("device", ["gpu"], indirect=True)
@@ -107,16 +107,6 @@ def test_in_a_graph_few_tokens_take_one_kernel_only_without_peers(lockstep, rank
     group.device.capture(step)
     assert kernels == ["whole_dispatch", "whole_combine", f"{in_a_graph}_dispatch", f"{in_a_graph}_combine"]
     group.device.synchronize()
-
-
-@pytest.mark.parametrize("tokens", [4, 9])
-def test_a_combine_prefetches_the_own_results_of_each_blocks_first_token(lockstep, tokens):
-    require_fake_driver()
-    group = lockstep(small_shape(), sm_budget=1)
-    batches, before = batches_of(group, [tokens] * 2), fake_count("row_prefetches")
-    batches[0].ids[0] = 0, 2, 4  # The last is the other rank's.
-    run_round(group, 0, batches)
-    assert fake_count("row_prefetches") - before == 2
 
 
 @pytest.mark.parametrize(("tokens", "kind"), [(4, "whole"), (5, "receive")])

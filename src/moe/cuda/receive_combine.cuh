@@ -29,18 +29,18 @@ __device__ __forceinline__ ReturnSlot load_return_slot(const Combine& phase, Chu
   return {Device::load(&phase.routing.return_slots[choice].bits)};
 }
 
-// The memory is idle while the block waits for its peers, and this rank's own results are known before theirs. Those of
-// more than one token would hold up the flags. The wait has yet to show that the routing is valid, so its numbers are
-// checked here, against the size that the results always have in this layout.
-__device__ __forceinline__ void prefetch_own_results(const Combine& phase, ReturnSlot slot) {
+// The memory is idle while the block waits for its peers, and this rank's own results are known before theirs. In the
+// expert-major layout, those of more than one token would hold up the flags.
+//
+// The wait has yet to show that the routing is valid. So this checks its numbers, in the layouts whose size is fixed.
+__device__ __forceinline__ void prefetch_own_results(const Combine& phase, Chunk chunk, ReturnSlot slot) {
   const Geometry& geometry = phase.geometry;
-  if (geometry.layout != Layout::ExpertMajor || !phase.bypasses(slot.rank()) || slot.row() >= geometry.max_returns) {
-    return;
-  }
+  const bool is_rank_major = geometry.layout == Layout::RankMajor;
+  if (!is_rank_major && (geometry.layout != Layout::ExpertMajor || chunk.row() != 0)) return;
+  if (!phase.bypasses(slot.rank()) || slot.row() >= geometry.max_returns) return;
   const auto row = static_cast<uint32_t>(result_for<Device>(phase, slot.rank(), slot.row()).row);
-  if (row < geometry.experts_per_rank * geometry.rows_per_expert()) {
-    prefetch_row(phase.row_of(row), geometry.channel_bytes);
-  }
+  const uint32_t rows = geometry.rows_per_expert() * (is_rank_major ? 1 : geometry.experts_per_rank);
+  if (row < rows) prefetch_row(phase.row_of(row), geometry.channel_bytes);
 }
 
 __device__ __forceinline__ void work(const Combine& phase, Reduction& reduction, const PeerRows* peers) {
@@ -48,7 +48,7 @@ __device__ __forceinline__ void work(const Combine& phase, Reduction& reduction,
   const Part part = part_of_block(phase);
   Span left = part.tokens;
   ReturnSlot return_slot = load_return_slot(phase, chunk, left);
-  if (return_slot.exists() && chunk.row() == 0 && part.slice.index == 0) prefetch_own_results(phase, return_slot);
+  if (return_slot.exists() && part.slice.index == 0) prefetch_own_results(phase, chunk, return_slot);
   barrier_sync<kPeersSynced>(blockDim.x);
   Source row = row_to_receive<Device>(phase, peers, return_slot);
   await_previous_kernel();

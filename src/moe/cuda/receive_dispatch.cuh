@@ -20,8 +20,8 @@ struct Shared {
   }
 };
 
-// Each rank that has one of a token's experts reads the same exposed row.
-struct ExposedSegment : CopySegment {
+// L2 keeps the sources rather than the output, which is larger. Several ranks read the same exposed row.
+struct OutputSegment : CopySegment {
   __device__ static void move(const Phase& phase, const Source& source, RowTargets to, uint32_t segment) {
     CopySegment::move<true>(phase, source, to, segment);
   }
@@ -144,11 +144,7 @@ __device__ __forceinline__ void work(const Dispatch& phase, Shared& shared, cons
     const uint32_t rows = lesser(left.end - left.begin, chunk.most_rows());
     if (threadIdx.x < round_up(rows << chunk.bits, kWarp)) route(phase, shared, peers, chunk, arrival);
     sync_workers();
-    if (phase.group.has_send_buffers) {
-      fan_out_rows<ExposedSegment>(phase, shared.fan_out, chunk, rows);
-    } else {
-      fan_out_rows<CopySegment>(phase, shared.fan_out, chunk, rows);
-    }
+    fan_out_rows<OutputSegment>(phase, shared.fan_out, chunk, rows);
     if ((left.begin += rows) == left.end) break;
     arrival = load_arrival(phase, peers, chunk, left);
     sync_workers();

@@ -19,8 +19,8 @@ struct CopySegment {
 
   __device__ static uint32_t count(const Geometry& geometry) { return divide_up(geometry.channel_bytes, kBytes); }
 
-  // L2 keeps the targets rather than the source, unless that has other readers.
-  template <bool kHasOtherReaders = false>
+  // L2 keeps either the source or the targets for longer.
+  template <bool kKeepsSource = false>
   __device__ static void move(const Phase& phase, const Source& source, RowTargets to, uint32_t segment) {
     const uint32_t bytes = phase.geometry.channel_bytes;
     const uint32_t first = segment * kBytes + lane_index() * kVectorBytes;
@@ -29,7 +29,7 @@ struct CopySegment {
     for (uint32_t i = 0; i < kVectorsPerLane; ++i) {
       const uint32_t at = first + i * kWarp * kVectorBytes;
       if (at >= bytes) continue;
-      vectors[i] = kHasOtherReaders ? load_shared_vector(source.channels + at) : load_vector(source.channels + at);
+      vectors[i] = kKeepsSource ? load_shared_vector(source.channels + at) : load_vector(source.channels + at);
     }
     // One word for each lane goes with the channels, which covers FP8. Any other scales follow.
     const ScaleCopy& copy = phase.scale_copy;
@@ -43,8 +43,7 @@ struct CopySegment {
       for (uint32_t i = 0; i < kVectorsPerLane; ++i) {
         const uint32_t at = first + i * kWarp * kVectorBytes;
         if (at >= bytes) continue;
-        kHasOtherReaders ? stream_vector(target.channels + at, vectors[i])
-                         : store_vector(target.channels + at, vectors[i]);
+        kKeepsSource ? stream_vector(target.channels + at, vectors[i]) : store_vector(target.channels + at, vectors[i]);
       }
       if (has_word) *scale_word(copy, target, index) = word;
     }

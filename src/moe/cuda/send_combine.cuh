@@ -7,6 +7,9 @@
 // Sends the experts' rows back to their tokens' ranks. The packed layout first sums those of each token.
 namespace tensorferry::detail::moe::send_combine {
 
+// The workers load a chunk's rows in several passes. Prefetching more than these would push others out of L2.
+inline constexpr uint32_t kPrefetchedRows = 4;
+
 struct Shared {
   FanOut fan_out;
   Reduction reduction;
@@ -31,6 +34,8 @@ __device__ __forceinline__ void route(const Combine& phase, Shared& shared, cons
     shared.fan_out.target_counts[threadIdx.x] = 0;
   } else {
     const Source source = source_to_send(phase, *task.source_rows);
+    if (source.channels != nullptr && threadIdx.x < kPrefetchedRows)
+      prefetch_row(source.channels, phase.input.row_bytes);
     shared.fan_out.sources[threadIdx.x] = source;
     shared.fan_out.targets[threadIdx.x] = target_in_message(phase.geometry, task.row);
     shared.fan_out.target_counts[threadIdx.x] = source.channels == nullptr ? 0 : 1;
