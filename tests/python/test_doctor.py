@@ -30,6 +30,7 @@ def test_every_path_is_tried_with_both_kinds_of_memory():
 
 
 def test_the_text_says_why_a_path_fails_and_what_to_change(tmp_path):
+    require_ucx()
     visit = doctor(TENSORFERRY_UCX_LIBRARY=str(tmp_path), **NO_GPU)
     lines = [" ".join(line.split()) for line in visit.output.splitlines()]
     assert visit.status == 0
@@ -44,6 +45,7 @@ def test_the_text_says_why_a_path_fails_and_what_to_change(tmp_path):
 
 
 def test_a_ucx_that_does_not_load_is_told_from_a_missing_one(tmp_path):
+    require_ucx()
     (tmp_path / "libucp.so.0").write_text("half a download")
     visit = doctor("--json", "--require", "rdma", TENSORFERRY_UCX_LIBRARY=str(tmp_path), **NO_GPU)
     assert f"UCX does not load ({tmp_path}/libucp.so.0: file too short)" in visit.errors
