@@ -43,6 +43,14 @@ def test_every_kind_of_fault_on_every_path(tmp_path):
     assert {"PEER_LOST", "STALE"} <= set(figures["failed_transfers"])
 
 
+def test_data_sockets_that_open_late_do_not_look_like_a_leak(tmp_path):
+    arguments = "--kills 1 --peers 2 --seed 1 --path tcp --memory dram"
+    without, with_them = (soak(tmp_path, arguments, TENSORFERRY_TCP_THREADS=count)["early"] for count in ("1", "5"))
+    links = 4  # Each of the survivor's peers has one in each direction.
+    assert with_them["descriptors"] - without["descriptors"] >= 5 * links
+    assert with_them["threads_by_name"]["tf-tcp"] == 5
+
+
 @pytest.mark.parametrize(
     ("path", "memory", "transports"),
     [

@@ -60,9 +60,7 @@ class Figures:
     refused_calls: int  # Registrations and new agents, during a shortage.
     median_report_ms: float
     slowest_report_ms: float
-    # The most seen in the first quarter. One sample will not do: a `tcp` link has data sockets, and its agent threads
-    # for them, only after its first large transfer, and faults keep replacing links and agents.
-    early: Usage
+    early: Usage  # The most seen in the first quarter.
     late: Usage
 
     def __str__(self) -> str:

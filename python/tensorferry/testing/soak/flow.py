@@ -77,13 +77,14 @@ class Task(NamedTuple):
 class _Round:
     """A read of random pieces, or a write of them under the lease and then a read of what was written."""
 
-    def __init__(self, task: Task, invitation: Invitation, place: int, conditions: Conditions) -> None:
+    def __init__(self, task: Task, invitation: Invitation, place: int, conditions: Conditions, is_full: bool) -> None:
         random = conditions.random
         self.task, self._token, self._offer = task, invitation.token, invitation.offers[task.kind]
         self.start, self._memory = invitation.start, conditions.memories[task.kind]
         self._copy = self._memory.copy_slot(place)
         self._piece = _PIECES[random.integers(len(_PIECES))]
-        count = round((SLOT // self._piece) ** (random.random() ** 2))  # Mostly few, to leave time for the faults.
+        exponent = 1 if is_full else random.random() ** 2  # Mostly few pieces, to leave time for the faults.
+        count = round((SLOT // self._piece) ** exponent)
         self._order, self._places = (random.choice(SLOT // self._piece, count, replace=False) for _ in range(2))
         self._writes, self._is_bulk = task.writes, random.random() < 0.05
         self.transfers_left = 2 if self._writes else 1
@@ -135,6 +136,7 @@ class Flow:
         self.tasks = [Task(kind, writes) for kind in conditions.memories for writes in (False, True)]
         self.unproven: set[Task] = set()  # Those for which it owes a round on its own path.
         self.pauses_after_success = False
+        self.has_full_rounds = False  # Each moves a whole slot.
         self.failed_at = self.worked_at = 0.0  # The latter is when its last transfer to succeed was posted.
         self.last_trouble = "no transfer has ended"
 
@@ -197,7 +199,7 @@ class Flow:
         if self._round is None and self._invitation and self._is_due():
             tasks = sorted(self.unproven or self.tasks)
             task = tasks[self._conditions.random.integers(len(tasks))]
-            self._round = _Round(task, self._invitation, self._place, self._conditions)
+            self._round = _Round(task, self._invitation, self._place, self._conditions, self.has_full_rounds)
 
     def collect(self) -> None:
         """Takes the result of a transfer that has ended."""

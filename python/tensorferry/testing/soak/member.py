@@ -129,17 +129,17 @@ class Member:
         self._run_until_none(lambda: [f"{flow} missed its death" for flow in flows if flow.failed_at < died_at])
         return time.monotonic() - died_at
 
-    def recover(self) -> list[Stream]:
+    def recover(self, with_full_rounds: bool) -> list[Stream]:
         """Every flow must work again, on its own path and with each kind of memory. Gives what has been sent."""
         flows = self._flows()
         for flow in flows:
-            flow.unproven = set(flow.tasks)
+            flow.unproven, flow.has_full_rounds = set(flow.tasks), with_full_rounds
             flow.start_round()
         self._run_until_none(
             lambda: [f"{flow} has not recovered: {flow.last_trouble}" for flow in flows if flow.unproven]
         )
         for flow in flows:
-            flow.is_excused = False
+            flow.is_excused = flow.has_full_rounds = False
         return self.take_streams()
 
     def take_streams(self) -> list[Stream]:
@@ -163,7 +163,7 @@ class Member:
         return Usage()
 
     def settled_usage(self) -> Usage:
-        end = time.monotonic() + 0.3  # The last peer's links may still be closing.
+        end = time.monotonic() + 0.3  # Links may still be opening or closing sockets.
         self._run_until_none(lambda: ["a forked child runs"] if self._children or time.monotonic() < end else [])
         return Usage()
 

@@ -83,8 +83,10 @@ class Supervisor(contextlib.ExitStack):
         for number in self._members:
             for path in self._setup.memories:
                 self._send_invitations(number, path)
-        self._require_recovery()
-        early = self._call(SURVIVOR, "usage")
+        # A `tcp` link has data sockets, and its agent threads for them, only after its first large transfer. Faults keep
+        # replacing links and agents, so this is the only time at which all of them surely have them.
+        self._require_recovery(with_full_rounds=True)
+        early = self._call(SURVIVOR, "settled_usage")
         for index, burst in enumerate(bursts):
             for kind in burst:
                 self._inject(kind)
@@ -144,9 +146,9 @@ class Supervisor(contextlib.ExitStack):
             self._begin(number, method, *arguments)
         return [self._result(number) for number in numbers]
 
-    def _require_recovery(self) -> None:
+    def _require_recovery(self, with_full_rounds: bool = False) -> None:
         everyone = list(self._members)
-        streams = [stream for sent in self._call_each(everyone, "recover") for stream in sent]
+        streams = [stream for sent in self._call_each(everyone, "recover", with_full_rounds) for stream in sent]
         self._call_each(everyone, "await_notifications", streams + self._owed)
         self._counts += sum(self._call_each(everyone, "take_counts"), Counter())
         self._owed.clear()
