@@ -83,8 +83,8 @@ class Supervisor(contextlib.ExitStack):
         for number in self._members:
             for path in self._setup.memories:
                 self._send_invitations(number, path)
-        # A `tcp` link has data sockets, and its agent threads for them, only after its first large transfer. Faults keep
-        # replacing links and agents, so this is the only time at which all of them surely have them.
+        # A `tcp` link has data sockets, and its agent threads for them, only after its first large transfer. Faults
+        # keep replacing links and agents, so only now can all of them be sure to have those.
         self._require_recovery(with_full_rounds=True)
         early = self._call(SURVIVOR, "settled_usage")
         for index, burst in enumerate(bursts):
