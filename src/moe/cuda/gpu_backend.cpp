@@ -21,7 +21,7 @@ namespace {
 constexpr uint64_t kMostRowsOfShortPhase = 16;  // For each block.
 constexpr unsigned kWarpThreads = 32;
 constexpr uint64_t kBlocksOfSum = 4;  // Each then sums its channels of a BF16 row of 7168 in one pass.
-// With more, a kernel for each phase is quicker, unless the rows are exposed and the send phase moves none.
+// Up to so many tokens, a call's time goes to launches and signalling rather than to rows.
 constexpr uint32_t kFewTokens = 4;
 // Each further block slows the signalling, and these still fill NVLink if the peers have many tokens.
 constexpr unsigned kMostBlocksForFewTokens = 32;

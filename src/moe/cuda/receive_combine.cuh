@@ -30,7 +30,7 @@ __device__ __forceinline__ ReturnSlot load_return_slot(const Combine& phase, Chu
 }
 
 // The memory is idle while the block waits for its peers, and this rank's own results are known before theirs. In the
-// expert-major layout, those of more than one token would hold up the flags.
+// expert-major layout a token may have top_k of them, and prefetching those of a second token is slower.
 //
 // The wait has yet to show that the routing is valid. So this checks its numbers, in the layouts whose size is fixed.
 __device__ __forceinline__ void prefetch_own_results(const Combine& phase, Chunk chunk, ReturnSlot slot) {

@@ -7,7 +7,7 @@
 // Sends the experts' rows back to their tokens' ranks. The packed layout first sums those of each token.
 namespace tensorferry::detail::moe::send_combine {
 
-// The workers load a chunk's rows in several passes. Prefetching more than these would push others out of L2.
+// The workers load a chunk's rows in several passes, so its first rows are prefetched. More than these are no quicker.
 inline constexpr uint32_t kPrefetchedRows = 4;
 
 struct Shared {
